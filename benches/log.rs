@@ -1,4 +1,5 @@
-//! The log on a real disk: what a cached message costs, how fast commits go, and how a deep backlog comes back.
+//! The log on a real disk: what a cached message costs, how fast commits go, and how a deep backlog
+//! comes back.
 //!
 //! `LEPUS_BACKLOG` is the number of 256-byte messages in the backlog, 500,000 by default.
 
@@ -13,8 +14,7 @@ use futures_lite::future::{self, poll_fn};
 use lepus::base::{QueueId, Seq};
 use lepus::message::Meta;
 use lepus::runtime::disk::{DirectDisk, block_on};
-use lepus::storage::format::notes::Target;
-use lepus::storage::{Options, Store};
+use lepus::storage::{Options, Store, Target};
 
 type Log = Store<DirectDisk>;
 
@@ -25,8 +25,13 @@ fn directory() -> tempfile::TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
-/// Returns how long the log took to open, and how long `work` took.
-fn session(path: &Path, work: impl AsyncFnOnce(&Log)) -> (Duration, Duration) {
+struct Timings {
+    open: Duration,
+    work: Duration,
+}
+
+/// Opens a log, does `work` beside its driver, and closes it.
+fn session(path: &Path, work: impl AsyncFnOnce(&Log)) -> Timings {
     let session = async {
         let started = Instant::now();
         let (store, _) = Store::open(DirectDisk::open(path).unwrap(), Options::default(), |_| {
@@ -40,15 +45,19 @@ fn session(path: &Path, work: impl AsyncFnOnce(&Log)) -> (Duration, Duration) {
             store.close();
             opened.elapsed()
         };
-        let (work_time, outcome) = future::zip(client, store.run()).await;
-        outcome.map(|()| (opened - started, work_time)).unwrap()
+        let (work_time, result) = future::zip(client, store.run()).await;
+        result.unwrap();
+        Timings {
+            open: opened - started,
+            work: work_time,
+        }
     };
     block_on(session).unwrap()
 }
 
-async fn until(store: &Log, mut holds: impl FnMut() -> bool) {
+async fn until(store: &Log, mut condition: impl FnMut() -> bool) {
     poll_fn(|cx| {
-        while !holds() {
+        while !condition() {
             ready!(store.poll_progress(cx));
         }
         Poll::Ready(())
@@ -75,7 +84,9 @@ fn cached(criterion: &mut Criterion) {
         group.bench_function(format!("{} B", body.len()), |bencher| {
             let work = async |store: &Log| {
                 bencher.iter(|| {
-                    (0..BATCH).for_each(|seq| append(store, 1, seq, body, false));
+                    for seq in 0..BATCH {
+                        append(store, 1, seq, body, false);
+                    }
                     for seq in (0..BATCH).map(Seq) {
                         black_box(store.read(QueueId(1), seq, <[u8]>::len));
                         store.remove(QueueId(1), seq);
@@ -87,20 +98,40 @@ fn cached(criterion: &mut Criterion) {
     }
 }
 
-/// Publishes batches with at most `window` of them unconfirmed, and acks each once it is confirmed if `acks`.
-async fn publish(store: &Log, count: u64, batch: u64, window: usize, acks: bool) {
+#[derive(Clone, Copy)]
+struct Workload {
+    count: u64,
+    batch: u64,
+    /// How many batches may be unconfirmed.
+    window: usize,
+    /// Whether each message is removed once it is confirmed.
+    acks: bool,
+}
+
+async fn publish(store: &Log, workload: Workload) {
+    let Workload {
+        count,
+        batch,
+        window,
+        acks,
+    } = workload;
     let mut unconfirmed = VecDeque::new();
     for first in (0..count).step_by(batch as usize) {
-        (first..first + batch).for_each(|seq| append(store, 1, seq, &[7; 1024], true));
+        for seq in first..first + batch {
+            append(store, 1, seq, &[7; 1024], true);
+        }
         unconfirmed.push_back((store.lsn(), first));
-        while unconfirmed.len() >= window || first + batch >= count {
+        let is_last_batch = first + batch >= count;
+        while unconfirmed.len() >= window || is_last_batch {
             let Some((lsn, first)) = unconfirmed.pop_front() else {
                 break;
             };
             until(store, || store.synced() >= lsn).await;
-            (first..first + batch)
-                .filter(|_| acks)
-                .for_each(|seq| store.remove(QueueId(1), Seq(seq)));
+            if acks {
+                for seq in first..first + batch {
+                    store.remove(QueueId(1), Seq(seq));
+                }
+            }
         }
     }
 }
@@ -108,30 +139,45 @@ async fn publish(store: &Log, count: u64, batch: u64, window: usize, acks: bool)
 fn commits(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("persistent 1 KiB");
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
-    for (name, count, batch, window, acks) in [
-        ("1,000 unconfirmed, acked", 100_000, BATCH, 10, true),
-        ("1,000 unconfirmed, kept", 100_000, BATCH, 10, false),
-        ("one by one", 2000, 1, 1, false),
+    let acked = Workload {
+        count: 100_000,
+        batch: BATCH,
+        window: 10,
+        acks: true,
+    };
+    let kept = Workload {
+        acks: false,
+        ..acked
+    };
+    let one_by_one = Workload {
+        count: 2000,
+        batch: 1,
+        window: 1,
+        acks: false,
+    };
+    for (name, workload) in [
+        ("1,000 unconfirmed, acked", acked),
+        ("1,000 unconfirmed, kept", kept),
+        ("one by one", one_by_one),
     ] {
         let once = || {
             session(directory().path(), async |store| {
-                publish(store, count, batch, window, acks).await
+                publish(store, workload).await
             })
-            .1
+            .work
         };
-        group.throughput(Throughput::Elements(count));
+        group.throughput(Throughput::Elements(workload.count));
         group.bench_function(name, |bencher| {
             bencher.iter_custom(|rounds| (0..rounds).map(|_| once()).sum())
         });
     }
 }
 
-/// Reads the first `queue_count` queues to their ends, each as far as it can before the next has its turn.
+/// Reads the first `queue_count` queues to their ends, each as far as it can before the next has
+/// its turn.
 async fn read_cold(store: &Log, queue_count: u64, depth: u64) {
-    let (mut next, mut ready) = (
-        vec![0; queue_count as usize],
-        Vec::from_iter((0..queue_count).map(QueueId)),
-    );
+    let mut next = vec![0; queue_count as usize];
+    let mut ready: Vec<_> = (0..queue_count).map(QueueId).collect();
     while next.iter().any(|&seq| seq < depth) {
         until(store, || {
             store.take_loaded(&mut ready);
@@ -178,7 +224,7 @@ fn backlog(criterion: &mut Criterion) {
         group.bench_function(format!("recover {queue_count} queues"), |bencher| {
             bencher.iter_custom(|rounds| {
                 (0..rounds)
-                    .map(|_| session(filled.path(), async |_| {}).0)
+                    .map(|_| session(filled.path(), async |_| {}).open)
                     .sum()
             });
         });
@@ -187,7 +233,7 @@ fn backlog(criterion: &mut Criterion) {
                 session(filled.path(), async |store| {
                     read_cold(store, read_count, depth).await
                 })
-                .1
+                .work
             };
             group.throughput(Throughput::Elements(read_count * depth));
             group.bench_function(

@@ -1,4 +1,5 @@
-//! Blocking access to the files of one directory, behind traits so that a simulation can cut the power.
+//! Blocking access to the files of one directory, behind traits so that a simulation can cut the
+//! power.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,13 +9,14 @@ use std::sync::LazyLock;
 
 use super::IoWatch;
 
-/// Watches the blocking I/O on every real folder of this process, which includes the journal's.
+/// Watches the I/O of every [`LocalDir`] of this process, which includes the journal's.
 pub(crate) fn dir_io() -> &'static IoWatch {
     static WATCH: LazyLock<IoWatch> = LazyLock::new(IoWatch::default);
     &WATCH
 }
 
-/// A directory. Changes to its names last only once [`sync`](Self::sync) has returned.
+/// A directory. A file's creation, renaming or removal is durable only once [`sync`](Self::sync)
+/// has returned.
 pub trait BlockingDir: Send {
     fn path(&self, name: &str) -> PathBuf;
     fn open(&self, name: &str) -> io::Result<Box<dyn BlockingFile>>;
@@ -25,7 +27,8 @@ pub trait BlockingDir: Send {
     fn sync(&self) -> io::Result<()>;
 }
 
-/// An open file. Changes to its bytes and its length last only once [`sync`](Self::sync) has returned.
+/// An open file. Changes to its bytes and its length are durable only once [`sync`](Self::sync) has
+/// returned.
 pub trait BlockingFile: Send {
     fn read_all(&self) -> io::Result<Vec<u8>>;
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
@@ -56,26 +59,23 @@ impl BlockingDir for LocalDir {
 
     fn open(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
         let _operation = dir_io().begin();
-        Ok(Box::new(
-            File::options()
-                .read(true)
-                .write(true)
-                .open(self.path(name))?,
-        ))
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .open(self.path(name))?;
+        Ok(Box::new(file))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
         let _operation = dir_io().begin();
-        let mut options = File::options();
-        Ok(Box::new(
-            options
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .mode(0o600)
-                .open(self.path(name))?,
-        ))
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(self.path(name))?;
+        Ok(Box::new(file))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {

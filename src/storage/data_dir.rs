@@ -1,25 +1,24 @@
 //! The data directory: its lock, its format version and the count of its starts.
 //!
-//! Opening one that exists claims no disk space, and one of an unknown format is never written to.
+//! Opening one that exists needs no new disk space, and one of an unknown format is never written
+//! to.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use bytes::{Buf, BufMut};
-
 use super::blocking_dir::LocalDir;
-use super::format::frame::{BLOCK_BYTES, Frame, Header, Kind};
-use super::format::segment;
+use super::boot_file::{BOOT_NAME, Boot};
+use super::format::frame::{BLOCK_BYTES, Header, Kind};
+use super::format::{Corruption, segment};
 use super::{BlockingDir, Error, Journal, journal};
 use crate::base::{BootEpoch, LogId, Seq};
 
 const FORMAT: u32 = 1;
 const FORMAT_NAME: &str = "format";
 const FORMAT_PREFIX: &str = "lepus data format ";
-pub(super) const BOOT_NAME: &str = "boot";
 
 /// A data directory, locked for as long as this lives.
 #[derive(Debug)]
@@ -27,8 +26,10 @@ pub struct DataDir {
     path: PathBuf,
     _lock: File,
     boot_file: File,
+    /// As written when the directory was opened.
     boot: Boot,
-    begun_count: AtomicU16,
+    /// The current value of [`Boot::begun_log_count`].
+    begun_log_count: AtomicU16,
     is_new: bool,
 }
 
@@ -36,63 +37,37 @@ impl DataDir {
     /// Creates the directory if need be, locks it, and begins a new boot epoch.
     pub fn open(path: impl AsRef<Path>, shard_count: u16) -> Result<Self, Error> {
         let path = path.as_ref();
-        let unusable = |cause| Error::Unusable {
-            path: path.to_owned(),
-            cause,
-        };
-        create_directories(path).map_err(unusable)?;
+        create_directories(path).map_err(|cause| unusable(path, cause))?;
         let lock = lock(path)?;
-        if !path.join(FORMAT_NAME).try_exists().map_err(unusable)?
-            && !log_path(path, LogId(0)).exists()
-        {
-            initialise(path).map_err(|error| match error {
-                Error::Io { cause, .. } => unusable(cause),
-                other => other,
-            })?;
-        }
+        initialise_if_new(path)?;
         check_format(path)?;
 
         let boot_path = path.join(BOOT_NAME);
-        let damaged = |what| Error::Damaged {
-            path: boot_path.clone(),
-            offset: 0,
-            what,
+        let boot_file = match File::options().write(true).open(&boot_path) {
+            Ok(file) => file,
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                return Err(Error::damaged(boot_path, Corruption::MISSING_FILE));
+            }
+            Err(cause) => return Err(unusable(path, cause)),
         };
-        let boot_file =
-            File::options()
-                .write(true)
-                .open(&boot_path)
-                .map_err(|cause| match cause.kind() {
-                    io::ErrorKind::NotFound => damaged("the file is missing"),
-                    _ => unusable(cause),
-                })?;
-        let last = Boot::read(path).ok_or_else(|| damaged("both copies fail their checksums"))?;
-        if let Some(path) = (0..last.log_count)
-            .map(|log| log_path(path, LogId(log)))
-            .find(|path| !path.is_dir())
-        {
-            return Err(Error::Damaged {
-                path,
-                offset: 0,
-                what: "the directory is missing",
-            });
-        }
-        for log in last.log_count..shard_count {
-            create_directories(&log_path(path, LogId(log))).map_err(unusable)?;
-        }
-        let boot = last.next(shard_count);
+        let Some(last_boot) = Boot::read(path) else {
+            let corruption = Corruption::at(0, "both copies fail their checksums");
+            return Err(Error::damaged(boot_path, corruption));
+        };
+        prepare_log_directories(path, last_boot.log_count, shard_count)?;
+        let boot = last_boot.next(shard_count);
         boot.write(&boot_file).map_err(|cause| Error::Sync {
-            path: boot_path.clone(),
+            path: boot_path,
             cause,
         })?;
-        let (begun_count, is_new) = (boot.begun_count.into(), has_blank_journal(path));
+
         Ok(Self {
             path: path.to_owned(),
             _lock: lock,
             boot_file,
             boot,
-            begun_count,
-            is_new,
+            begun_log_count: AtomicU16::new(boot.begun_log_count),
+            is_new: has_blank_journal(path),
         })
     }
 
@@ -118,49 +93,46 @@ impl DataDir {
         self.is_new
     }
 
-    /// Messages below this were there during a crash, so they may have been delivered with no record of it.
+    /// Messages with a lower sequence number were stored at the time of a crash, so they may have
+    /// been delivered with no record of it.
     pub(crate) fn maybe_delivered_below(&self) -> Seq {
         Seq(self.boot.after_last_crash.first_id())
     }
 
     /// To be called once every log has been closed.
     pub(crate) fn mark_clean_stop(&self) -> Result<(), Error> {
-        self.write_boot(false)
+        self.write_boot(Boot {
+            is_running: false,
+            ..self.current_boot()
+        })
     }
 
     /// Records that all the logs have files, or that none need have.
     pub(crate) fn mark_logs_begun(&self, are_begun: bool) -> Result<(), Error> {
         let count = if are_begun { self.log_count() } else { 0 };
-        if self.begun_count.swap(count, Relaxed) == count {
-            Ok(())
-        } else {
-            self.write_boot(true)
+        let previous_count = self.begun_log_count.swap(count, Relaxed);
+        if previous_count == count {
+            return Ok(());
         }
+        self.write_boot(self.current_boot())
     }
 
-    /// A log that had files and has none, as when its volume is not mounted. It would pass for a new one.
+    /// Finds a log that once had files and now has none, as when its volume is not mounted. Opening
+    /// it would start a new, empty log.
     pub(crate) fn emptied_log(&self) -> Option<PathBuf> {
-        let is_segment = |file: fs::DirEntry| {
-            file.file_name()
-                .to_str()
-                .and_then(segment::slot_of)
-                .is_some()
-        };
-        let has_segments = |path: &PathBuf| {
-            path.read_dir()
-                .is_ok_and(|files| files.flatten().any(is_segment))
-        };
-        (0..self.boot.begun_count)
+        (0..self.boot.begun_log_count)
             .map(|log| self.log_path(LogId(log)))
             .find(|path| !has_segments(path))
     }
 
-    fn write_boot(&self, running: bool) -> Result<(), Error> {
-        let boot = Boot {
-            running,
-            begun_count: self.begun_count.load(Relaxed),
+    fn current_boot(&self) -> Boot {
+        Boot {
+            begun_log_count: self.begun_log_count.load(Relaxed),
             ..self.boot
-        };
+        }
+    }
+
+    fn write_boot(&self, boot: Boot) -> Result<(), Error> {
         boot.write(&self.boot_file).map_err(|cause| Error::Sync {
             path: self.path.join(BOOT_NAME),
             cause,
@@ -172,96 +144,19 @@ impl DataDir {
     }
 }
 
-/// What one start hands to the next.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Boot {
-    pub(crate) epoch: BootEpoch,
-    pub(crate) after_last_crash: BootEpoch,
-    pub(crate) log_count: u16,
-    pub(crate) running: bool,
-    /// How many of the logs are known to have files. Only the members of a cluster keep count.
-    pub(crate) begun_count: u16,
-}
-
-impl Boot {
-    fn next(self, shard_count: u16) -> Self {
-        let epoch = BootEpoch(self.epoch.0 + 1);
-        let after_last_crash = if self.running {
-            epoch
-        } else {
-            self.after_last_crash
-        };
-        Self {
-            epoch,
-            after_last_crash,
-            log_count: self.log_count.max(shard_count),
-            running: true,
-            ..self
-        }
-    }
-
-    /// The first copy is written first, so it is the newer if it is whole.
-    pub(crate) fn read(data_dir: &Path) -> Option<Self> {
-        let file = fs::read(data_dir.join(BOOT_NAME)).ok()?;
-        [0, BLOCK_BYTES].into_iter().find_map(|offset| {
-            let mut fields = Header::at(&file, offset, 0)?
-                .notes(&file[offset..])?
-                .changes;
-            Some(Self {
-                epoch: BootEpoch(fields.try_get_u32_le().ok()?),
-                after_last_crash: BootEpoch(fields.try_get_u32_le().ok()?),
-                log_count: fields.try_get_u16_le().ok()?,
-                running: fields.try_get_u8().ok()? != 0,
-                begun_count: fields.try_get_u16_le().unwrap_or(0),
-            })
-        })
-    }
-
-    pub(crate) fn create(self, dir: &dyn BlockingDir) -> Result<(), Error> {
-        let write = || {
-            self.write(&*dir.create(BOOT_NAME)?)
-                .and_then(|()| dir.sync())
-        };
-        write().map_err(|cause| Error::io("write", dir.path(BOOT_NAME), cause))
-    }
-
-    pub(crate) fn overwrite(self, dir: &dyn BlockingDir) -> Result<(), Error> {
-        let written = dir.open(BOOT_NAME).and_then(|file| self.write(&*file));
-        written.map_err(|cause| Error::io("write", dir.path(BOOT_NAME), cause))
-    }
-
-    /// Writes two copies in place, one after the other, so that a power cut leaves one whole.
-    fn write(self, file: &dyn super::BlockingFile) -> io::Result<()> {
-        let mut fields = Vec::new();
-        fields.put_u32_le(self.epoch.0);
-        fields.put_u32_le(self.after_last_crash.0);
-        fields.put_u16_le(self.log_count);
-        fields.put_u8(self.running.into());
-        fields.put_u16_le(self.begun_count);
-        [0, BLOCK_BYTES as u64].into_iter().try_for_each(|offset| {
-            file.write(offset, &Frame::plain(Kind::Start, 0, offset, &fields))?;
-            file.sync()
-        })
-    }
-}
-
 pub(super) fn log_path(data_dir: &Path, log: LogId) -> PathBuf {
     data_dir.join(format!("log-{}", log.0))
 }
 
 /// Locks the directory itself, which leaves no file behind.
 pub(super) fn lock(path: &Path) -> Result<File, Error> {
-    let unusable = |cause| Error::Unusable {
-        path: path.to_owned(),
-        cause,
-    };
-    let directory = File::open(path).map_err(unusable)?;
+    let directory = File::open(path).map_err(|cause| unusable(path, cause))?;
     match directory.try_lock() {
         Ok(()) => Ok(directory),
         Err(TryLockError::WouldBlock) => Err(Error::Locked {
             path: path.to_owned(),
         }),
-        Err(TryLockError::Error(cause)) => Err(unusable(cause)),
+        Err(TryLockError::Error(cause)) => Err(unusable(path, cause)),
     }
 }
 
@@ -269,18 +164,11 @@ pub(super) fn check_format(data_dir: &Path) -> Result<(), Error> {
     let path = data_dir.join(FORMAT_NAME);
     let text = match fs::read_to_string(&path) {
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
-            return Err(Error::Unusable {
-                path: data_dir.to_owned(),
-                cause,
-            });
+            return Err(unusable(data_dir, cause));
         }
         text => text.unwrap_or_default(),
     };
-    match text
-        .lines()
-        .next()
-        .and_then(|line| line.strip_prefix(FORMAT_PREFIX)?.trim().parse().ok())
-    {
+    match parse_format(&text) {
         Some(FORMAT) => Ok(()),
         Some(found) if found > FORMAT => Err(Error::NewerFormat {
             path: data_dir.to_owned(),
@@ -291,7 +179,13 @@ pub(super) fn check_format(data_dir: &Path) -> Result<(), Error> {
     }
 }
 
-/// Creates `path` and its parents, and syncs each new name, or a power cut could forget all that is below it.
+fn parse_format(text: &str) -> Option<u32> {
+    let first_line = text.lines().next()?;
+    first_line.strip_prefix(FORMAT_PREFIX)?.trim().parse().ok()
+}
+
+/// Creates `path` and its parents, and syncs the name of each new one. Otherwise a power cut could
+/// lose a directory with all that is in it.
 pub(super) fn create_directories(path: &Path) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let new_count = path
@@ -302,10 +196,52 @@ pub(super) fn create_directories(path: &Path) -> io::Result<()> {
         .recursive(true)
         .mode(0o700)
         .create(&path)?;
-    path.ancestors()
-        .skip(1)
-        .take(new_count)
-        .try_for_each(|parent| File::open(parent)?.sync_all())
+    for parent in path.ancestors().skip(1).take(new_count) {
+        File::open(parent)?.sync_all()?;
+    }
+    Ok(())
+}
+
+fn unusable(data_dir: &Path, cause: io::Error) -> Error {
+    Error::Unusable {
+        path: data_dir.to_owned(),
+        cause,
+    }
+}
+
+/// Checks that the existing logs have their directories, and creates those of the new ones.
+fn prepare_log_directories(
+    data_dir: &Path,
+    existing_count: u16,
+    wanted_count: u16,
+) -> Result<(), Error> {
+    for log in 0..existing_count {
+        let path = log_path(data_dir, LogId(log));
+        if !path.is_dir() {
+            return Err(Error::damaged(path, Corruption::MISSING_DIRECTORY));
+        }
+    }
+    for log in existing_count..wanted_count {
+        let path = log_path(data_dir, LogId(log));
+        create_directories(&path).map_err(|cause| unusable(data_dir, cause))?;
+    }
+    Ok(())
+}
+
+/// A directory with a log is not new, even if it has lost its format file. Initialising it would
+/// erase its definitions.
+fn initialise_if_new(path: &Path) -> Result<(), Error> {
+    let has_format = path
+        .join(FORMAT_NAME)
+        .try_exists()
+        .map_err(|cause| unusable(path, cause))?;
+    if has_format || log_path(path, LogId(0)).exists() {
+        return Ok(());
+    }
+    initialise(path).map_err(|error| match error {
+        Error::Io { cause, .. } => unusable(path, cause),
+        other => other,
+    })
 }
 
 /// The format file comes last, so a start that is interrupted here begins again.
@@ -323,14 +259,26 @@ fn initialise(path: &Path) -> Result<(), Error> {
     write_format().map_err(|cause| Error::io("write", dir.path(FORMAT_NAME), cause))
 }
 
+/// In a journal with no records, the commit marker directly follows the start.
 fn has_blank_journal(data_dir: &Path) -> bool {
-    use std::os::unix::fs::FileExt;
+    let offset = BLOCK_BYTES as u64;
+    let mut block = [0; BLOCK_BYTES];
+    let read = File::open(data_dir.join(journal::NAME))
+        .and_then(|file| file.read_exact_at(&mut block, offset));
+    if read.is_err() {
+        return false;
+    }
+    Header::parse(&block, offset).is_some_and(|header| header.kind == Kind::CommitMarker)
+}
 
-    let (mut block, offset) = ([0; BLOCK_BYTES], BLOCK_BYTES as u64);
-    File::open(data_dir.join(journal::NAME))
-        .and_then(|file| file.read_exact_at(&mut block, offset))
-        .is_ok()
-        && Header::parse(&block, offset).is_some_and(|header| header.kind == Kind::CommitMarker)
+fn has_segments(log: &Path) -> bool {
+    let Ok(files) = log.read_dir() else {
+        return false;
+    };
+    files.flatten().any(|file| {
+        let slot = file.file_name().to_str().and_then(segment::slot_of);
+        slot.is_some()
+    })
 }
 
 #[cfg(test)]

@@ -19,14 +19,16 @@ pub(crate) struct DiskHealth {
     pub(crate) recent_damage_count: Gauge,
     /// Watches the measuring of free space.
     pub(crate) free_space_io: IoWatch,
-    /// All damage up to the last check, and the uptime in seconds at which that last rose.
+    /// All damage up to the last check.
     damage_count: Gauge,
+    /// The uptime at which `damage_count` last rose.
     damaged_at_seconds: Gauge,
 }
 
 impl DiskHealth {
     /// A disk that takes this long for one operation counts as hung.
     pub(crate) const STALL_TIME: Duration = Duration::from_secs(10);
+    /// For how long damage counts as recent.
     const DAMAGE_MEMORY: Duration = Duration::from_secs(24 * 3600);
 
     pub(crate) fn check(&self, logs: &[Arc<LogMetrics>], uptime: Duration) {
@@ -35,11 +37,11 @@ impl DiskHealth {
     }
 
     fn check_for_stall(&self, logs: &[Arc<LogMetrics>], uptime: Duration) {
-        let of_logs = logs.iter().map(|log| log.io.check(uptime)).max();
+        let longest_log_wait = logs.iter().map(|log| log.io.check(uptime)).max();
         let waits = [
             (self.free_space_io.check(uptime), "measuring free space"),
             (dir_io().check(uptime), "the journal of definitions"),
-            (of_logs.unwrap_or_default(), "a log of messages"),
+            (longest_log_wait.unwrap_or_default(), "a log of messages"),
         ];
         let (waited, waiter) = waits.into_iter().max().unwrap_or_default();
         let was_stalled_millis = self.stalled_millis.get();
@@ -60,9 +62,9 @@ impl DiskHealth {
     }
 
     fn check_for_damage(&self, logs: &[Arc<LogMetrics>], uptime: Duration) {
-        let of_log =
+        let damage_in =
             |log: &Arc<LogMetrics>| log.damaged_messages.get() + log.damaged_segments.get();
-        let new_count = logs.iter().map(of_log).sum::<u64>() - self.damage_count.get();
+        let new_count = logs.iter().map(damage_in).sum::<u64>() - self.damage_count.get();
         let damaged_at = Duration::from_secs(self.damaged_at_seconds.get());
         if new_count > 0 {
             self.damage_count.set(self.damage_count.get() + new_count);

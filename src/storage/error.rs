@@ -3,22 +3,26 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::format::Corruption;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Another process holds the directory's lock.
     #[error(
-        "the data directory {path} is locked: another lepus has it in use. Stop that one, or pass another --data-dir"
+        "the data directory {path} is locked: another lepus has it in use. \
+         Stop that one, or pass another --data-dir"
     )]
     Locked { path: PathBuf },
     /// The directory cannot be created, opened or written.
     #[error(
-        "cannot use the data directory {path}: {cause}. Make it a writable directory, or pass another --data-dir"
+        "cannot use the data directory {path}: {cause}. \
+         Make it a writable directory, or pass another --data-dir"
     )]
     Unusable { path: PathBuf, cause: io::Error },
     /// A later release wrote the directory.
     #[error(
-        "the data directory {path} has format {found}, which is newer than the format {known} of this release. \
-         Nothing was changed. Upgrade lepus, or pass another --data-dir"
+        "the data directory {path} has format {found}, which is newer than the format {known} of \
+         this release. Nothing was changed. Upgrade lepus, or pass another --data-dir"
     )]
     NewerFormat {
         path: PathBuf,
@@ -42,7 +46,8 @@ pub enum Error {
     },
     /// The disk refuses to give back what it holds.
     #[error(
-        "cannot read {path} at offset {offset}: {cause}. Check the disk; `lepus repair` salvages what can be read"
+        "cannot read {path} at offset {offset}: {cause}. \
+         Check the disk; `lepus repair` salvages what can be read"
     )]
     Unreadable {
         path: PathBuf,
@@ -54,7 +59,8 @@ pub enum Error {
     Full { path: PathBuf },
     /// The disk may have dropped what it was given, so nothing more may be confirmed.
     #[error(
-        "cannot sync {path}: {cause}. Nothing further was confirmed. Check the disk, then start again"
+        "cannot sync {path}: {cause}. Nothing further was confirmed. \
+         Check the disk, then start again"
     )]
     Sync { path: PathBuf, cause: io::Error },
     /// Any other refusal by the operating system.
@@ -67,7 +73,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the broker must stop. After any other error the operation did not happen, and may be tried again.
+    /// Whether the broker must stop. After any other error the operation did not happen, and may be
+    /// tried again.
     pub(crate) fn is_fatal(&self) -> bool {
         match self {
             Self::Full { .. } => false,
@@ -76,6 +83,15 @@ impl Error {
         }
     }
 
+    pub(super) fn damaged(path: PathBuf, Corruption { offset, what }: Corruption) -> Self {
+        Self::Damaged {
+            path,
+            offset: offset as u64,
+            what,
+        }
+    }
+
+    /// An error of the operating system. A lack of space becomes [`Error::Full`].
     pub(super) fn io(action: &'static str, path: impl AsRef<Path>, cause: io::Error) -> Self {
         let path = path.as_ref().to_owned();
         if lacks_space(&cause) {

@@ -1,7 +1,8 @@
 //! Notices a disk that has stopped answering.
 //!
-//! The thread that does the I/O only says which operation is its oldest. Another thread sees that
-//! this stays the same, so a stall shows even if the first thread is itself blocked.
+//! The thread that does the I/O only publishes the number of its oldest operation. Another thread
+//! sees that this number stays the same, so a stall shows even if the first thread is itself
+//! blocked.
 
 use std::io;
 use std::path::PathBuf;
@@ -23,8 +24,8 @@ pub struct IoWatch {
     /// The number of the oldest operation under way, or 0.
     oldest: AtomicU64,
     /// What `oldest` was at the last check, and the time in milliseconds when it was first seen.
-    seen: AtomicU64,
-    seen_since: AtomicU64,
+    last_seen: AtomicU64,
+    last_seen_since: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -57,10 +58,11 @@ impl IoWatch {
     pub fn check(&self, now: Duration) -> Duration {
         let now_millis = now.as_millis() as u64;
         let oldest = self.oldest.load(Relaxed);
-        if self.seen.swap(oldest, Relaxed) != oldest || oldest == 0 {
-            self.seen_since.store(now_millis, Relaxed);
+        let previous = self.last_seen.swap(oldest, Relaxed);
+        if oldest != previous || oldest == 0 {
+            self.last_seen_since.store(now_millis, Relaxed);
         }
-        Duration::from_millis(now_millis.saturating_sub(self.seen_since.load(Relaxed)))
+        Duration::from_millis(now_millis.saturating_sub(self.last_seen_since.load(Relaxed)))
     }
 
     fn lock(&self) -> MutexGuard<'_, Running> {

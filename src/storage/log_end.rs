@@ -1,4 +1,5 @@
-//! Where a log's commits end. That only ever rises, so it tells a log from an older copy of itself.
+//! Where a log's commits end. That position only ever rises, so it tells a log from an older copy
+//! of itself, such as a restored snapshot of the disk.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,10 +12,12 @@ use std::task::Waker;
 use atomic_waker::AtomicWaker;
 use serde::{Deserialize, Serialize};
 
-use super::format::frame::{BLOCK_BYTES, Header};
-use super::format::segment::{self, Scan, Seal, Start};
+use super::format::frame::{BLOCK_BYTES, Header, round_down_to_block};
+use super::format::scan::Scan;
+use super::format::segment::{self, Seal, Start};
 
-/// The newest segment's number, and below it the count of blocks that its commits end at.
+/// The newest segment's number in the high bits, and the block at which its commits end in the low
+/// ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct LogEnd(u64);
 
@@ -26,32 +29,30 @@ pub(crate) struct SyncedEnd {
 }
 
 impl LogEnd {
-    /// Of a log that is damaged. It counts as later than any other, so that the damage is reported
-    /// as such when the log is opened.
+    /// The end of a damaged log. It counts as later than any other, so that the log is reported as
+    /// damaged when it is opened, and not as an old copy.
     const UNKNOWN: Self = Self(u64::MAX);
-    /// A segment has fewer blocks than this many bits can count, since its offsets have 32.
+    /// Offsets in a segment have 32 bits, so its block numbers fit into this many.
     const BLOCK_BITS: u32 = 20;
 
     pub(super) fn new(segment_number: u64, end: usize) -> Self {
-        Self(segment_number << Self::BLOCK_BITS | (end / BLOCK_BYTES) as u64)
+        Self((segment_number << Self::BLOCK_BITS) | (end / BLOCK_BYTES) as u64)
     }
 
-    /// Reads the start of each file of a log that is not open, and all of the newest. It blocks.
+    /// The end of a log that is not open. It blocks, to read the start of each file and all of the
+    /// newest.
     pub(crate) fn of_files(log: &Path) -> Self {
         Self::find(log).ok().flatten().unwrap_or(Self::UNKNOWN)
     }
 
+    /// Returns `None` if the log is damaged.
     fn find(log: &Path) -> io::Result<Option<Self>> {
         let mut has_segments = false;
         let mut newest = None;
         for file in log.read_dir()? {
             let file = file?;
-            if file
-                .file_name()
-                .to_str()
-                .and_then(segment::slot_of)
-                .is_none()
-            {
+            let slot = file.file_name().to_str().and_then(segment::slot_of);
+            if slot.is_none() {
                 continue;
             }
             has_segments = true;
@@ -60,14 +61,21 @@ impl LogEnd {
             }
         }
         let Some((_, path)) = newest else {
-            return Ok((!has_segments).then(Self::default));
+            return Ok(if has_segments {
+                None
+            } else {
+                Some(Self::default())
+            });
         };
         let bytes = fs::read(path)?;
-        let file = &bytes[..bytes.len() / BLOCK_BYTES * BLOCK_BYTES];
-        // A sealed segment has a successor, whose start must then be damaged or missing.
-        let Some(start) = Start::parse(file).filter(|it| Seal::of(file, it.salt).is_none()) else {
+        let file = &bytes[..round_down_to_block(bytes.len())];
+        let Some(start) = Start::parse(file) else {
             return Ok(None);
         };
+        // A sealed segment has a successor, whose start must then be damaged or missing.
+        if Seal::of_file(file, start.salt).is_some() {
+            return Ok(None);
+        }
         let scan = Scan::new(file, start.salt, start.frame_bytes(), None);
         Ok((!scan.has_gap).then(|| Self::new(start.number, scan.end)))
     }

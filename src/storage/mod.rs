@@ -1,8 +1,13 @@
 //! Everything on disk: the data directory, the catalog's journal and the message logs.
 //!
-//! `docs/storage.md` describes the format. It is released: a change to it needs a new format version.
+//! Start at [`Store`] for messages, [`Journal`] for definitions and [`DataDir`] for the directory
+//! that holds both. Nothing here may report data as durable before it is synced.
+//!
+//! `docs/storage.md` describes the format. It is released: a change to it needs a new format
+//! version.
 
 mod blocking_dir;
+mod boot_file;
 mod data_dir;
 mod disk_health;
 mod error;

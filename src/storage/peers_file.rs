@@ -1,11 +1,13 @@
 //! The two small files in which a cluster's member keeps what it knows of the other members' disks.
-//! They are written in turn and in place, so a power cut leaves one whole and a full disk does no harm.
+//!
+//! They are written in turn and in place, so a power cut leaves one whole and a full disk does no
+//! harm.
 
 use std::fs;
 use std::io;
 use std::path::Path;
 
-use super::format::frame::{Frame, Header, Kind};
+use super::format::frame::{Frame, Header, Kind, NO_SALT};
 use super::{BlockingDir, DataDir, Error};
 
 const NAMES: [&str; 2] = ["peers-0", "peers-1"];
@@ -20,7 +22,8 @@ impl PeersFile {
     pub(crate) fn read(data_dir: &Path) -> Vec<Vec<u8>> {
         let read_copy = |name: &&str| {
             let file = fs::read(data_dir.join(name)).ok()?;
-            Some(Header::at(&file, 0, 0)?.notes(&file)?.changes.to_vec())
+            let header = Header::at(&file, 0, NO_SALT)?;
+            Some(header.index_records(&file)?.changes.to_vec())
         };
         NAMES.iter().filter_map(read_copy).collect()
     }
@@ -44,7 +47,7 @@ impl PeersFile {
                 }
                 opened => opened?,
             };
-            file.write(0, &Frame::plain(Kind::Start, 0, 0, contents))?;
+            file.write(0, &Frame::plain(Kind::Start, NO_SALT, 0, contents))?;
             file.sync()
         };
         write().map_err(|cause| Error::io("write", self.dir.path(name), cause))?;

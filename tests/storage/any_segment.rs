@@ -1,63 +1,71 @@
-//! Gives any bytes to everything that reads a segment. The fuzzer and a property test both call this.
+//! Gives any bytes to everything that reads a segment. The fuzzer and a property test both call
+//! this.
 
 use futures_lite::future::pending;
 use lepus::runtime::disk::Disk;
-use lepus::storage::format::frame::{BLOCK_BYTES, Frame, Kind, Notes};
+use lepus::storage::format::frame::{BLOCK_BYTES, Frame, IndexRecords, Kind};
 use lepus::storage::format::segment::{Index, Start, file_name};
 use lepus::storage::repair::DamagedSegment;
 use lepus::storage::{Options, Store};
 
 use crate::fake_disk::FakeDisk;
-use crate::scheduler::{self, stillness};
+use crate::scheduler::{self, until_idle};
 
 const FILE_BYTES: usize = 64 << 10;
 
-/// Checksums would stop nearly any input at the door, so most of it becomes the notes of frames that pass them.
+/// Builds a log of a sealed segment and a head, puts `input` into it, and reads it.
 ///
-/// The first byte says where it goes, and the second where entries end and changes begin.
+/// Checksums would reject nearly any raw input, so most inputs become the index records of frames
+/// with valid checksums. The first byte says where the input goes, and the second where its entries
+/// end and its changes begin.
 pub fn read(input: &[u8]) {
     let [place, split, rest @ ..] = &input[..input.len().min(2 * BLOCK_BYTES)] else {
         return;
     };
     let (entries, changes) = rest.split_at(rest.len().min(usize::from(*split)));
-    let (old, new) = (
-        Start::new(1, 0, [].into_iter()),
-        Start::new(2, 2 * BLOCK_BYTES, [0].into_iter()),
-    );
-    let (mut index, mut notes) = (Index::default(), Notes::default());
-    match place % 3 {
-        0 => index.extend(Notes { entries, changes }),
-        1 => notes = Notes { entries, changes },
-        _ => {}
+    let records = IndexRecords { entries, changes };
+    let files = match place % 3 {
+        0 => build_log(records, IndexRecords::default()),
+        1 => build_log(IndexRecords::default(), records),
+        _ => {
+            let mut files = build_log(IndexRecords::default(), IndexRecords::default());
+            let file = &mut files[usize::from(split & 1)];
+            let offset = usize::from(place / 3 % 16) * BLOCK_BYTES;
+            for (byte, noise) in file[offset..].iter_mut().zip(rest) {
+                *byte ^= noise;
+            }
+            files
+        }
+    };
+    for file in &files {
+        DamagedSegment::read(file);
     }
-    let mut frame = Frame::new(old.salt, BLOCK_BYTES as u64);
-    (0..8).for_each(|_| frame.push_body(b"body"));
-    let (index_offset, seal) = index.to_frames(old.salt, old.number, new.previous_end, FILE_BYTES);
-    let mut files = [
-        [
-            old.to_frame(),
-            frame.finish(Kind::Commit, Notes::default()).to_vec(),
-            vec![0; index_offset - new.previous_end],
-            seal,
-        ]
-        .concat(),
-        [
-            new.to_frame(),
-            Frame::new(new.salt, BLOCK_BYTES as u64)
-                .finish(Kind::Commit, notes)
-                .to_vec(),
-        ]
-        .concat(),
-    ];
-    files[1].extend(vec![0; FILE_BYTES - files[1].len()]);
-    if place % 3 == 2 {
-        let raw = files[usize::from(split & 1)]
-            .iter_mut()
-            .skip(usize::from(place / 3 % 16) * BLOCK_BYTES);
-        raw.zip(rest).for_each(|(byte, noise)| *byte ^= noise);
-    }
-    files.iter().for_each(|file| drop(DamagedSegment::of(file)));
     open_and_drain(files);
+}
+
+/// A sealed segment with eight bodies and the index `in_index`, and a head with one commit of
+/// `in_head`.
+fn build_log(in_index: IndexRecords, in_head: IndexRecords) -> [Vec<u8>; 2] {
+    let commits_end = 2 * BLOCK_BYTES;
+    let start = Start::new(1, 0, [].into_iter());
+    let mut commit = Frame::new(start.salt, BLOCK_BYTES as u64);
+    for _ in 0..8 {
+        commit.push_body(b"body");
+    }
+    let mut index = Index::default();
+    index.extend(in_index);
+    let seal = index.to_frames(start.salt, start.number, commits_end, FILE_BYTES);
+    let mut sealed = start.to_frame();
+    sealed.extend_from_slice(&commit.finish(Kind::Commit, IndexRecords::default()));
+    sealed.resize(seal.offset, 0);
+    sealed.extend(seal.bytes);
+
+    let start = Start::new(2, commits_end, [0].into_iter());
+    let commit = Frame::new(start.salt, BLOCK_BYTES as u64);
+    let mut head = start.to_frame();
+    head.extend_from_slice(&commit.finish(Kind::Commit, in_head));
+    head.resize(FILE_BYTES, 0);
+    [sealed, head]
 }
 
 fn open_and_drain(files: [Vec<u8>; 2]) {
@@ -80,17 +88,18 @@ fn open_and_drain(files: [Vec<u8>; 2]) {
         return;
     };
     let drain = async {
-        let messages = || {
-            recovered
-                .iter()
-                .flat_map(|(&queue, it)| it.messages.iter().map(move |(seq, _)| (queue, seq)))
-        };
-        for (queue, seq) in messages() {
+        let mut messages = Vec::new();
+        for (&queue, recovered) in &recovered {
+            messages.extend(recovered.messages.iter().map(|(seq, _)| (queue, seq)));
+        }
+        for &(queue, seq) in &messages {
             store.read(queue, seq, |body| assert_eq!(body, b"body"));
             store.prefetch(queue, [seq].into_iter());
         }
-        stillness().await;
-        messages().for_each(|(queue, seq)| store.remove(queue, seq));
+        until_idle().await;
+        for (queue, seq) in messages {
+            store.remove(queue, seq);
+        }
         store.close();
         pending().await
     };

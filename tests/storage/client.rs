@@ -6,8 +6,7 @@ use futures_lite::future::poll_fn;
 use lepus::base::{QueueId, Seq};
 use lepus::message::Meta;
 use lepus::runtime::disk::Disk;
-use lepus::storage::Store;
-use lepus::storage::format::notes::Target;
+use lepus::storage::{Store, Target};
 
 /// Bytes that no other message has, and that can be made again to check them.
 pub fn body(id: u64, bytes: usize) -> Vec<u8> {
@@ -19,9 +18,10 @@ pub fn body(id: u64, bytes: usize) -> Vec<u8> {
     body
 }
 
-pub async fn until<D: Disk>(store: &Store<D>, mut holds: impl FnMut() -> bool) {
+/// Waits for `condition`, which is checked again only when the store reports progress.
+pub async fn until<D: Disk>(store: &Store<D>, mut condition: impl FnMut() -> bool) {
     poll_fn(|cx| {
-        while !holds() {
+        while !condition() {
             std::task::ready!(store.poll_progress(cx));
         }
         Poll::Ready(())

@@ -12,8 +12,8 @@ use lepus::storage::{Error, Options, ScrubOptions, Store, TransientRoom};
 
 use crate::client::{body, publish, read, sync, try_read, until};
 use crate::fake_disk::FakeDisk;
-use crate::real_disk::small;
-use crate::scheduler::{self, stillness};
+use crate::real_disk::small_options;
+use crate::scheduler::{self, until_idle};
 
 const QUEUE: QueueId = QueueId(1);
 const COUNT: u64 = 100;
@@ -22,7 +22,7 @@ const IN_A_SEALED_SEGMENT: u64 = 17;
 const IN_THE_NEWEST_SEGMENT: u64 = COUNT - 1;
 
 /// Opens the log, does `work` beside its driver, and closes it.
-fn session(
+fn with_open_log(
     disk: &FakeDisk,
     options: Options,
     work: impl AsyncFnOnce(&Store<FakeDisk>, BTreeSet<u64>),
@@ -35,14 +35,14 @@ fn session(
         store.close();
         pending().await
     };
-    let outcome = scheduler::run(disk, store.run(), client).unwrap();
+    let result = scheduler::run(disk, store.run(), client).unwrap();
     disk.device().kill();
-    outcome
+    result
 }
 
 fn filled() -> FakeDisk {
     let disk = FakeDisk::new(1);
-    session(&disk, small(), async |store, _| {
+    with_open_log(&disk, small_options(), async |store, _| {
         for seq in 0..COUNT {
             publish(store, 1, seq, BYTES, true).await;
         }
@@ -51,28 +51,37 @@ fn filled() -> FakeDisk {
     disk
 }
 
-fn place_of(disk: &FakeDisk, seq: u64) -> (String, usize) {
+/// The file and offset of a message's body.
+fn find_body(disk: &FakeDisk, seq: u64) -> (String, usize) {
     disk.device().search(&body(seq, BYTES)).remove(0)
 }
 
 fn flip_body(disk: &FakeDisk, seq: u64) {
-    let (name, offset) = place_of(disk, seq);
+    let (name, offset) = find_body(disk, seq);
     disk.device().flip_bit(&name, offset + 5, 0);
+}
+
+/// That is more damage than a checksum can correct.
+fn invert_byte(disk: &FakeDisk, name: &str, offset: usize) {
+    for bit in 0..8 {
+        disk.device().flip_bit(name, offset, bit);
+    }
 }
 
 /// The offsets of a file's frames of one kind.
 fn frames(disk: &FakeDisk, name: &str, kind: Kind) -> Vec<usize> {
     let file = disk.device().contents(name).to_vec();
     let salt = Header::parse(&file, 0).unwrap().salt;
-    let is_one = |&at: &usize| Header::at(&file, at, salt).is_some_and(|it| it.kind == kind);
+    let is_of_kind =
+        |&at: &usize| Header::at(&file, at, salt).is_some_and(|header| header.kind == kind);
     (0..file.len())
         .step_by(BLOCK_BYTES)
-        .filter(is_one)
+        .filter(is_of_kind)
         .collect()
 }
 
 /// Reads every message, removes those that are damaged, and returns their numbers.
-async fn give_up_damaged(store: &Store<FakeDisk>, seqs: BTreeSet<u64>) -> Vec<u64> {
+async fn remove_damaged(store: &Store<FakeDisk>, seqs: BTreeSet<u64>) -> Vec<u64> {
     let mut lost = Vec::new();
     for seq in seqs {
         if let Some(read) = try_read(store, 1, seq).await {
@@ -88,9 +97,9 @@ async fn give_up_damaged(store: &Store<FakeDisk>, seqs: BTreeSet<u64>) -> Vec<u6
 fn assert_whole(disk: &FakeDisk, count: u64) {
     let options = scrubbed(1 << 30);
     let metrics = options.metrics.clone();
-    session(disk, options, async |store, found| {
+    with_open_log(disk, options, async |store, found| {
         assert_eq!(found.len() as u64, count);
-        assert!(give_up_damaged(store, found).await.is_empty());
+        assert!(remove_damaged(store, found).await.is_empty());
         disk.sleep(Duration::from_secs(5)).await;
     })
     .unwrap();
@@ -104,7 +113,10 @@ fn scrubbed(bytes_per_second: u64) -> Options {
         interval: Duration::from_secs(100),
         start_count: 0,
     });
-    Options { scrub, ..small() }
+    Options {
+        scrub,
+        ..small_options()
+    }
 }
 
 #[test]
@@ -112,8 +124,8 @@ fn bad_body_costs_one_message_and_its_bytes_are_kept() {
     for seq in [IN_A_SEALED_SEGMENT, IN_THE_NEWEST_SEGMENT] {
         let disk = filled();
         flip_body(&disk, seq);
-        session(&disk, small(), async |store, found| {
-            assert_eq!(give_up_damaged(store, found).await, [seq]);
+        with_open_log(&disk, small_options(), async |store, found| {
+            assert_eq!(remove_damaged(store, found).await, [seq]);
         })
         .unwrap();
 
@@ -130,10 +142,10 @@ fn bad_body_costs_one_message_and_its_bytes_are_kept() {
 fn bad_sector_costs_only_the_message_in_it() {
     for seq in [IN_A_SEALED_SEGMENT, IN_THE_NEWEST_SEGMENT] {
         let disk = filled();
-        let (name, offset) = place_of(&disk, seq);
+        let (name, offset) = find_body(&disk, seq);
         disk.device().spoil_block(&name, offset + BLOCK_BYTES);
-        session(&disk, small(), async |store, found| {
-            assert_eq!(give_up_damaged(store, found).await, [seq]);
+        with_open_log(&disk, small_options(), async |store, found| {
+            assert_eq!(remove_damaged(store, found).await, [seq]);
         })
         .unwrap();
         assert_whole(&disk, COUNT - 1);
@@ -143,12 +155,12 @@ fn bad_sector_costs_only_the_message_in_it() {
 #[test]
 fn disk_that_fails_every_read_costs_no_message() {
     let disk = filled();
-    let outcome = session(&disk, small(), async |store, found| {
-        stillness().await;
+    let result = with_open_log(&disk, small_options(), async |store, found| {
+        until_idle().await;
         disk.device().faults.failure_chance = 1.0;
-        give_up_damaged(store, found).await;
+        remove_damaged(store, found).await;
     });
-    assert!(matches!(outcome, Err(Error::Unreadable { .. })));
+    assert!(matches!(result, Err(Error::Unreadable { .. })));
     disk.device().faults.failure_chance = 0.0;
     assert_whole(&disk, COUNT);
 }
@@ -158,7 +170,7 @@ fn replaced_body_is_whole_after_a_restart() {
     let disk = filled();
     let seq = IN_A_SEALED_SEGMENT;
     flip_body(&disk, seq);
-    session(&disk, small(), async |store, _| {
+    with_open_log(&disk, small_options(), async |store, _| {
         assert_eq!(try_read(store, 1, seq).await, None);
         store.replace(QUEUE, Seq(seq), &body(seq, BYTES), Meta::new(BYTES, 0));
         assert!(read(store, 1, seq).await == body(seq, BYTES));
@@ -171,51 +183,51 @@ fn replaced_body_is_whole_after_a_restart() {
 fn compactor_reports_a_bad_body_and_frees_all_else() {
     let disk = filled();
     flip_body(&disk, IN_A_SEALED_SEGMENT);
-    session(&disk, small(), async |store, found| {
+    with_open_log(&disk, small_options(), async |store, found| {
         for seq in found.into_iter().filter(|seq| seq % 17 != 0) {
             store.remove(QUEUE, Seq(seq));
         }
-        stillness().await;
+        until_idle().await;
         assert_eq!(store.damaged(QUEUE, 9), [Seq(IN_A_SEALED_SEGMENT)]);
         store.remove(QUEUE, Seq(IN_A_SEALED_SEGMENT));
-        stillness().await;
-        assert!(disk.device().used_bytes() < 2 * small().segment_bytes);
+        until_idle().await;
+        assert!(disk.device().used_bytes() < 2 * small_options().segment_bytes);
     })
     .unwrap();
     assert_whole(&disk, 5);
 }
 
 #[test]
-fn lost_start_index_seal_or_notes_of_a_sealed_segment_cost_nothing() {
+fn loss_of_any_one_frame_of_a_sealed_segment_costs_nothing() {
     for kind in [Kind::Start, Kind::Index, Kind::Seal] {
         let disk = filled();
-        let (name, _) = place_of(&disk, IN_A_SEALED_SEGMENT);
+        let (name, _) = find_body(&disk, IN_A_SEALED_SEGMENT);
         let offset = frames(&disk, &name, kind)[0];
         disk.device().spoil_block(&name, offset);
-        session(&disk, small(), async |_, found| {
+        with_open_log(&disk, small_options(), async |_, found| {
             assert_eq!(found.len() as u64, COUNT);
-            stillness().await;
+            until_idle().await;
         })
         .unwrap();
         assert_whole(&disk, COUNT);
     }
     let disk = filled();
-    let (name, _) = place_of(&disk, IN_A_SEALED_SEGMENT);
+    let (name, _) = find_body(&disk, IN_A_SEALED_SEGMENT);
     let offset = frames(&disk, &name, Kind::Commit)[0];
-    (0..8).for_each(|bit| disk.device().flip_bit(&name, offset, bit));
+    invert_byte(&disk, &name, offset);
     assert_whole(&disk, COUNT);
 }
 
 #[test]
 fn loss_of_both_copies_of_an_index_refuses_the_start() {
     let disk = filled();
-    let (name, _) = place_of(&disk, IN_A_SEALED_SEGMENT);
+    let (name, _) = find_body(&disk, IN_A_SEALED_SEGMENT);
     for kind in [Kind::Commit, Kind::Index] {
         let offset = *frames(&disk, &name, kind).last().unwrap();
         disk.device().spoil_block(&name, offset);
     }
-    let outcome = session(&disk, small(), async |_, _| {});
-    assert!(matches!(outcome, Err(Error::Damaged { .. })));
+    let result = with_open_log(&disk, small_options(), async |_, _| {});
+    assert!(matches!(result, Err(Error::Damaged { .. })));
 }
 
 #[test]
@@ -223,7 +235,7 @@ fn scrub_finds_what_nobody_reads_and_keeps_to_its_rate() {
     let disk = filled();
     let options = scrubbed(100_000);
     let metrics = options.metrics.clone();
-    session(&disk, options, async |store, _| {
+    with_open_log(&disk, options, async |store, _| {
         flip_body(&disk, IN_A_SEALED_SEGMENT);
         flip_body(&disk, IN_THE_NEWEST_SEGMENT);
         disk.sleep(Duration::from_secs(7)).await;
@@ -242,15 +254,15 @@ fn scrub_finds_what_nobody_reads_and_keeps_to_its_rate() {
 #[test]
 fn scrub_restores_the_newest_segment_from_memory() {
     let disk = FakeDisk::new(1);
-    session(&disk, scrubbed(1 << 30), async |store, _| {
+    with_open_log(&disk, scrubbed(1 << 30), async |store, _| {
         for seq in 0..3 {
             publish(store, 1, seq, BYTES, true).await;
             sync(store).await;
         }
         flip_body(&disk, 2);
-        let (name, _) = place_of(&disk, 0);
+        let (name, _) = find_body(&disk, 0);
         let offset = frames(&disk, &name, Kind::Commit)[0];
-        (0..8).for_each(|bit| disk.device().flip_bit(&name, offset, bit));
+        invert_byte(&disk, &name, offset);
         disk.sleep(Duration::from_secs(5)).await;
     })
     .unwrap();
@@ -260,7 +272,7 @@ fn scrub_restores_the_newest_segment_from_memory() {
 #[test]
 fn what_is_set_aside_is_bounded() {
     let disk = FakeDisk::new(1);
-    session(&disk, small(), async |store, _| {
+    with_open_log(&disk, small_options(), async |store, _| {
         for seq in 1..=300 {
             publish(store, 1, seq, 100, true).await;
         }
@@ -270,8 +282,8 @@ fn what_is_set_aside_is_bounded() {
         let (name, offset) = disk.device().search(&body(seq, 100)).remove(0);
         disk.device().flip_bit(&name, offset, 0);
     }
-    session(&disk, small(), async |store, _| {
-        stillness().await;
+    with_open_log(&disk, small_options(), async |store, _| {
+        until_idle().await;
         assert_eq!(store.damaged(QUEUE, 1000).len(), 300);
     })
     .unwrap();
@@ -283,11 +295,11 @@ fn what_is_set_aside_is_bounded() {
 #[test]
 fn hung_disk_shows_and_leaves_room_for_transient_messages() {
     let disk = FakeDisk::new(1);
-    let options = small();
+    let options = small_options();
     let metrics = options.metrics.clone();
     let waited = || metrics.io.check(disk.device().now()).as_secs();
-    session(&disk, options, async |store, _| {
-        stillness().await;
+    with_open_log(&disk, options, async |store, _| {
+        until_idle().await;
         disk.device().hang();
         let mut seq = 0;
         while !store.is_congested() {

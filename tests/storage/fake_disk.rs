@@ -2,14 +2,14 @@
 //!
 //! | fault | what happens |
 //! |---|---|
-//! | power cut | each unsynced sector keeps any of its versions, and unsynced lengths and names may or may not last |
+//! | power cut | an unsynced sector keeps any of its versions; lengths and names may be lost |
 //! | kill | unsynced data stays readable, and a later power cut can still take it |
 //! | short transfer | a read or write does only its first few blocks |
-//! | ENOSPC | a file grows part of the way; or a write into claimed space is refused, after some of it has landed |
+//! | ENOSPC | a file grows part of the way, or a write is refused after some of it has landed |
 //! | EIO | a read, write or sync fails, and a write may have landed in part |
 //! | EMFILE | a file cannot be opened for now |
-//! | rot | [`Device::flip_bit`] changes a bit, and [`Device::spoil_block`] makes a block fail reads until it is written |
-//! | hang | from [`Device::hang`] to [`Device::release`] no operation of a log completes. The journal's still do |
+//! | rot | see [`Device::flip_bit`] and [`Device::spoil_block`] |
+//! | hang | after [`Device::hang`] no operation of a log completes, though the journal's do |
 //!
 //! Operations take random times, so they finish out of order.
 
@@ -46,19 +46,27 @@ pub struct Device {
     pub faults: Faults,
     /// The machine stops after this many more operations.
     pub operations_left: u64,
+    /// Whether an operation has failed with EIO since the last kill.
     pub has_failed: bool,
     random: Rng,
     inodes: Vec<Inode>,
     names: BTreeMap<String, usize>,
     synced_names: BTreeMap<String, usize>,
-    /// Each change to the names is atomic.
+    /// Each change is a list of names with their new inodes, or `None` for a removal. It survives a
+    /// power cut whole or not at all.
     unsynced_names: Vec<Vec<(String, Option<usize>)>>,
-    in_flight: BTreeMap<u64, (usize, usize, Vec<u8>)>,
+    in_flight: BTreeMap<u64, WriteInFlight>,
     now: Duration,
     timers: BTreeMap<(Duration, u64), Waker>,
     last_id: u64,
-    /// While the disk hangs, whoever waits for it.
+    /// While the disk hangs, the tasks that wait for it.
     hung: Option<Vec<Waker>>,
+}
+
+struct WriteInFlight {
+    inode: usize,
+    offset: usize,
+    bytes: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -66,7 +74,7 @@ struct Inode {
     bytes: Vec<u8>,
     synced_len: usize,
     /// What each unsynced sector held before.
-    older: BTreeMap<usize, Vec<Vec<u8>>>,
+    unsynced_sectors: BTreeMap<usize, Vec<Vec<u8>>>,
     /// The offsets of the blocks that cannot be read.
     bad_blocks: BTreeSet<usize>,
 }
@@ -96,7 +104,8 @@ impl FakeDisk {
             .unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
-    /// Does an operation in the middle of a random wait. Once the machine has stopped, it never returns.
+    /// Does an operation in the middle of a random wait. Once the machine has stopped, it never
+    /// returns.
     async fn operate<T>(
         &self,
         operation: impl FnOnce(&mut Device) -> io::Result<T>,
@@ -169,7 +178,7 @@ impl Device {
         self.inodes[self.names[name]].bytes[offset] ^= 1 << bit;
     }
 
-    /// Makes a bad sector of the block that holds `offset`.
+    /// Makes a bad sector of the block that holds `offset`. It fails every read until it is written.
     pub fn spoil_block(&mut self, name: &str, offset: usize) {
         let block = offset / BLOCK_BYTES * BLOCK_BYTES;
         self.inodes[self.names[name]].bad_blocks.insert(block);
@@ -181,7 +190,9 @@ impl Device {
     }
 
     pub fn release(&mut self) {
-        self.hung.take().into_iter().flatten().for_each(Waker::wake);
+        for waker in self.hung.take().unwrap_or_default() {
+            waker.wake();
+        }
     }
 
     pub fn now(&self) -> Duration {
@@ -197,14 +208,20 @@ impl Device {
 
     /// Ends the process. Writes under way still arrive, and are not synced.
     pub fn kill(&mut self) {
-        for (inode, offset, bytes) in std::mem::take(&mut self.in_flight).into_values() {
+        for WriteInFlight {
+            inode,
+            offset,
+            bytes,
+        } in std::mem::take(&mut self.in_flight).into_values()
+        {
             if self.random.bool() {
                 self.inodes[inode].write(offset, &bytes);
             }
         }
         self.timers.clear();
         self.hung = None;
-        (self.operations_left, self.has_failed) = (u64::MAX, false);
+        self.operations_left = u64::MAX;
+        self.has_failed = false;
     }
 
     pub fn cut_power(&mut self) {
@@ -215,7 +232,7 @@ impl Device {
             if self.random.bool() {
                 inode.bytes.resize(inode.synced_len, 0);
             }
-            for (sector, versions) in std::mem::take(&mut inode.older) {
+            for (sector, versions) in std::mem::take(&mut inode.unsynced_sectors) {
                 if self.random.f64() < loss_chance && sector * SECTOR_BYTES < inode.bytes.len() {
                     let version = &versions[self.random.usize(..versions.len())];
                     inode.bytes[sector * SECTOR_BYTES..][..SECTOR_BYTES].copy_from_slice(version);
@@ -332,7 +349,10 @@ impl Inode {
     fn write(&mut self, offset: usize, bytes: &[u8]) {
         for (sector, new) in (offset / SECTOR_BYTES..).zip(bytes.chunks(SECTOR_BYTES)) {
             let old = &mut self.bytes[sector * SECTOR_BYTES..][..SECTOR_BYTES];
-            self.older.entry(sector).or_default().push(old.to_vec());
+            self.unsynced_sectors
+                .entry(sector)
+                .or_default()
+                .push(old.to_vec());
             old.copy_from_slice(new);
         }
     }
@@ -345,13 +365,13 @@ impl Inode {
         self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
         self.bad_blocks
             .retain(|block| !(offset..offset + bytes.len()).contains(block));
-        self.older
+        self.unsynced_sectors
             .retain(|sector, _| !(offset..offset + bytes.len()).contains(&(sector * SECTOR_BYTES)));
     }
 
     fn sync(&mut self) {
         self.synced_len = self.bytes.len();
-        self.older.clear();
+        self.unsynced_sectors.clear();
     }
 }
 
@@ -438,13 +458,22 @@ impl Disk for FakeDisk {
             let device = &mut *self.device();
             let bytes = &bytes[..device.may_shorten(bytes.len())];
             device.last_id += 1;
-            device
-                .in_flight
-                .insert(device.last_id, (inode, offset as usize, bytes.to_vec()));
+            device.in_flight.insert(
+                device.last_id,
+                WriteInFlight {
+                    inode,
+                    offset: offset as usize,
+                    bytes: bytes.to_vec(),
+                },
+            );
             device.last_id
         };
-        let land = |device: &mut Device| {
-            let (inode, offset, bytes) = device.in_flight.remove(&id).unwrap();
+        let complete = |device: &mut Device| {
+            let WriteInFlight {
+                inode,
+                offset,
+                bytes,
+            } = device.in_flight.remove(&id).unwrap();
             device.may_fail_writing(inode, offset, &bytes)?;
             let write = if device.random.f64() < device.faults.lie_chance {
                 Inode::write
@@ -454,7 +483,7 @@ impl Disk for FakeDisk {
             write(&mut device.inodes[inode], offset, &bytes);
             Ok(bytes.len())
         };
-        self.operate(land).await
+        self.operate(complete).await
     }
 
     async fn sleep(&self, duration: Duration) {
@@ -479,10 +508,16 @@ impl Disk for FakeDisk {
 }
 
 /// One of a fake disk's files, for the journal.
-struct FakeFile(FakeDisk, usize);
+struct FakeFile {
+    disk: FakeDisk,
+    inode: usize,
+}
 
 impl FakeDisk {
-    fn block<T>(&self, operation: impl FnOnce(&mut Device) -> io::Result<T>) -> io::Result<T> {
+    fn blocking_operation<T>(
+        &self,
+        operation: impl FnOnce(&mut Device) -> io::Result<T>,
+    ) -> io::Result<T> {
         let device = &mut *self.device();
         device.count_operation().and_then(|()| operation(device))
     }
@@ -494,59 +529,64 @@ impl BlockingDir for FakeDisk {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
-        Ok(Box::new(FakeFile(
-            self.clone(),
-            self.block(|device| device.find(name))?,
-        )))
+        let inode = self.blocking_operation(|device| device.find(name))?;
+        Ok(Box::new(FakeFile {
+            disk: self.clone(),
+            inode,
+        }))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
-        Ok(Box::new(FakeFile(
-            self.clone(),
-            self.block(|device| device.create(name))?,
-        )))
+        let inode = self.blocking_operation(|device| device.create(name))?;
+        Ok(Box::new(FakeFile {
+            disk: self.clone(),
+            inode,
+        }))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.block(|it| {
-            it.find(from)
-                .map(|inode| it.change_names(vec![(from.into(), None), (to.into(), Some(inode))]))
+        self.blocking_operation(|device| {
+            device.find(from).map(|inode| {
+                device.change_names(vec![(from.into(), None), (to.into(), Some(inode))])
+            })
         })
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.block(|device| device.remove(name))
+        self.blocking_operation(|device| device.remove(name))
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.block(|device| device.may_fail().map(|()| device.sync_names()))
+        self.blocking_operation(|device| device.may_fail().map(|()| device.sync_names()))
     }
 }
 
 impl BlockingFile for FakeFile {
     fn read_all(&self) -> io::Result<Vec<u8>> {
-        self.0.block(|device| {
-            device
-                .may_fail()
-                .map(|()| device.inodes[self.1].bytes.clone())
+        self.disk.blocking_operation(|device| {
+            device.may_fail()?;
+            Ok(device.inodes[self.inode].bytes.clone())
         })
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.block(|device| {
-            device.may_fail_writing(self.1, offset as usize, bytes)?;
-            device.inodes[self.1].write(offset as usize, bytes);
+        self.disk.blocking_operation(|device| {
+            device.may_fail_writing(self.inode, offset as usize, bytes)?;
+            device.inodes[self.inode].write(offset as usize, bytes);
             Ok(())
         })
     }
 
     fn allocate(&self, file_bytes: u64) -> io::Result<()> {
-        self.0
-            .block(|device| device.allocate(self.1, file_bytes as usize))
+        self.disk
+            .blocking_operation(|device| device.allocate(self.inode, file_bytes as usize))
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.0
-            .block(|device| device.may_fail().map(|()| device.inodes[self.1].sync()))
+        self.disk.blocking_operation(|device| {
+            device.may_fail()?;
+            device.inodes[self.inode].sync();
+            Ok(())
+        })
     }
 }

@@ -12,20 +12,33 @@ mod simulation;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+/// One base record: the first body is at offset 4140, and the first entry is number 0.
+const BASE_RECORD: [u8; 4] = [1, 0xac, 0x20, 0];
+
+/// A message record for a body of 4 bytes with one durable target.
+fn message_record(queue_delta: u8, seq_delta: u8) -> [u8; 8] {
+    [2, 4, 0, 0, 1, 0, queue_delta, seq_delta]
+}
+
 proptest! {
+    /// Most of the input is valid entries for the eight bodies that are there, so that the readers
+    /// get past the first byte.
     #[test]
     fn no_segment_makes_its_readers_panic(
         place: u8,
-        // Most of it is a run of entries for the eight bodies that are there, so that it gets past the first byte.
         targets in vec((0..4u8, 0..9u8), 0..9),
         noise in vec(prop_oneof![0..4u8, any::<u8>()], 0..24),
         flip in proptest::option::of(any::<(prop::sample::Index, u8)>()),
     ) {
-        let messages = targets.into_iter().flat_map(|(queue, seq)| [2, 4, 0, 0, 1, 0, queue, seq]);
-        let entries: Vec<u8> = [1, 0xac, 0x20, 0].into_iter().chain(messages).collect();
+        let mut entries = BASE_RECORD.to_vec();
+        for (queue, seq) in targets {
+            entries.extend(message_record(queue, seq));
+        }
         let changes = if place < 128 { Vec::new() } else { noise };
         let mut input = [vec![place, entries.len() as u8], entries, changes].concat();
-        flip.into_iter().for_each(|(index, bits)| *index.get_mut(&mut input) ^= bits);
+        if let Some((index, bits)) = flip {
+            *index.get_mut(&mut input) ^= bits;
+        }
         any_segment::read(&input);
     }
 }

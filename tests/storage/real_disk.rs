@@ -16,19 +16,18 @@ pub fn directory() -> tempfile::TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
-pub fn small() -> Options {
-    let (min_file_bytes, segment_bytes) = (64 << 10, 256 << 10);
+pub fn small_options() -> Options {
     Options {
         cache_bytes: 512 << 10,
         commit_bytes: 64 << 10,
-        min_file_bytes,
-        segment_bytes,
+        min_file_bytes: 64 << 10,
+        segment_bytes: 256 << 10,
         ..Options::default()
     }
 }
 
 /// Opens a log, does `work` beside its driver, and closes it.
-pub fn session(
+pub fn with_open_log(
     path: &Path,
     options: Options,
     work: impl AsyncFnOnce(&Store<DirectDisk>, HashMap<QueueId, Recovered>),
@@ -50,10 +49,8 @@ pub fn session(
 pub fn damage_body(log: &Path, body: &[u8]) -> (PathBuf, u64) {
     let mut paths = log.read_dir().unwrap().map(|entry| entry.unwrap().path());
     let find = |path: PathBuf| {
-        Some((
-            memchr::memmem::find(&std::fs::read(&path).unwrap(), body)? as u64,
-            path,
-        ))
+        let offset = memchr::memmem::find(&std::fs::read(&path).unwrap(), body)?;
+        Some((offset as u64, path))
     };
     let (offset, path) = paths.find_map(find).unwrap();
     let middle = body.len() / 2;
@@ -68,7 +65,7 @@ pub fn damage_body(log: &Path, body: &[u8]) -> (PathBuf, u64) {
 
 /// Fills several segments with messages 0 to 999 of queue 1.
 pub fn fill(path: &Path) {
-    session(path, small(), async |store, _| {
+    with_open_log(path, small_options(), async |store, _| {
         for seq in 0..1000 {
             publish(store, 1, seq, 1000, true).await;
         }
@@ -78,8 +75,9 @@ pub fn fill(path: &Path) {
 
 #[test]
 fn durable_messages_of_any_size_return_and_nothing_else_does() {
-    let (temp, sizes) = (directory(), [0, 1, 4096, 300_000, 20 << 20, 7]);
-    session(temp.path(), Options::default(), async |store, _| {
+    let temp = directory();
+    let sizes = [0, 1, 4096, 300_000, 20 << 20, 7];
+    with_open_log(temp.path(), Options::default(), async |store, _| {
         for (seq, bytes) in (0..).zip(sizes) {
             publish(store, 1, seq, bytes, true).await;
             publish(store, 2, seq, bytes, false).await;
@@ -89,7 +87,7 @@ fn durable_messages_of_any_size_return_and_nothing_else_does() {
         store.remove(QueueId(1), Seq(9));
     })
     .unwrap();
-    session(temp.path(), Options::default(), async |store, recovered| {
+    with_open_log(temp.path(), Options::default(), async |store, recovered| {
         assert_eq!(
             (recovered.len(), recovered[&QueueId(1)].messages.len()),
             (1, sizes.len())
@@ -103,9 +101,10 @@ fn durable_messages_of_any_size_return_and_nothing_else_does() {
 
 #[test]
 fn transient_messages_touch_the_disk_only_when_memory_is_short() {
-    let (temp, options) = (directory(), small());
+    let temp = directory();
+    let options = small_options();
     let metrics = options.metrics.clone();
-    session(temp.path(), options, async |store, _| {
+    with_open_log(temp.path(), options, async |store, _| {
         let written_at_start = metrics.written_bytes.get();
         for seq in 0..3000 {
             publish(store, 1, seq, 1000, false).await;
@@ -129,7 +128,7 @@ fn damage_that_a_read_finds_is_set_aside_and_the_rest_is_served() {
     let temp = directory();
     fill(temp.path());
     let (_, offset) = damage_body(temp.path(), &body(17, 1000));
-    session(temp.path(), small(), async |store, _| {
+    with_open_log(temp.path(), small_options(), async |store, _| {
         for seq in 0..1000 {
             let expected = (seq != 17).then(|| body(seq, 1000));
             assert_eq!(try_read(store, 1, seq).await, expected);
@@ -143,12 +142,12 @@ fn damage_that_a_read_finds_is_set_aside_and_the_rest_is_served() {
 #[test]
 fn damage_to_the_last_commit_is_not_taken_for_a_torn_tail() {
     let temp = directory();
-    session(temp.path(), small(), async |store, _| {
+    with_open_log(temp.path(), small_options(), async |store, _| {
         publish(store, 1, 5, 1000, true).await
     })
     .unwrap();
     damage_body(temp.path(), &body(5, 1000));
-    session(temp.path(), small(), async |store, _| {
+    with_open_log(temp.path(), small_options(), async |store, _| {
         until(store, || store.is_damaged(QueueId(1), Seq(5))).await;
     })
     .unwrap();
@@ -184,25 +183,21 @@ fn loss_of_any_file_with_messages_is_noticed() {
     let temp = directory();
     fill(temp.path());
     let mut noticed = 0;
-    for path in temp
-        .path()
-        .read_dir()
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .collect::<Vec<_>>()
-    {
+    let files = temp.path().read_dir().unwrap();
+    let paths: Vec<_> = files.map(|entry| entry.unwrap().path()).collect();
+    for path in paths {
         let bytes = std::fs::read(&path).unwrap();
         if bytes.iter().any(|&byte| byte != 0) {
             for damaged in [&bytes[..8192], &[]] {
                 std::fs::write(&path, damaged).unwrap();
                 assert!(matches!(
-                    session(temp.path(), small(), async |_, _| {}),
+                    with_open_log(temp.path(), small_options(), async |_, _| {}),
                     Err(Error::Damaged { .. })
                 ));
             }
             std::fs::remove_file(&path).unwrap();
             assert!(matches!(
-                session(temp.path(), small(), async |_, _| {}),
+                with_open_log(temp.path(), small_options(), async |_, _| {}),
                 Err(Error::Damaged { .. })
             ));
             std::fs::write(&path, bytes).unwrap();
@@ -210,7 +205,7 @@ fn loss_of_any_file_with_messages_is_noticed() {
         }
     }
     assert!(noticed >= 4);
-    session(temp.path(), small(), async |_, found| {
+    with_open_log(temp.path(), small_options(), async |_, found| {
         assert_eq!(found[&QueueId(1)].messages.len(), 1000)
     })
     .unwrap();

@@ -1,4 +1,5 @@
-//! Whatever block of a log goes bad, a check tells the truth about it, and a salvage keeps all that the check promised.
+//! Whatever block of a log goes bad, a check tells the truth about it, and a salvage keeps all that
+//! the check promised.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,7 +11,7 @@ use lepus::storage::DataDir;
 use lepus::storage::repair::Repair;
 
 use crate::client::{body, publish, read, sync};
-use crate::real_disk::{damage_body, directory, session, small};
+use crate::real_disk::{damage_body, directory, small_options, with_open_log};
 
 const COUNT: u64 = 200;
 const BYTES: usize = 3000;
@@ -19,18 +20,18 @@ fn is_acked(seq: u64) -> bool {
     seq % 10 == 3
 }
 
-/// Three segments of messages, of which some are acked and the last has been returned.
+/// Three segments of messages, of which some are acked and the last has been requeued.
 fn filled() -> (tempfile::TempDir, PathBuf) {
     let temp = directory();
     let log = DataDir::open(temp.path(), 1).unwrap().log_path(LogId(0));
-    session(&log, small(), async |store, _| {
+    with_open_log(&log, small_options(), async |store, _| {
         for seq in 0..COUNT {
             publish(store, 1, seq, BYTES, true).await;
         }
         sync(store).await;
-        (0..COUNT)
-            .filter(|&seq| is_acked(seq))
-            .for_each(|seq| store.remove(QueueId(1), Seq(seq)));
+        for seq in (0..COUNT).filter(|&seq| is_acked(seq)) {
+            store.remove(QueueId(1), Seq(seq));
+        }
         store.set_returns(
             QueueId(1),
             Seq(COUNT - 1),
@@ -50,7 +51,7 @@ fn check(data_dir: &Path) -> Repair {
 
 fn survivors(log: &Path) -> BTreeSet<u64> {
     let mut seqs = BTreeSet::new();
-    session(log, small(), async |store, recovered| {
+    with_open_log(log, small_options(), async |store, recovered| {
         for (seq, _) in recovered.values().flat_map(|queue| queue.messages.iter()) {
             assert!(read(store, 1, seq.0).await == body(seq.0, BYTES));
             seqs.insert(seq.0);
@@ -79,7 +80,7 @@ fn one_bad_body_costs_one_message_and_its_file_is_kept() {
         repair
             .tallies()
             .values()
-            .map(|tally| (tally.whole, tally.lost))
+            .map(|counts| (counts.whole, counts.lost))
             .eq([(179, 1)])
     );
     assert!(!repair.has_gap(LogId(0)));
@@ -90,21 +91,15 @@ fn one_bad_body_costs_one_message_and_its_file_is_kept() {
             .into_iter()
             .eq((0..COUNT).filter(|&seq| seq != 17 && !is_acked(seq)))
     );
-    let returns = async |_: &_, found: std::collections::HashMap<_, lepus::storage::Recovered>| {
-        assert_eq!(
-            found[&QueueId(1)]
-                .returns
-                .get(Seq(COUNT - 1))
-                .unwrap()
-                .count,
-            7
-        );
-    };
-    session(&log, small(), returns).unwrap();
+    with_open_log(&log, small_options(), async |_, recovered| {
+        let delivery_state = recovered[&QueueId(1)].returns.get(Seq(COUNT - 1));
+        assert_eq!(delivery_state.unwrap().count, 7);
+    })
+    .unwrap();
 }
 
 #[test]
-fn no_loss_of_a_block_or_a_file_goes_untold() {
+fn every_loss_of_a_block_or_a_file_is_reported() {
     let (temp, log) = filled();
     let paths = log.read_dir().unwrap().map(|entry| entry.unwrap().path());
     let files: Vec<_> = paths.map(|path| (fs::read(&path).unwrap(), path)).collect();
@@ -115,40 +110,30 @@ fn no_loss_of_a_block_or_a_file_goes_untold() {
     {
         let is_used = |block: &usize| bytes[block * 4096..][..4096].iter().any(|&byte| byte != 0);
         let used: Vec<_> = (0..bytes.len() / 4096).filter(is_used).collect();
-        for block in used
-            .iter()
-            .take(3)
-            .chain(used.iter().rev().take(4))
-            .map(Some)
-            .chain([None])
-        {
-            fs::remove_dir_all(&log)
-                .and_then(|()| fs::create_dir(&log))
-                .unwrap();
-            files
-                .iter()
-                .for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
-            match block {
-                Some(block) => fs::write(
-                    path,
-                    [
-                        &bytes[..block * 4096],
-                        &[7; 4096],
-                        &bytes[(block + 1) * 4096..],
-                    ]
-                    .concat(),
-                ),
-                None => fs::remove_file(path),
+        let first_and_last = used.iter().take(3).chain(used.iter().rev().take(4));
+        // `None` stands for the loss of the whole file.
+        for block in first_and_last.map(Some).chain([None]) {
+            fs::remove_dir_all(&log).unwrap();
+            fs::create_dir(&log).unwrap();
+            for (bytes, path) in &files {
+                fs::write(path, bytes).unwrap();
             }
-            .unwrap();
+            match block {
+                Some(block) => {
+                    let mut damaged = bytes.clone();
+                    damaged[block * 4096..][..4096].fill(7);
+                    fs::write(path, damaged).unwrap();
+                }
+                None => fs::remove_file(path).unwrap(),
+            }
 
             let repair = check(temp.path());
-            let tally = repair.tallies().into_values().next().unwrap();
+            let counts = repair.tallies().into_values().next().unwrap();
             repair.apply(&[], 0, &|_, _| {}).unwrap();
             let found = survivors(&log);
-            assert_eq!(found.len() as u64, tally.whole, "{path:?} {block:?}");
+            assert_eq!(found.len() as u64, counts.whole, "{path:?} {block:?}");
             let is_exact =
-                found.is_subset(&expected) && tally.whole + tally.lost == expected.len() as u64;
+                found.is_subset(&expected) && counts.whole + counts.lost == expected.len() as u64;
             assert!(is_exact || repair.has_gap(LogId(0)), "{path:?} {block:?}");
             assert!(
                 block.is_none() || expected.difference(&found).count() <= 25,

@@ -1,4 +1,5 @@
-//! Runs a store's driver and its client on a fake disk's clock. Each has its own waker, so a lost wake-up is a hang.
+//! Runs a store's driver and its client on a fake disk's clock. Each has its own waker, so a lost
+//! wake-up is a hang.
 
 use std::cell::RefCell;
 use std::pin::{Pin, pin};
@@ -15,13 +16,13 @@ const MAX_POLLS: u32 = 300_000;
 const MAX_TIME: Duration = Duration::from_secs(600);
 
 thread_local! {
-    /// Whoever waits in [`stillness`].
-    static WATCHER: RefCell<Option<Waker>> = const { RefCell::new(None) };
+    /// The task that waits in [`until_idle`].
+    static IDLE_WAITER: RefCell<Option<Waker>> = const { RefCell::new(None) };
 }
 
-struct Flag(AtomicBool);
+struct WakeFlag(AtomicBool);
 
-impl Wake for Flag {
+impl Wake for WakeFlag {
     fn wake(self: Arc<Self>) {
         self.0.store(true, Relaxed);
     }
@@ -34,24 +35,24 @@ pub fn run<T>(
     client: impl Future<Output = T>,
 ) -> Option<T> {
     let tasks: [Pin<&mut dyn Future<Output = T>>; 2] = [pin!(driver), pin!(client)];
-    let mut tasks = tasks.map(|task| (task, Arc::new(Flag(AtomicBool::new(true)))));
+    let mut tasks = tasks.map(|task| (task, Arc::new(WakeFlag(AtomicBool::new(true)))));
     let deadline = disk.device().now() + MAX_TIME;
-    WATCHER.take();
+    IDLE_WAITER.take();
     for _ in 0..MAX_POLLS {
         for (task, flag) in &mut tasks {
             if flag.0.swap(false, Relaxed)
-                && let Poll::Ready(outcome) = task
+                && let Poll::Ready(result) = task
                     .as_mut()
                     .poll(&mut Context::from_waker(&flag.clone().into()))
             {
-                return Some(outcome);
+                return Some(result);
             }
             if disk.device().operations_left == 0 {
                 return None;
             }
         }
         if tasks.iter().all(|(_, flag)| !flag.0.load(Relaxed)) {
-            let next = disk.device().next_timer().or_else(|| WATCHER.take());
+            let next = disk.device().next_timer().or_else(|| IDLE_WAITER.take());
             next.expect("the store hangs").wake();
             assert!(
                 disk.device().now() < deadline,
@@ -64,13 +65,15 @@ pub fn run<T>(
 }
 
 /// Waits until the store has nothing to do and no timer set.
-pub async fn stillness() {
+pub async fn until_idle() {
     let mut is_watching = false;
     poll_fn(|cx| {
-        if std::mem::replace(&mut is_watching, true) && WATCHER.with_borrow(Option::is_none) {
+        // The scheduler takes the waker when it finds nothing else to run.
+        if is_watching && IDLE_WAITER.with_borrow(Option::is_none) {
             return Poll::Ready(());
         }
-        WATCHER.set(Some(cx.waker().clone()));
+        is_watching = true;
+        IDLE_WAITER.set(Some(cx.waker().clone()));
         Poll::Pending
     })
     .await;

@@ -1,20 +1,22 @@
-//! Corrects one flipped bit in a frame's header or notes.
+//! Corrects one flipped bit in a frame's header or index records.
 //!
-//! The newest segment has only one copy of each, and without them its log's state is unknown. A
-//! CRC is linear, so the difference between the stored and the computed checksum tells which single
-//! bit changed. Bodies are never corrected: a wrong guess there would reach a consumer.
+//! The newest segment has only one copy of each, and without them its log's state is unknown. A CRC
+//! is linear, so the difference between the stored and the computed checksum tells which single bit
+//! changed. Bodies are never corrected: a wrong guess there would reach a consumer.
 
 use super::frame::{HEADER_BYTES, Header, Kind};
 
 /// CRC-32's polynomial, in the bit order of its checksums.
 const POLYNOMIAL: u32 = 0xedb8_8320;
-/// Other damage passes for one flipped bit with a chance of the number of bits in 2³². This bound
-/// keeps that chance at one in 8,192 for the largest notes, and far less for usual ones.
+/// Worse damage looks like one flipped bit with a probability of (number of bits) / 2³². This bound
+/// keeps that at one in 8,192 for the largest index records, and far less for usual ones.
 const MAX_CORRECTED_BYTES: usize = 64 << 10;
 
 /// Corrects the start frame that `file` begins with. Returns whether it changed a bit.
 pub(crate) fn correct_start(file: &mut [u8]) -> bool {
-    correct_header(file, 0) | correct_notes(file, 0)
+    let corrected_header = correct_header(file, 0);
+    let corrected_records = correct_records(file, 0);
+    corrected_header || corrected_records
 }
 
 /// Corrects the commits from `offset` on, and returns the offsets of those that it changed.
@@ -22,13 +24,16 @@ pub(crate) fn correct_commits(file: &mut [u8], salt: u64, mut offset: usize) -> 
     let mut corrected = Vec::new();
     while offset < file.len() {
         let mut is_corrected = correct_header(file, offset);
-        let Some(header) = Header::at(file, offset, salt).filter(|it| it.kind == Kind::Commit)
+        let Some(header) =
+            Header::at(file, offset, salt).filter(|header| header.kind == Kind::Commit)
         else {
             break;
         };
-        // Without a later frame, bad notes may be those of a torn write, which must stay bad.
-        if header.notes(&file[offset..]).is_none() && Header::after(file, offset, salt).is_some() {
-            is_corrected |= correct_notes(file, offset);
+        // Without a later frame, the commit may be a torn write, which must not be made valid.
+        if header.index_records(&file[offset..]).is_none()
+            && Header::after(file, offset, salt).is_some()
+        {
+            is_corrected |= correct_records(file, offset);
         }
         if is_corrected {
             corrected.push(offset);
@@ -38,6 +43,7 @@ pub(crate) fn correct_commits(file: &mut [u8], salt: u64, mut offset: usize) -> 
     corrected
 }
 
+/// Tries each bit in turn, since a header is small. Returns whether it changed one.
 fn correct_header(file: &mut [u8], offset: usize) -> bool {
     let Some(stored) = file.get_mut(offset..offset + HEADER_BYTES) else {
         return false;
@@ -57,21 +63,25 @@ fn correct_header(file: &mut [u8], offset: usize) -> bool {
     false
 }
 
-fn correct_notes(file: &mut [u8], offset: usize) -> bool {
+/// Returns whether it changed a bit.
+fn correct_records(file: &mut [u8], offset: usize) -> bool {
     let frame = &mut file[offset..];
     let Some(header) = Header::parse(frame, offset as u64) else {
         return false;
     };
-    match frame.get_mut(header.notes_range()) {
-        Some(notes) if notes.len() <= MAX_CORRECTED_BYTES => correct_bit(notes, header.notes_check),
+    match frame.get_mut(header.records_range()) {
+        Some(records) if records.len() <= MAX_CORRECTED_BYTES => {
+            correct_bit(records, header.records_checksum)
+        }
         _ => false,
     }
 }
 
-/// Flips the one bit that gives `bytes` the checksum `check`, if there is such a bit.
-fn correct_bit(bytes: &mut [u8], check: u32) -> bool {
-    let difference = crc32fast::hash(bytes) ^ check;
-    // The last bit changes the checksum by the polynomial, and each earlier one by one more step.
+/// Flips the one bit that makes `bytes` match `checksum`. Returns whether there is such a bit.
+fn correct_bit(bytes: &mut [u8], checksum: u32) -> bool {
+    let difference = crc32fast::hash(bytes) ^ checksum;
+    // `effect` is what flipping `bit` does to the checksum. For the last bit that is the
+    // polynomial. For each earlier bit it is the same, run through one more round of the CRC.
     let mut effect = POLYNOMIAL;
     for bit in (0..8 * bytes.len()).rev() {
         if effect == difference {
@@ -96,16 +106,16 @@ mod tests {
             first: prop::sample::Index,
             second: prop::sample::Index,
         ) {
-            let check = crc32fast::hash(&whole);
+            let checksum = crc32fast::hash(&whole);
             let flip = |bytes: &mut [u8], bit: usize| bytes[bit / 8] ^= 1 << (bit % 8);
             let mut bytes = whole.clone();
             flip(&mut bytes, first.index(8 * whole.len()));
-            prop_assert!(correct_bit(&mut bytes, check));
+            prop_assert!(correct_bit(&mut bytes, checksum));
             prop_assert_eq!(&bytes, &whole);
 
             flip(&mut bytes, first.index(8 * whole.len()));
             flip(&mut bytes, second.index(8 * whole.len()));
-            prop_assert!(!correct_bit(&mut bytes, check));
+            prop_assert!(!correct_bit(&mut bytes, checksum));
         }
     }
 }

@@ -1,23 +1,33 @@
-//! The unit in which the journal and the segments are written: a header and three sections, padded to whole blocks.
+//! The unit in which segments, the journal and the boot file are written: a header and three
+//! sections (bodies, entries and changes), padded to whole blocks.
 //!
-//! A header holds its file's random salt and its own offset, so neither what a recycled file held before nor the bytes
-//! of a message can pass for one.
+//! A header holds its file's random salt and its own offset. So neither the old contents of a
+//! recycled file nor the bytes of a message can be mistaken for a header.
+
+use std::ops::Range;
 
 use bytes::{Buf, BufMut};
 
 use crate::runtime::AlignedBuf;
 
+/// The unit of direct I/O. Every frame starts and ends on a multiple of it.
 pub const BLOCK_BYTES: usize = 4096;
 pub const HEADER_BYTES: usize = 44;
-/// The checksum that follows each body.
-pub(crate) const CHECK_BYTES: usize = 4;
+/// A header without its own checksum.
+const HEADER_FIELDS_BYTES: usize = HEADER_BYTES - CHECKSUM_BYTES;
+/// The size of the CRC-32 that follows each body, and ends each header.
+pub(crate) const CHECKSUM_BYTES: usize = 4;
+
+/// The salt of the small files that are overwritten in place, and never recycled.
+pub(crate) const NO_SALT: u64 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Opens a file and gives it its salt.
     Start = 1,
     Commit = 2,
-    /// Vouches that all before it was synced. The next commit takes its place.
+    /// An empty frame that proves that everything before it was synced. The next commit overwrites
+    /// it.
     CommitMarker = 3,
     /// The entries and changes of all of a segment's commits.
     Index = 4,
@@ -25,6 +35,7 @@ pub enum Kind {
     Seal = 5,
 }
 
+/// The first [`HEADER_BYTES`] of a frame.
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
     pub salt: u64,
@@ -34,40 +45,50 @@ pub struct Header {
     entries_bytes: u32,
     changes_bytes: u32,
     /// The checksum of the bodies' own checksums, which ties them to this frame.
-    pub(crate) bodies_check: u32,
-    pub(super) notes_check: u32,
+    pub(crate) bodies_checksum: u32,
+    pub(super) records_checksum: u32,
 }
 
-/// The two sections that say what a frame means. One checksum covers both.
+/// The encoded entries and changes of a frame. One checksum covers both.
+///
+/// A frame that describes no messages, such as a start or a commit of the journal, uses `changes`
+/// for a payload of its own.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Notes<'a> {
+pub struct IndexRecords<'a> {
     pub entries: &'a [u8],
     pub changes: &'a [u8],
 }
 
+impl Kind {
+    fn from_number(number: u32) -> Option<Self> {
+        match number {
+            1 => Some(Self::Start),
+            2 => Some(Self::Commit),
+            3 => Some(Self::CommitMarker),
+            4 => Some(Self::Index),
+            5 => Some(Self::Seal),
+            _ => None,
+        }
+    }
+}
+
 impl Header {
-    /// Reads the header that `bytes` start with, if they are one that was written at `offset`.
+    /// Parses the header at the start of `bytes`. Returns `None` unless it passes its checksum and
+    /// was written at `offset`.
     pub fn parse(bytes: &[u8], offset: u64) -> Option<Self> {
-        let (mut fields, mut check) = bytes.get(..HEADER_BYTES)?.split_at(HEADER_BYTES - 4);
-        if crc32fast::hash(fields) != check.get_u32_le() {
+        let (mut fields, mut checksum) = bytes.get(..HEADER_BYTES)?.split_at(HEADER_FIELDS_BYTES);
+        if crc32fast::hash(fields) != checksum.get_u32_le() {
             return None;
         }
         let header = Self {
             salt: fields.get_u64_le(),
             offset: fields.get_u64_le(),
-            kind: *[
-                Kind::Start,
-                Kind::Commit,
-                Kind::CommitMarker,
-                Kind::Index,
-                Kind::Seal,
-            ]
-            .get((fields.get_u32_le() as usize).checked_sub(1)?)?,
+            kind: Kind::from_number(fields.get_u32_le())?,
             bodies_bytes: fields.get_u32_le(),
             entries_bytes: fields.get_u32_le(),
             changes_bytes: fields.get_u32_le(),
-            bodies_check: fields.get_u32_le(),
-            notes_check: fields.get_u32_le(),
+            bodies_checksum: fields.get_u32_le(),
+            records_checksum: fields.get_u32_le(),
         };
         (header.offset == offset).then_some(header)
     }
@@ -77,7 +98,16 @@ impl Header {
         Self::parse(file.get(offset..)?, offset as u64).filter(|header| header.salt == salt)
     }
 
-    /// The first header past `offset`. A frame is written only once all before it is synced, so it proves that.
+    /// The first intact header of a file, whatever its salt. A recycled file is overwritten from
+    /// its start, so this header has the salt of the file's latest use.
+    pub(crate) fn first_in(file: &[u8]) -> Option<Self> {
+        (0..file.len())
+            .step_by(BLOCK_BYTES)
+            .find_map(|offset| Self::parse(&file[offset..], offset as u64))
+    }
+
+    /// The first header past `offset`. A frame is written only once everything before it is synced,
+    /// so finding one proves that the frame at `offset` was once whole.
     pub(crate) fn after(file: &[u8], offset: usize, salt: u64) -> Option<Self> {
         (offset + BLOCK_BYTES..file.len())
             .step_by(BLOCK_BYTES)
@@ -91,26 +121,28 @@ impl Header {
         )
     }
 
-    /// Where in the frame its notes are.
-    pub(super) fn notes_range(&self) -> std::ops::Range<usize> {
+    /// Where the index records are, counted from the start of the frame.
+    pub(super) fn records_range(&self) -> Range<usize> {
         let start = HEADER_BYTES + self.bodies_bytes as usize;
         start..start + self.entries_bytes as usize + self.changes_bytes as usize
     }
 
-    /// The notes of the frame that `frame` starts with, if they are whole.
-    pub fn notes<'a>(&self, frame: &'a [u8]) -> Option<Notes<'a>> {
-        let notes = frame.get(self.notes_range())?;
-        let (entries, changes) = notes.split_at(self.entries_bytes as usize);
-        (crc32fast::hash(notes) == self.notes_check).then_some(Notes { entries, changes })
+    /// The index records of this header's frame, if they pass their checksum. `frame` starts with
+    /// the header.
+    pub fn index_records<'a>(&self, frame: &'a [u8]) -> Option<IndexRecords<'a>> {
+        let records = frame.get(self.records_range())?;
+        let (entries, changes) = records.split_at(self.entries_bytes as usize);
+        (crc32fast::hash(records) == self.records_checksum)
+            .then_some(IndexRecords { entries, changes })
     }
 }
 
-/// A frame under construction.
+/// A frame under construction: [push](Self::push_body) its bodies, then [finish](Self::finish) it.
 pub struct Frame {
     bytes: AlignedBuf,
     salt: u64,
     offset: u64,
-    bodies_check: crc32fast::Hasher,
+    bodies_checksum: crc32fast::Hasher,
 }
 
 impl Frame {
@@ -121,21 +153,21 @@ impl Frame {
             bytes,
             salt,
             offset,
-            bodies_check: crc32fast::Hasher::new(),
+            bodies_checksum: crc32fast::Hasher::new(),
         }
     }
 
-    /// A whole frame that has nothing but a changes section.
-    pub(crate) fn plain(kind: Kind, salt: u64, offset: u64, changes: &[u8]) -> Vec<u8> {
-        Self::new(salt, offset)
-            .finish(
-                kind,
-                Notes {
-                    entries: &[],
-                    changes,
-                },
-            )
-            .to_vec()
+    /// A finished frame with no bodies and no entries, and `payload` as its changes section.
+    pub(crate) fn plain(kind: Kind, salt: u64, offset: u64, payload: &[u8]) -> Vec<u8> {
+        let records = IndexRecords {
+            entries: &[],
+            changes: payload,
+        };
+        Self::new(salt, offset).finish(kind, records).to_vec()
+    }
+
+    pub(crate) fn commit_marker(salt: u64, offset: usize) -> Vec<u8> {
+        Self::plain(Kind::CommitMarker, salt, offset as u64, &[])
     }
 
     pub(crate) fn reserve(&mut self, bytes: usize) {
@@ -152,23 +184,26 @@ impl Frame {
     }
 
     pub fn push_body(&mut self, body: &[u8]) {
-        let check = body_check(self.salt, self.body_offset(), body);
+        let checksum = body_checksum(self.salt, self.body_offset(), body);
         // With room for what follows it, a huge body is not copied a second time.
-        self.bytes
-            .reserve(body.len() + CHECK_BYTES, self.bytes.len() + 2 * BLOCK_BYTES);
+        self.bytes.reserve(
+            body.len() + CHECKSUM_BYTES,
+            self.bytes.len() + 2 * BLOCK_BYTES,
+        );
         self.bytes.extend(body);
-        self.bytes.extend(&check);
-        self.bodies_check.update(&check);
+        self.bytes.extend(&checksum);
+        self.bodies_checksum.update(&checksum);
     }
 
-    pub fn finish(mut self, kind: Kind, notes: Notes) -> AlignedBuf {
+    /// Appends the index records and the padding, and fills in the header.
+    pub fn finish(mut self, kind: Kind, records: IndexRecords) -> AlignedBuf {
         let bodies_end = self.bytes.len();
         let frame_bytes =
-            padded(bodies_end - HEADER_BYTES + notes.entries.len() + notes.changes.len());
+            padded(bodies_end - HEADER_BYTES + records.entries.len() + records.changes.len());
         self.bytes.reserve(frame_bytes - bodies_end, 0);
-        self.bytes.extend(notes.entries);
-        self.bytes.extend(notes.changes);
-        let notes_check = crc32fast::hash(&self.bytes[bodies_end..]);
+        self.bytes.extend(records.entries);
+        self.bytes.extend(records.changes);
+        let records_checksum = crc32fast::hash(&self.bytes[bodies_end..]);
         self.bytes
             .extend(&[0; BLOCK_BYTES][..frame_bytes - self.bytes.len()]);
         self.bytes.close();
@@ -179,26 +214,28 @@ impl Frame {
         fields.put_u32_le(kind as u32);
         for section_bytes in [
             bodies_end - HEADER_BYTES,
-            notes.entries.len(),
-            notes.changes.len(),
+            records.entries.len(),
+            records.changes.len(),
         ] {
             fields.put_u32_le(section_bytes.try_into().expect("a section is under 4 GiB"));
         }
-        fields.put_u32_le(self.bodies_check.finalize());
-        fields.put_u32_le(notes_check);
-        let check = crc32fast::hash(&self.bytes[..HEADER_BYTES - 4]);
-        self.bytes[HEADER_BYTES - 4..HEADER_BYTES].copy_from_slice(&check.to_le_bytes());
+        fields.put_u32_le(self.bodies_checksum.finalize());
+        fields.put_u32_le(records_checksum);
+        let checksum = crc32fast::hash(&self.bytes[..HEADER_FIELDS_BYTES]);
+        self.bytes[HEADER_FIELDS_BYTES..HEADER_BYTES].copy_from_slice(&checksum.to_le_bytes());
         self.bytes
     }
 }
 
-/// The body of `record`, which is a body and its checksum as read from `offset`, if it is whole.
+/// Returns the body if it passes its checksum. `record` is the body followed by that checksum, as
+/// read from `offset` of a file.
 pub(crate) fn verify_body(salt: u64, offset: u64, record: &[u8]) -> Option<&[u8]> {
-    let (body, check) = record.split_last_chunk()?;
-    (body_check(salt, offset, body) == *check).then_some(body)
+    let (body, checksum) = record.split_last_chunk()?;
+    (body_checksum(salt, offset, body) == *checksum).then_some(body)
 }
 
-fn body_check(salt: u64, offset: u64, body: &[u8]) -> [u8; CHECK_BYTES] {
+/// The salt and the offset seed the checksum, so a body passes only in the place it was written to.
+fn body_checksum(salt: u64, offset: u64, body: &[u8]) -> [u8; CHECKSUM_BYTES] {
     let mut hasher = crc32fast::Hasher::new_with_initial((salt ^ offset) as u32);
     hasher.update(body);
     hasher.finalize().to_le_bytes()
@@ -207,6 +244,15 @@ fn body_check(salt: u64, offset: u64, body: &[u8]) -> [u8; CHECK_BYTES] {
 /// The size of a frame whose sections come to `section_bytes`.
 pub(crate) fn padded(section_bytes: usize) -> usize {
     (HEADER_BYTES + section_bytes).next_multiple_of(BLOCK_BYTES)
+}
+
+/// The smallest range of whole blocks that contains `range`.
+pub(crate) fn whole_blocks(range: Range<usize>) -> Range<usize> {
+    round_down_to_block(range.start)..range.end.next_multiple_of(BLOCK_BYTES)
+}
+
+pub(crate) fn round_down_to_block(bytes: usize) -> usize {
+    bytes / BLOCK_BYTES * BLOCK_BYTES
 }
 
 pub(crate) fn new_salt() -> u64 {

@@ -1,12 +1,15 @@
-//! The notes of a segment. *Entries* say which queues each body belongs to; *changes* say what became of entries.
+//! The index records of a segment, which give its bodies their meaning. There are two sections:
 //!
-//! Every note starts with a tag, so a later format can add kinds, such as Raft's entries and hard state.
+//! - *Entries* say which queues each body belongs to. An entry is one body's place in one queue.
+//! - *Changes* say what became of entries, in this segment or an earlier one.
+//!
+//! Every record starts with a tag, so a later format can add kinds.
 
 use std::num::NonZeroU8;
 
 use bytes::{Buf, BufMut};
 
-use super::frame::CHECK_BYTES;
+use super::frame::CHECKSUM_BYTES;
 use super::segment::{MAX_SLOTS, Slot};
 use crate::base::{QueueId, Seq, Timestamp};
 use crate::message::{DeliveryState, Meta};
@@ -16,31 +19,39 @@ pub(crate) const MAX_ENTRIES: u32 = 1 << 21;
 /// A body starts before this offset, though it may end far past it.
 pub(crate) const MAX_BODY_OFFSET: usize = 1 << 23;
 pub(crate) const MAX_BODY_BYTES: usize = 1 << 30;
+/// The most targets of one record. A larger fan-out is stored as several.
 pub(crate) const MAX_TARGETS: usize = 1 << 16;
+/// An upper bound on the size of an encoded [`Change`].
 pub(crate) const MAX_CHANGE_BYTES: usize = 32;
+/// Tombstones are stored as a bitmap, in words of this many entries.
+pub(crate) const ENTRIES_PER_WORD: u32 = 64;
 
-const BASE: u8 = 1;
-const MESSAGE: u8 = 2;
-const DEAD: u8 = 1;
-const RETURNED: u8 = 2;
-const RETIRED: u8 = 3;
+// The tags of the entries section. A base record opens each commit. It gives the offset of the next
+// body and the number of the next entry, and resets the deltas.
+const TAG_BASE: u8 = 1;
+const TAG_MESSAGE: u8 = 2;
+
+// The tags of the changes section.
+const TAG_TOMBSTONES: u8 = 1;
+const TAG_DELIVERY_STATE: u8 = 2;
+const TAG_RETIRED: u8 = 3;
 
 /// One place where a message is enqueued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     pub queue: QueueId,
     pub seq: Seq,
-    /// Whether it is to be there after a restart.
+    /// Whether the message must still be in this queue after a restart.
     pub durable: bool,
 }
 
-/// Notes that pass their checksum and still make no sense.
+/// Index records that pass their checksum and still cannot be decoded.
 #[derive(Debug)]
 pub struct Malformed;
 
-/// What the numbers of the next note are relative to.
+/// The last value of each field that is stored as a difference from the one before.
 #[derive(Default)]
-struct Previous {
+struct DeltaBase {
     meta: [u64; 2],
     queue: u64,
     seq: u64,
@@ -50,10 +61,11 @@ struct Previous {
 #[derive(Default)]
 pub(crate) struct EntryWriter {
     bytes: Vec<u8>,
-    previous: Previous,
+    previous: DeltaBase,
 }
 
 impl EntryWriter {
+    /// An upper bound on what one [`push`](Self::push) adds.
     pub(crate) fn max_bytes(target_count: usize) -> usize {
         48 + 20 * target_count
     }
@@ -62,40 +74,37 @@ impl EntryWriter {
         &self.bytes
     }
 
-    /// Notes the body that follows the last one. Durable targets must come first.
-    pub(crate) fn push(&mut self, message: &Message) {
-        let &Message {
-            offset,
-            body_bytes,
-            meta,
-            first_entry,
-            targets,
-        } = message;
-        let (out, previous) = (&mut self.bytes, &mut self.previous);
-        if out.is_empty() {
-            out.push(BASE);
-            put_varint(out, offset as u64);
-            put_varint(out, first_entry.into());
+    /// Adds a message whose body directly follows that of the last one. Its durable targets must
+    /// come first.
+    pub(crate) fn push(&mut self, message: &MessageRecord) {
+        let targets = message.targets;
+        debug_assert!(targets.is_sorted_by_key(|target| !target.durable));
+        let Self {
+            bytes: output,
+            previous,
+        } = self;
+        if output.is_empty() {
+            output.push(TAG_BASE);
+            put_varint(output, message.offset as u64);
+            put_varint(output, message.first_entry.into());
         }
-        let (meta, durable_count) = (
-            meta.to_words(),
-            targets.partition_point(|target| target.durable),
-        );
-        out.push(MESSAGE);
-        put_varint(out, body_bytes as u64);
-        put_delta(out, &mut previous.meta[0], meta[0]);
-        put_delta(out, &mut previous.meta[1], meta[1]);
-        put_varint(out, durable_count as u64);
-        put_varint(out, (targets.len() - durable_count) as u64);
+        let meta = message.meta.to_words();
+        let durable_count = targets.partition_point(|target| target.durable);
+        output.push(TAG_MESSAGE);
+        put_varint(output, message.body_bytes as u64);
+        put_delta(output, &mut previous.meta[0], meta[0]);
+        put_delta(output, &mut previous.meta[1], meta[1]);
+        put_varint(output, durable_count as u64);
+        put_varint(output, (targets.len() - durable_count) as u64);
         for target in targets {
-            put_delta(out, &mut previous.queue, target.queue.0);
-            put_delta(out, &mut previous.seq, target.seq.0);
+            put_delta(output, &mut previous.queue, target.queue.0);
+            put_delta(output, &mut previous.seq, target.seq.0);
         }
     }
 }
 
-/// A body and its entries, one for each target.
-pub struct Message<'a> {
+/// Describes one stored body. It has one entry for each target, numbered from `first_entry`.
+pub struct MessageRecord<'a> {
     pub offset: usize,
     pub body_bytes: usize,
     pub meta: Meta,
@@ -103,12 +112,13 @@ pub struct Message<'a> {
     pub targets: &'a [Target],
 }
 
-impl Message<'_> {
+impl MessageRecord<'_> {
     /// Where the body and its checksum are in the file.
     pub fn record(&self) -> std::ops::Range<usize> {
-        self.offset..self.offset + self.body_bytes + CHECK_BYTES
+        self.offset..self.offset + self.body_bytes + CHECKSUM_BYTES
     }
 
+    /// Each target with the number of its entry.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (u32, Target)> {
         (self.first_entry..).zip(self.targets.iter().copied())
     }
@@ -117,7 +127,7 @@ impl Message<'_> {
 /// Reads the entries of one commit, or of several joined together.
 pub struct EntryReader<'a> {
     bytes: &'a [u8],
-    previous: Previous,
+    previous: DeltaBase,
     offset: usize,
     entry_count: u32,
     targets: Vec<Target>,
@@ -127,24 +137,24 @@ impl<'a> EntryReader<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
         Self {
             bytes,
-            previous: Previous::default(),
+            previous: DeltaBase::default(),
             offset: 0,
             entry_count: 0,
             targets: Vec::new(),
         }
     }
 
-    pub fn next_message(&mut self) -> Result<Option<Message<'_>>, Malformed> {
+    pub fn next_message(&mut self) -> Result<Option<MessageRecord<'_>>, Malformed> {
         let input = &mut self.bytes;
         loop {
             match input.try_get_u8() {
                 Err(_) => return Ok(None),
-                Ok(BASE) => {
+                Ok(TAG_BASE) => {
                     self.offset = get_below(input, MAX_BODY_OFFSET)?;
                     self.entry_count = get_below(input, MAX_ENTRIES as usize)? as u32;
-                    self.previous = Previous::default();
+                    self.previous = DeltaBase::default();
                 }
-                Ok(MESSAGE) => break,
+                Ok(TAG_MESSAGE) => break,
                 Ok(_) => return Err(Malformed),
             }
         }
@@ -166,13 +176,14 @@ impl<'a> EntryReader<'a> {
                 durable: index < durable_count,
             });
         }
-        let (offset, first_entry) = (self.offset, self.entry_count);
-        self.offset += body_bytes + CHECK_BYTES;
+        let offset = self.offset;
+        let first_entry = self.entry_count;
+        self.offset += body_bytes + CHECKSUM_BYTES;
         self.entry_count += target_count as u32;
         if target_count == 0 || offset >= MAX_BODY_OFFSET || self.entry_count > MAX_ENTRIES {
             return Err(Malformed);
         }
-        Ok(Some(Message {
+        Ok(Some(MessageRecord {
             offset,
             body_bytes,
             meta: Meta::from_words(meta),
@@ -182,52 +193,50 @@ impl<'a> EntryReader<'a> {
     }
 }
 
-/// Something that happened to a segment, which is named by its number. A later note on the same thing replaces an earlier one.
+/// A change to an earlier entry, or to the set of segments. `segment` is a segment's number. A
+/// later change to the same word or entry replaces an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Change {
-    /// Which of the 64 entries from `64 * word` on are gone.
-    Dead { segment: u64, word: u32, bits: u64 },
-    Returned {
+    /// Which of the 64 entries from `64 * word` on have been removed.
+    Tombstones { segment: u64, word: u32, bits: u64 },
+    /// An entry's message has been requeued or dead-lettered.
+    DeliveryState {
         segment: u64,
         entry: u32,
-        returns: DeliveryState,
+        state: DeliveryState,
     },
-    /// The segment that was in this slot when the note's own segment began is no longer needed.
+    /// The segment that was in this slot when this record's own segment began is no longer needed.
     Retired { slot: Slot },
 }
 
 impl Change {
-    pub(crate) fn write(self, out: &mut Vec<u8>) {
+    pub(crate) fn write(self, output: &mut Vec<u8>) {
         match self {
-            Self::Dead {
+            Self::Tombstones {
                 segment,
                 word,
                 bits,
             } => {
-                out.push(DEAD);
-                put_varint(out, segment);
-                put_varint(out, word.into());
-                out.put_u64_le(bits);
+                output.push(TAG_TOMBSTONES);
+                put_varint(output, segment);
+                put_varint(output, word.into());
+                output.put_u64_le(bits);
             }
-            Self::Returned {
+            Self::DeliveryState {
                 segment,
                 entry,
-                returns,
+                state,
             } => {
-                out.push(RETURNED);
-                for number in [
-                    segment,
-                    entry.into(),
-                    returns.count.into(),
-                    returns.not_before.0,
-                ] {
-                    put_varint(out, number);
-                }
-                out.push(returns.death.map_or(0, NonZeroU8::get));
+                output.push(TAG_DELIVERY_STATE);
+                put_varint(output, segment);
+                put_varint(output, entry.into());
+                put_varint(output, state.count.into());
+                put_varint(output, state.not_before.0);
+                output.push(state.death.map_or(0, NonZeroU8::get));
             }
             Self::Retired { slot } => {
-                out.push(RETIRED);
-                put_varint(out, slot.into());
+                output.push(TAG_RETIRED);
+                put_varint(output, slot.into());
             }
         }
     }
@@ -238,21 +247,21 @@ impl Change {
             return Ok(None);
         };
         Ok(Some(match tag {
-            DEAD => Self::Dead {
+            TAG_TOMBSTONES => Self::Tombstones {
                 segment: get_varint(input)?,
-                word: get_below(input, MAX_ENTRIES as usize / 64)? as u32,
+                word: get_below(input, (MAX_ENTRIES / ENTRIES_PER_WORD) as usize)? as u32,
                 bits: input.try_get_u64_le().or(Err(Malformed))?,
             },
-            RETURNED => Self::Returned {
+            TAG_DELIVERY_STATE => Self::DeliveryState {
                 segment: get_varint(input)?,
                 entry: get_below(input, MAX_ENTRIES as usize)? as u32,
-                returns: DeliveryState {
+                state: DeliveryState {
                     count: get_varint(input)?.try_into().or(Err(Malformed))?,
                     not_before: Timestamp(get_varint(input)?),
                     death: NonZeroU8::new(input.try_get_u8().or(Err(Malformed))?),
                 },
             },
-            RETIRED => Self::Retired {
+            TAG_RETIRED => Self::Retired {
                 slot: get_below(input, MAX_SLOTS as usize)? as Slot,
             },
             _ => return Err(Malformed),
@@ -260,17 +269,21 @@ impl Change {
     }
 }
 
-fn put_varint(out: &mut Vec<u8>, mut number: u64) {
+/// LEB128: seven bits to a byte, lowest first, with the top bit set in all bytes but the last.
+fn put_varint(output: &mut Vec<u8>, mut number: u64) {
     while number >= 0x80 {
-        out.push(number as u8 | 0x80);
+        output.push(number as u8 | 0x80);
         number >>= 7;
     }
-    out.push(number as u8);
+    output.push(number as u8);
 }
 
 fn get_varint(input: &mut &[u8]) -> Result<u64, Malformed> {
-    let (mut number, mut shift) = (0, 0);
-    while let ([byte, rest @ ..], ..64) = (*input, shift) {
+    let mut number = 0;
+    let mut shift = 0;
+    while shift < u64::BITS
+        && let [byte, rest @ ..] = *input
+    {
         *input = rest;
         number |= u64::from(byte & 0x7f) << shift;
         if *byte < 0x80 {
@@ -281,6 +294,7 @@ fn get_varint(input: &mut &[u8]) -> Result<u64, Malformed> {
     Err(Malformed)
 }
 
+/// Reads a varint that must be less than `limit`.
 fn get_below(input: &mut &[u8], limit: usize) -> Result<usize, Malformed> {
     let number = get_varint(input)?;
     if number < limit as u64 {
@@ -290,14 +304,19 @@ fn get_below(input: &mut &[u8], limit: usize) -> Result<usize, Malformed> {
     }
 }
 
-fn put_delta(out: &mut Vec<u8>, previous: &mut u64, number: u64) {
-    let delta = number.wrapping_sub(std::mem::replace(previous, number)) as i64;
-    put_varint(out, (delta << 1 ^ delta >> 63) as u64);
+/// Writes the difference from `previous` in zigzag form (0, -1, 1, -2 become 0, 1, 2, 3), so that a
+/// small difference of either sign is a short varint.
+fn put_delta(output: &mut Vec<u8>, previous: &mut u64, number: u64) {
+    let delta = number.wrapping_sub(*previous) as i64;
+    *previous = number;
+    let zigzag = (delta << 1) ^ (delta >> 63);
+    put_varint(output, zigzag as u64);
 }
 
 fn get_delta(input: &mut &[u8], previous: &mut u64) -> Result<u64, Malformed> {
     let zigzag = get_varint(input)?;
-    *previous = previous.wrapping_add(zigzag >> 1 ^ (zigzag & 1).wrapping_neg());
+    let delta = (zigzag >> 1) ^ (zigzag & 1).wrapping_neg();
+    *previous = previous.wrapping_add(delta);
     Ok(*previous)
 }
 
@@ -308,33 +327,59 @@ mod tests {
 
     use super::*;
 
+    fn any_target() -> impl Strategy<Value = Target> {
+        any::<(u64, u64, bool)>().prop_map(|(queue, seq, durable)| Target {
+            queue: QueueId(queue),
+            seq: Seq(seq),
+            durable,
+        })
+    }
+
     proptest! {
         #[test]
-        fn entries_read_back(messages in vec((0..9000usize, any::<[u64; 2]>(), vec(any::<(u64, u64, bool)>(), 1..4)), 0..20)) {
-            let (mut writer, mut offset, mut written) = (EntryWriter::default(), 44, Vec::new());
-            for (body_bytes, meta, targets) in messages {
-                let target = |(queue, seq, durable)| Target { queue: QueueId(queue), seq: Seq(seq), durable };
-                let mut targets: Vec<_> = targets.into_iter().map(target).collect();
+        fn entries_read_back(
+            messages in vec((0..9000usize, any::<[u64; 2]>(), vec(any_target(), 1..4)), 0..20),
+        ) {
+            let mut writer = EntryWriter::default();
+            let mut offset = 44;
+            let mut written = Vec::new();
+            for (body_bytes, meta, mut targets) in messages {
                 targets.sort_by_key(|target| !target.durable);
                 let before = writer.bytes().len();
-                writer.push(&Message { offset, body_bytes, meta: Meta::from_words(meta), first_entry: 0, targets: &targets });
-                prop_assert!(writer.bytes().len() - before <= EntryWriter::max_bytes(targets.len()));
+                writer.push(&MessageRecord {
+                    offset,
+                    body_bytes,
+                    meta: Meta::from_words(meta),
+                    first_entry: 0,
+                    targets: &targets,
+                });
+                let added_bytes = writer.bytes().len() - before;
+                prop_assert!(added_bytes <= EntryWriter::max_bytes(targets.len()));
                 written.push((offset, body_bytes, meta, targets));
-                offset += body_bytes + CHECK_BYTES;
+                offset += body_bytes + CHECKSUM_BYTES;
             }
             let mut reader = EntryReader::new(writer.bytes());
             for expected in written {
                 let read = reader.next_message().unwrap().unwrap();
-                prop_assert_eq!((read.offset, read.body_bytes, read.meta.to_words(), read.targets.to_vec()), expected);
+                prop_assert_eq!(
+                    (read.offset, read.body_bytes, read.meta.to_words(), read.targets.to_vec()),
+                    expected
+                );
             }
             prop_assert!(reader.next_message().unwrap().is_none());
         }
 
         #[test]
-        fn changes_read_back(segment: u64, entry in 0..MAX_ENTRIES, bits: u64, count: u32, death: u8) {
-            let returns = DeliveryState { count, not_before: Timestamp(bits), death: NonZeroU8::new(death) };
-            let dead = Change::Dead { segment, word: entry / 64, bits };
-            for change in [dead, Change::Returned { segment, entry, returns }, Change::Retired { slot: entry / 2 }] {
+        fn changes_read_back(
+            segment: u64, entry in 0..MAX_ENTRIES, bits: u64, count: u32, death: u8,
+        ) {
+            let death = NonZeroU8::new(death);
+            let state = DeliveryState { count, not_before: Timestamp(bits), death };
+            for change in [
+                Change::Tombstones { segment, word: entry / ENTRIES_PER_WORD, bits },
+                Change::DeliveryState { segment, entry, state },
+                Change::Retired { slot: entry / 2 },
+            ] {
                 let mut bytes = Vec::new();
                 change.write(&mut bytes);
                 prop_assert!(bytes.len() <= MAX_CHANGE_BYTES);

@@ -1,4 +1,5 @@
-//! Stretches of segments that are in memory, or on their way there. They never overlap, and the oldest leaves first.
+//! The read cache. It holds *extents*: ranges of segment files that are in memory or are being
+//! read. Extents never overlap, and the oldest is evicted first.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
@@ -6,14 +7,25 @@ use std::ops::{Deref, Range};
 
 use crate::runtime::AlignedBuf;
 
-/// A segment's number and an offset in it.
-pub(crate) type Address = (u64, usize);
+/// Where an extent starts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct ExtentKey {
+    /// The segment's number. Its slot could be reused while the extent is still here.
+    segment: u64,
+    offset: usize,
+}
+
+impl ExtentKey {
+    pub(super) fn new(segment: u64, offset: usize) -> Self {
+        Self { segment, offset }
+    }
+}
 
 #[derive(Default)]
-pub(crate) struct Cache {
-    extents: BTreeMap<Address, Extent>,
-    /// The extents that may be dropped.
-    oldest_first: VecDeque<Address>,
+pub(super) struct Cache {
+    extents: BTreeMap<ExtentKey, Extent>,
+    /// The extents that may be evicted: all but those that are pinned or being read.
+    oldest_first: VecDeque<ExtentKey>,
     bytes: usize,
 }
 
@@ -25,30 +37,31 @@ struct Extent {
     is_from_disk: bool,
 }
 
-pub(crate) enum Lookup<'a> {
-    /// What has come from the disk must be checked before it is used.
+pub(super) enum Lookup<'a> {
     Found {
         bytes: Cow<'a, [u8]>,
+        /// If so, the caller must verify the checksum.
         is_from_disk: bool,
     },
-    /// Some of it is in the extent at this address, which is being read.
-    Loading(Address),
+    /// Part of the range is in this extent, which is being read.
+    Loading(ExtentKey),
     Absent,
 }
 
 impl Cache {
-    pub(crate) fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    pub(crate) fn lookup(&self, segment: u64, range: Range<usize>) -> Lookup<'_> {
-        let (mut parts, mut at) = (Vec::new(), range.start);
+    pub(super) fn lookup(&self, segment: u64, range: Range<usize>) -> Lookup<'_> {
+        let mut parts = Vec::new();
+        let mut at = range.start;
         while at < range.end {
             let Some((start, extent)) = self.covering(segment, at) else {
                 return Lookup::Absent;
             };
             let Some(bytes) = &extent.bytes else {
-                return Lookup::Loading((segment, start));
+                return Lookup::Loading(ExtentKey::new(segment, start));
             };
             let part = &bytes[at - start..range.end.min(extent.end) - start];
             if part.len() == range.len() {
@@ -66,57 +79,56 @@ impl Cache {
         }
     }
 
-    /// Claims the first stretch of `range` that is not here, for a read of at most `max_bytes`.
-    pub(crate) fn claim(
+    /// Finds the first part of `range` that no extent covers, and adds an extent of at most
+    /// `max_bytes` there. The caller must read the returned range and [`fill`](Self::fill) it.
+    pub(super) fn claim(
         &mut self,
         segment: u64,
         mut range: Range<usize>,
         max_bytes: usize,
     ) -> Option<Range<usize>> {
-        while let Some((_, extent)) = self
-            .covering(segment, range.start)
-            .filter(|_| !range.is_empty())
+        while !range.is_empty()
+            && let Some((_, extent)) = self.covering(segment, range.start)
         {
             range.start = extent.end;
         }
         if range.is_empty() {
             return None;
         }
-        let next = self
+        let key = ExtentKey::new(segment, range.start);
+        let next_extent = self
             .extents
-            .range((segment, range.start)..(segment, range.end))
+            .range(key..ExtentKey::new(segment, range.end))
             .next();
-        let end = next
-            .map_or(range.end, |(&(_, start), _)| start)
-            .min(range.start + max_bytes);
-        self.extents.insert(
-            (segment, range.start),
-            Extent {
-                end,
-                bytes: None,
-                allocated_bytes: 0,
-                is_from_disk: true,
-            },
-        );
+        let gap_end = next_extent.map_or(range.end, |(next, _)| next.offset);
+        let end = gap_end.min(range.start + max_bytes);
+        let extent = Extent {
+            end,
+            bytes: None,
+            allocated_bytes: 0,
+            is_from_disk: true,
+        };
+        self.extents.insert(key, extent);
         Some(range.start..end)
     }
 
     /// Completes a claim, unless its segment has been forgotten.
-    pub(crate) fn fill(&mut self, address: Address, bytes: Vec<u8>) {
-        if let Some(extent) = self.extents.get_mut(&address) {
+    pub(super) fn fill(&mut self, key: ExtentKey, bytes: Vec<u8>) {
+        if let Some(extent) = self.extents.get_mut(&key) {
             self.bytes += bytes.capacity();
             extent.allocated_bytes = bytes.capacity();
             extent.bytes = Some(Box::new(bytes));
-            self.oldest_first.push_back(address);
+            self.oldest_first.push_back(key);
         }
     }
 
     /// Adds a commit that is about to be written. It stays at least until [`unpin`](Self::unpin).
-    pub(crate) fn pin(&mut self, address: Address, frame: AlignedBuf) {
-        let (end, allocated_bytes) = (address.1 + frame.len(), frame.allocated_bytes());
+    pub(super) fn pin(&mut self, key: ExtentKey, frame: AlignedBuf) {
+        let end = key.offset + frame.len();
+        let allocated_bytes = frame.allocated_bytes();
         self.bytes += allocated_bytes;
         self.extents.insert(
-            address,
+            key,
             Extent {
                 end,
                 bytes: Some(Box::new(frame)),
@@ -126,34 +138,38 @@ impl Cache {
         );
     }
 
-    pub(crate) fn unpin(&mut self, address: Address) {
-        self.oldest_first.push_back(address);
+    pub(super) fn unpin(&mut self, key: ExtentKey) {
+        self.oldest_first.push_back(key);
     }
 
-    pub(crate) fn evict_to(&mut self, max_bytes: usize) {
+    pub(super) fn evict_to(&mut self, max_bytes: usize) {
         while self.bytes > max_bytes
-            && let Some(address) = self.oldest_first.pop_front()
+            && let Some(key) = self.oldest_first.pop_front()
         {
-            self.drop_extent(address);
+            self.drop_extent(key);
         }
     }
 
-    pub(crate) fn forget_segment(&mut self, segment: u64) {
-        while let Some((&address, _)) = self.extents.range((segment, 0)..(segment + 1, 0)).next() {
-            self.drop_extent(address);
+    pub(super) fn forget_segment(&mut self, segment: u64) {
+        let keys = ExtentKey::new(segment, 0)..ExtentKey::new(segment + 1, 0);
+        while let Some((&key, _)) = self.extents.range(keys.clone()).next() {
+            self.drop_extent(key);
         }
-        self.oldest_first.retain(|address| address.0 != segment);
+        self.oldest_first.retain(|key| key.segment != segment);
     }
 
-    pub(crate) fn drop_extent(&mut self, address: Address) {
-        self.bytes -= self
-            .extents
-            .remove(&address)
-            .map_or(0, |extent| extent.allocated_bytes);
+    pub(super) fn drop_extent(&mut self, key: ExtentKey) {
+        if let Some(extent) = self.extents.remove(&key) {
+            self.bytes -= extent.allocated_bytes;
+        }
     }
 
+    /// The extent that contains `offset`, with the offset at which it starts.
     fn covering(&self, segment: u64, offset: usize) -> Option<(usize, &Extent)> {
-        let (&(found, start), extent) = self.extents.range(..=(segment, offset)).next_back()?;
-        (found == segment && offset < extent.end).then_some((start, extent))
+        let (key, extent) = self
+            .extents
+            .range(..=ExtentKey::new(segment, offset))
+            .next_back()?;
+        (key.segment == segment && offset < extent.end).then_some((key.offset, extent))
     }
 }

@@ -1,254 +1,301 @@
-//! Building one commit from what waits: messages that compaction moves, staged messages, and changes.
+//! Builds one commit from what waits: messages that compaction moves, messages in the write buffer,
+//! and change records. It does no I/O.
 //!
-//! The state is brought up to date as if the commit were written, and the cache serves its bodies until it is.
+//! Building updates the state as if the commit were already written. Until it is, reads of its
+//! bodies are served from a copy that is pinned in the cache.
+
+use std::ops;
 
 use super::Lsn;
+use super::cache::ExtentKey;
 use super::compactor::Move;
-use super::location::{Location, Queues, locate};
+use super::location::{Location, MessageId, QueueIndexes, locate};
 use super::segments::Segments;
 use super::state::State;
 use super::tombstones::TombstoneKey;
-use super::write_buffer::Lane;
+use super::write_buffer::Durability;
+use super::writer::HeadSegment;
 use crate::message::{DeliveryState, Meta};
 use crate::runtime::AlignedBuf;
 use crate::storage::Target;
-use crate::storage::format::frame::{BLOCK_BYTES, CHECK_BYTES, Frame, Kind, Notes};
+use crate::storage::format::frame::{BLOCK_BYTES, CHECKSUM_BYTES, Frame, IndexRecords, Kind};
 use crate::storage::format::notes::{
-    Change, EntryWriter, MAX_CHANGE_BYTES, MAX_ENTRIES, MAX_TARGETS, Message,
+    Change, EntryWriter, MAX_CHANGE_BYTES, MAX_ENTRIES, MAX_TARGETS, MessageRecord,
 };
 use crate::storage::format::segment::{Index, Slot};
 
-/// Bounds the time that a commit takes to build, for messages and for changes.
-pub(crate) const MAX_ITEMS: usize = 4096;
+/// A commit takes about this many entries at most, and this many pending changes. That bounds the
+/// time that building it keeps the shard busy.
+pub(super) const MAX_ITEMS: usize = 4096;
+/// An index record needs room in its commit, and again in the index that will seal the segment.
+const INDEX_RECORD_COPIES: usize = 2;
 
-/// What a commit carries, in the order in which they lose their claim to a nearly full disk.
+/// The kinds of data in a commit. As the disk fills up they are refused in this order, so that the
+/// writes which free space go on for longest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum WriteClass {
+pub(super) enum WriteClass {
+    /// Messages from the write buffer.
     Messages,
+    /// Messages that are copied out of a sparse or damaged segment.
     Moves,
+    /// Tombstones, delivery states and retirements.
     Changes,
 }
 
-pub(crate) const WRITE_CLASSES: [WriteClass; 3] =
-    [WriteClass::Messages, WriteClass::Moves, WriteClass::Changes];
-
-pub(crate) struct Commit {
-    /// `None` if nothing that waited still needed writing, or had room.
-    pub(crate) frame: Option<AlignedBuf>,
-    pub(crate) lsn: Lsn,
-    pub(crate) retired: Vec<Slot>,
-    pub(crate) has_messages: bool,
-    /// For each cargo, the size of its next item if there was no room for that.
-    pub(crate) shortages: [Option<usize>; 3],
+impl WriteClass {
+    pub(super) const ALL: [Self; 3] = [Self::Messages, Self::Moves, Self::Changes];
 }
 
-pub(crate) struct Builder {
+/// One value for each [`WriteClass`].
+#[derive(Clone, Copy, Default)]
+pub(super) struct PerClass<T>([T; 3]);
+
+impl<T> PerClass<T> {
+    pub(super) fn from_fn(value_of: impl FnMut(WriteClass) -> T) -> Self {
+        Self(WriteClass::ALL.map(value_of))
+    }
+}
+
+impl<T> ops::Index<WriteClass> for PerClass<T> {
+    type Output = T;
+
+    fn index(&self, class: WriteClass) -> &T {
+        &self.0[class as usize]
+    }
+}
+
+impl<T> ops::IndexMut<WriteClass> for PerClass<T> {
+    fn index_mut(&mut self, class: WriteClass) -> &mut T {
+        &mut self.0[class as usize]
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Commit {
+    /// `None` if nothing that waited still needed writing, or none of it had room.
+    pub(super) frame: Option<AlignedBuf>,
+    /// The LSN that is synced once the frame is.
+    pub(super) lsn: Lsn,
+    /// The segments whose files may be reused once the frame is synced.
+    pub(super) retired: Vec<Slot>,
+    /// Whether it has messages from the write buffer.
+    pub(super) has_messages: bool,
+    /// For each class that ran out of room, the bytes that its next item needs.
+    pub(super) shortages: PerClass<Option<usize>>,
+}
+
+pub(super) struct CommitBuilder {
+    /// The head segment, and where in it the commit will be written.
     slot: Slot,
     offset: usize,
-    /// For each cargo, how large the commit may get, with its notes counted twice for the index.
-    room: [usize; 3],
+    /// An item is added only if the whole commit then stays within the room of the item's class.
+    room_bytes: PerClass<usize>,
     segment_bytes: usize,
     frame: Frame,
     entries: EntryWriter,
     changes: Vec<u8>,
-    /// The words of entries that have moved. Their notes share the commit with the copies, so that a crash leaves one.
-    vacated: Vec<(Slot, TombstoneKey)>,
-    /// The live targets of the message at hand, and their returns.
+    /// The tombstones for the originals of moved messages. They go into the same commit as the
+    /// copies, so that a crash leaves exactly one of the two.
+    tombstones_of_moves: Vec<(Slot, TombstoneKey)>,
+    /// The live targets of the message that is being added.
     targets: Vec<Target>,
-    returns: Vec<Option<DeliveryState>>,
+    /// The delivery state of each of `targets`. It may be empty if none has one.
+    delivery_states: Vec<Option<DeliveryState>>,
+    /// How many targets have been looked at, live or not.
     item_count: usize,
     commit: Commit,
 }
 
-impl Builder {
-    pub(crate) fn new(state: &State, slot: Slot, offset: usize, room: [usize; 3]) -> Self {
-        let mut frame = Frame::new(state.segments.head().salt, offset as u64);
-        let spill_bytes = if state.must_spill() {
-            state.write_buffer.bytes(Lane::Transient)
-        } else {
-            0
-        };
-        let waiting_bytes =
-            state.write_buffer.bytes(Lane::Durable) + spill_bytes + state.moves.bytes();
-        let most_bytes = state.options.commit_bytes
-            + state
-                .write_buffer
-                .largest_bytes()
-                .max(state.options.commit_bytes / 8);
-        frame.reserve(waiting_bytes.min(most_bytes) + 2 * BLOCK_BYTES);
+/// An item does not fit. The shortage has been recorded in the [`Commit`].
+struct NoRoom;
+
+impl CommitBuilder {
+    pub(super) fn new(state: &State, head: &HeadSegment, room_bytes: PerClass<usize>) -> Self {
+        let mut frame = Frame::new(state.segments.head().salt, head.end as u64);
+        frame.reserve(estimate_frame_bytes(state));
         Self {
-            slot,
-            offset,
-            room,
+            slot: head.slot,
+            offset: head.end,
+            room_bytes,
             segment_bytes: state.options.segment_bytes,
             frame,
             entries: EntryWriter::default(),
             changes: Vec::new(),
-            vacated: Vec::new(),
+            tombstones_of_moves: Vec::new(),
             targets: Vec::new(),
-            returns: Vec::new(),
+            delivery_states: Vec::new(),
             item_count: 0,
-            commit: Commit {
-                frame: None,
-                lsn: Lsn::default(),
-                retired: Vec::new(),
-                has_messages: false,
-                shortages: [None; 3],
-            },
+            commit: Commit::default(),
         }
     }
 
-    /// Also adds the commit's notes to `index`.
-    pub(crate) fn build(mut self, state: &mut State, index: &mut Index) -> Commit {
+    /// Takes from `state` as much as fits, and adds the commit's index records to the head
+    /// segment's `index`.
+    pub(super) fn build(mut self, state: &mut State, index: &mut Index) -> Commit {
         let commit_bytes = state.options.commit_bytes;
+        // Moves go first so that publishers cannot starve compaction. They get half of the commit
+        // at most, so that compaction cannot starve publishers.
         if !state.is_closing {
             self.add_moves(state, commit_bytes / 2);
         }
-        self.add_staged(state, Lane::Durable, commit_bytes);
+        self.add_buffered(state, Durability::Durable, commit_bytes);
         if state.must_spill() && !state.is_closing {
-            self.add_staged(state, Lane::Transient, commit_bytes);
+            self.add_buffered(state, Durability::Transient, commit_bytes);
         }
-        for (slot, topic) in self.vacated.drain(..) {
-            state.segments.note(slot, topic).write(&mut self.changes);
+        for (slot, key) in self.tombstones_of_moves.drain(..) {
+            let change = state.segments.commit_change(slot, key);
+            change.write(&mut self.changes);
         }
-        self.add_changes(&mut state.segments);
+        self.add_pending_changes(&mut state.segments);
 
-        self.commit.lsn = state.committed();
-        let notes = Notes {
+        self.commit.lsn = state.committed_lsn();
+        let records = IndexRecords {
             entries: self.entries.bytes(),
             changes: &self.changes,
         };
-        if !notes.entries.is_empty() || !notes.changes.is_empty() {
-            index.extend(notes);
-            let frame = self.frame.finish(Kind::Commit, notes);
-            state
-                .reads
-                .cache
-                .pin((state.segments.head().number, self.offset), frame.clone());
+        if !records.entries.is_empty() || !records.changes.is_empty() {
+            index.extend(records);
+            let frame = self.frame.finish(Kind::Commit, records);
+            let key = ExtentKey::new(state.segments.head().number, self.offset);
+            state.reads.cache.pin(key, frame.clone());
             self.commit.frame = Some(frame);
         }
         self.commit
     }
 
+    /// Replacements for damaged bodies go first, because a consumer may be waiting for them.
     fn add_moves(&mut self, state: &mut State, max_bytes: usize) {
         while self.frame.bodies_bytes() < max_bytes && self.item_count < MAX_ITEMS / 2 {
             if let Some(replacement) = state.damage.replacements.pop_front() {
-                if !self.add_move(state, &replacement) {
-                    return state.damage.replacements.push_front(replacement);
+                if self.add_move(state, &replacement).is_err() {
+                    state.damage.replacements.push_front(replacement);
+                    return;
                 }
-                continue;
-            }
-            let Some(next) = state.moves.pop() else {
+            } else if let Some(message) = state.moves.pop() {
+                if self.add_move(state, &message).is_err() {
+                    state.moves.put_back(message);
+                    return;
+                }
+            } else {
                 return;
-            };
-            if !self.add_move(state, &next) {
-                return state.moves.put_back(next);
             }
         }
     }
 
-    /// Writes a message again, and ends its earlier copy. Returns false if there is no room.
-    fn add_move(&mut self, state: &mut State, next: &Move) -> bool {
-        self.select(&state.queues, &next.targets);
+    /// Adds a copy of a message, and removes the original.
+    fn add_move(&mut self, state: &mut State, message: &Move) -> Result<(), NoRoom> {
+        self.select_live_targets(&state.queues, &message.targets);
         if self.targets.is_empty() {
-            return true;
+            return Ok(());
         }
-        if !self.has_room_for_message(WriteClass::Moves, next.body.len(), &state.segments) {
-            return false;
-        }
-        for &Target {
-            queue,
-            seq,
-            durable,
-        } in &self.targets
-        {
-            let old = locate(&state.queues, queue, seq).expect("the target was selected");
-            self.returns
-                .push(state.segments.get(old.slot).tombstones.returns(old.entry));
-            state.segments.kill(old.slot, old.entry, old.body_bytes);
-            let word = (old.slot, TombstoneKey::DeadWord(old.entry / 64));
-            if durable && self.vacated.last() != Some(&word) {
-                self.vacated.push(word);
+        self.check_room_for_message(WriteClass::Moves, message.body.len(), &state.segments)?;
+        for &target in &self.targets {
+            let id = MessageId::from(target);
+            let original = locate(&state.queues, id).expect("the target is live");
+            let tombstones = &state.segments.get(original.slot).tombstones;
+            self.delivery_states
+                .push(tombstones.delivery_state(original.entry));
+            state.segments.remove_in_memory(original);
+
+            let tombstone = (original.slot, TombstoneKey::word_of(original.entry));
+            if target.durable && self.tombstones_of_moves.last() != Some(&tombstone) {
+                self.tombstones_of_moves.push(tombstone);
             }
-            if state.damage.forget_message((queue, seq)) {
-                state.reads.announce(queue);
+            let was_damaged = state.damage.forget_message(id);
+            if was_damaged {
+                state.reads.wake_queue(id.queue);
             }
         }
         self.add_message(
-            &next.body,
-            next.meta,
+            &message.body,
+            message.meta,
             &mut state.queues,
             &mut state.segments,
         );
         let metrics = &state.options.metrics;
-        metrics.compacted_bytes.add(next.body.len() as u64);
-        true
+        metrics.compacted_bytes.add(message.body.len() as u64);
+        Ok(())
     }
 
-    fn add_staged(&mut self, state: &mut State, lane: Lane, max_bytes: usize) {
+    fn add_buffered(&mut self, state: &mut State, durability: Durability, max_bytes: usize) {
         while self.frame.bodies_bytes() < max_bytes && self.item_count < MAX_ITEMS {
-            let Some(next) = state.write_buffer.oldest(lane) else {
+            let Some(message) = state.write_buffer.oldest(durability) else {
                 return;
             };
-            self.select(&state.queues, next.targets);
+            self.select_live_targets(&state.queues, message.targets);
+            // A message that all its queues have already removed is never written.
             if !self.targets.is_empty() {
-                if !self.has_room_for_message(
+                let room = self.check_room_for_message(
                     WriteClass::Messages,
-                    next.body.len(),
+                    message.body.len(),
                     &state.segments,
-                ) {
+                );
+                if room.is_err() {
                     return;
                 }
-                if !state.staged_returns.is_empty() {
-                    let returns =
-                        |target: &Target| state.staged_returns.remove(&(target.queue, target.seq));
-                    self.returns.extend(self.targets.iter().map(returns));
+                if !state.buffered_delivery_states.is_empty() {
+                    for &target in &self.targets {
+                        let id = MessageId::from(target);
+                        self.delivery_states
+                            .push(state.buffered_delivery_states.remove(&id));
+                    }
                 }
-                self.add_message(next.body, next.meta, &mut state.queues, &mut state.segments);
+                self.add_message(
+                    message.body,
+                    message.meta,
+                    &mut state.queues,
+                    &mut state.segments,
+                );
                 self.commit.has_messages = true;
             }
-            let slot = next.slot;
-            state.write_buffer.take(slot, self.targets.len());
+            let chunk = message.slot;
+            state.write_buffer.pop_oldest(chunk, self.targets.len());
         }
     }
 
-    fn add_changes(&mut self, segments: &mut Segments) {
+    fn add_pending_changes(&mut self, segments: &mut Segments) {
+        let item_bytes = INDEX_RECORD_COPIES * MAX_CHANGE_BYTES;
         for _ in 0..MAX_ITEMS.min(segments.pending_count()) {
-            if !self.has_room(WriteClass::Changes, 2 * MAX_CHANGE_BYTES) {
+            if self.check_room(WriteClass::Changes, item_bytes).is_err() {
                 return;
             }
-            if let Some(change) = segments.take_pending() {
-                change.write(&mut self.changes);
-                if let Change::Retired { slot } = change {
-                    self.commit.retired.push(slot);
-                }
+            let Some(change) = segments.take_pending() else {
+                continue;
+            };
+            change.write(&mut self.changes);
+            if let Change::Retired { slot } = change {
+                self.commit.retired.push(slot);
             }
         }
     }
 
-    /// Keeps the targets that their queues still have, durable ones first.
-    fn select(&mut self, queues: &Queues, targets: &[Target]) {
+    /// Starts a message: sets `self.targets` to those of `targets` that have not been removed. The
+    /// format wants the durable ones first.
+    fn select_live_targets(&mut self, queues: &QueueIndexes, targets: &[Target]) {
         self.item_count += targets.len();
-        self.returns.clear();
+        self.delivery_states.clear();
         self.targets.clear();
-        self.targets.extend(
-            targets
-                .iter()
-                .filter(|target| locate(queues, target.queue, target.seq).is_some()),
-        );
+        for &target in targets {
+            if locate(queues, target.into()).is_some() {
+                self.targets.push(target);
+            }
+        }
         self.targets.sort_by_key(|target| !target.durable);
     }
 
+    /// Adds a body for `self.targets`, and points their queues' indexes at it.
     fn add_message(
         &mut self,
         body: &[u8],
         meta: Meta,
-        queues: &mut Queues,
+        queues: &mut QueueIndexes,
         segments: &mut Segments,
     ) {
-        let (slot, offset, body_bytes) = (self.slot, self.frame.body_offset() as usize, body.len());
+        let slot = self.slot;
+        let offset = self.frame.body_offset() as usize;
+        let body_bytes = body.len();
         let first_entry = segments.add_message(slot, body_bytes, self.targets.len());
-        self.entries.push(&Message {
+        self.entries.push(&MessageRecord {
             offset,
             body_bytes,
             meta,
@@ -256,66 +303,77 @@ impl Builder {
             targets: &self.targets,
         });
         self.frame.push_body(body);
+
         for (entry, target) in (first_entry..).zip(&self.targets) {
             let location = Location {
-                is_staged: false,
+                is_buffered: false,
                 is_durable: target.durable,
                 slot,
                 entry,
                 offset,
                 body_bytes,
             };
-            queues
-                .get_mut(&target.queue)
-                .expect("the target was selected")
-                .places
-                .insert(target.seq, location.pack());
+            let index = queues.get_mut(&target.queue).expect("the target is live");
+            index.locations.insert(target.seq, location.pack());
         }
-        for (entry, returns) in (first_entry..).zip(&self.returns) {
-            if let Some(returns) = *returns {
-                segments
-                    .get_mut(slot)
-                    .tombstones
-                    .set_returns(entry, returns);
-                segments
-                    .note(slot, TombstoneKey::Returns(entry))
-                    .write(&mut self.changes);
+        for (entry, delivery_state) in (first_entry..).zip(&self.delivery_states) {
+            if let Some(delivery_state) = *delivery_state {
+                let tombstones = &mut segments.get_mut(slot).tombstones;
+                tombstones.set_delivery_state(entry, delivery_state);
+                let change = segments.commit_change(slot, TombstoneKey::DeliveryState(entry));
+                change.write(&mut self.changes);
             }
         }
     }
 
-    fn has_room_for_message(
+    fn check_room_for_message(
         &mut self,
         class: WriteClass,
         body_bytes: usize,
         segments: &Segments,
-    ) -> bool {
-        let notes_bytes =
-            EntryWriter::max_bytes(self.targets.len()) + 2 * MAX_CHANGE_BYTES * self.targets.len();
-        if !takes_bodies(
-            segments,
-            self.frame.body_offset() as usize,
-            self.segment_bytes,
-        ) {
-            self.room[class as usize] = 0;
+    ) -> Result<(), NoRoom> {
+        let offset = self.frame.body_offset() as usize;
+        if !can_address_body(segments, offset, self.segment_bytes) {
+            self.room_bytes[class] = 0;
         }
-        self.has_room(class, body_bytes + CHECK_BYTES + 2 * notes_bytes)
+        // Each target may need two changes: its delivery state, and a tombstone if it is moved.
+        let target_count = self.targets.len();
+        let records_bytes =
+            EntryWriter::max_bytes(target_count) + 2 * MAX_CHANGE_BYTES * target_count;
+        self.check_room(
+            class,
+            body_bytes + CHECKSUM_BYTES + INDEX_RECORD_COPIES * records_bytes,
+        )
     }
 
-    fn has_room(&mut self, class: WriteClass, item_bytes: usize) -> bool {
-        let notes_bytes =
-            self.entries.bytes().len() + self.changes.len() + MAX_CHANGE_BYTES * self.vacated.len();
-        let fits =
-            self.frame.bodies_bytes() + 2 * notes_bytes + item_bytes <= self.room[class as usize];
-        if !fits {
-            self.commit.shortages[class as usize].get_or_insert(item_bytes);
+    fn check_room(&mut self, class: WriteClass, item_bytes: usize) -> Result<(), NoRoom> {
+        let records_bytes = self.entries.bytes().len()
+            + self.changes.len()
+            + MAX_CHANGE_BYTES * self.tombstones_of_moves.len();
+        let used_bytes = self.frame.bodies_bytes() + INDEX_RECORD_COPIES * records_bytes;
+        if used_bytes + item_bytes <= self.room_bytes[class] {
+            return Ok(());
         }
-        fits
+        self.commit.shortages[class].get_or_insert(item_bytes);
+        Err(NoRoom)
     }
 }
 
-/// Whether a location could name one more message, at `offset` of the head segment.
-pub(crate) fn takes_bodies(segments: &Segments, offset: usize, segment_bytes: usize) -> bool {
+/// Whether the head segment may take one more message, at `offset`. A [`Location`] has only so many
+/// bits for the offset and the entry's number.
+pub(super) fn can_address_body(segments: &Segments, offset: usize, segment_bytes: usize) -> bool {
     offset < segment_bytes
         && segments.head().tombstones.entry_count() <= MAX_ENTRIES - MAX_TARGETS as u32
+}
+
+/// How large the next commit is likely to get, so that its buffer need not grow and be copied.
+fn estimate_frame_bytes(state: &State) -> usize {
+    let buffer = &state.write_buffer;
+    let mut waiting_bytes = buffer.bytes(Durability::Durable) + state.moves.bytes();
+    if state.must_spill() {
+        waiting_bytes += buffer.bytes(Durability::Transient);
+    }
+    let commit_bytes = state.options.commit_bytes;
+    let overshoot_bytes = buffer.estimate_largest_bytes().max(commit_bytes / 8);
+    waiting_bytes.min(commit_bytes + overshoot_bytes) + 2 * BLOCK_BYTES
 }

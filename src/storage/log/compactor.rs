@@ -1,13 +1,19 @@
-//! The driver's loops that reclaim space: one copies what is live out of sparse segments, one sweeps dropped queues.
+//! The driver's loops that reclaim disk space. One *moves* the live messages out of sparse
+//! segments, so that those can be retired. The other sweeps away the messages of dropped queues.
+//!
+//! The compactor only reads. It hands what it has read to the writer, which checks again which
+//! messages are still live.
 
 use std::collections::VecDeque;
+use std::mem;
+use std::time::Duration;
 
 use futures_lite::future::yield_now;
 use smallvec::SmallVec;
 
 use super::Log;
-use super::files::RETRY_DELAY;
 use super::live_records::{LiveRecords, load_index};
+use super::location::MessageId;
 use super::segments::{SegmentId, Usage};
 use super::state::State;
 use crate::message::Meta;
@@ -15,54 +21,66 @@ use crate::runtime::disk::Disk;
 use crate::storage::{Error, Target};
 
 /// How many messages either loop handles before it lets the shard run.
-pub(crate) const SLICE_MESSAGES: usize = 2048;
-/// Compaction starts when sealed segments take 1.5 times their live bytes, and this many segments more.
+pub(super) const SLICE_MESSAGES: usize = 2048;
+/// Compaction starts when the sealed segments take 1.5 times their live bytes, and this many
+/// segments more.
 const SLACK_SEGMENTS: usize = 3;
-/// Publishers wait when they take 1.75 times their live bytes, and this many segments more.
+/// Publishers wait when the sealed segments take 1.75 times their live bytes, and this many
+/// segments more.
 const MAX_SLACK_SEGMENTS: usize = 6;
+/// The pause after the writer had no room for the moves.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(500);
 
-/// Messages that have been read from a sparse segment and wait for a commit.
+/// Messages that have been read from the segment that is being compacted, and wait for a commit.
 #[derive(Default)]
-pub(crate) struct Moves {
+pub(super) struct Moves {
     queue: VecDeque<Move>,
     bytes: usize,
-    is_due: bool,
+    /// Whether the compactor waits for the writer to take them all.
+    is_awaited: bool,
     was_refused: bool,
 }
 
-pub(crate) struct Move {
-    pub(crate) body: Vec<u8>,
-    pub(crate) meta: Meta,
-    pub(crate) targets: SmallVec<[Target; 1]>,
+/// A message to be written again, in place of its earlier copy.
+pub(super) struct Move {
+    pub(super) body: Vec<u8>,
+    pub(super) meta: Meta,
+    pub(super) targets: SmallVec<[Target; 1]>,
 }
 
 impl Moves {
-    pub(crate) fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    pub(crate) fn is_due(&self) -> bool {
-        self.is_due && !self.queue.is_empty()
+    /// Whether they call for a commit of their own. Otherwise they only join one.
+    pub(super) fn is_due(&self) -> bool {
+        self.is_awaited && !self.queue.is_empty()
     }
 
-    pub(crate) fn pop(&mut self) -> Option<Move> {
-        let next = self.queue.pop_front()?;
-        self.bytes -= next.bytes();
-        Some(next)
+    pub(super) fn pop(&mut self) -> Option<Move> {
+        let message = self.queue.pop_front()?;
+        self.bytes -= message.bytes();
+        Some(message)
     }
 
     /// Takes back the last one popped, for which the commit had no room.
-    pub(crate) fn put_back(&mut self, next: Move) {
-        self.bytes += next.bytes();
-        self.queue.push_front(next);
+    pub(super) fn put_back(&mut self, message: Move) {
+        self.bytes += message.bytes();
+        self.queue.push_front(message);
     }
 
-    /// There is no room for them, so the compactor must give up its segment for now.
-    pub(crate) fn refuse(&mut self) {
+    /// Drops the moves because the disk is full. The compactor gives up its segment for now.
+    pub(super) fn refuse(&mut self) {
         *self = Self {
             was_refused: true,
             ..Self::default()
         };
+    }
+
+    fn extend(&mut self, messages: Vec<Move>) {
+        self.bytes += messages.iter().map(Move::bytes).sum::<usize>();
+        self.queue.extend(messages);
     }
 }
 
@@ -72,13 +90,15 @@ impl Move {
     }
 }
 
-pub(crate) fn lags(state: &State) -> bool {
+/// Whether compaction is so far behind that publishers must wait.
+pub(super) fn lags(state: &State) -> bool {
     let sealed = movable_usage(state);
-    sealed.file_bytes + state.segments.retiring_bytes()
-        > sealed.live_bytes / 4 * 7 + MAX_SLACK_SEGMENTS * state.options.segment_bytes
+    let max_bytes = sealed.live_bytes / 4 * 7 + MAX_SLACK_SEGMENTS * state.options.segment_bytes;
+    sealed.file_bytes + state.segments.retiring_bytes() > max_bytes
 }
 
-/// The sealed segments without those that damage pins. Publishers must not wait for their space.
+/// The usage of the sealed segments, without those that damage keeps from being compacted.
+/// Publishers must not wait for space that cannot be freed.
 fn movable_usage(state: &State) -> Usage {
     let mut usage = state.segments.sealed();
     for slot in state.damage.pinned_slots() {
@@ -91,109 +111,111 @@ fn movable_usage(state: &State) -> Usage {
     usage
 }
 
-pub(crate) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
+/// Returns only with an error.
+pub(super) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     loop {
-        let victim = log.until(|state| choose(state)).await;
-        let outcome = copy_forward(log, victim).await;
-        let was_refused = log.change(|state| {
-            // If the segment emptied meanwhile, its file may have been recycled under the reads.
-            if let Some(segment) = state.segments.find(victim.slot, victim.number) {
-                outcome?;
-                if segment.live_entries == 0 {
-                    state.segments.retire(victim.slot);
-                }
+        let segment = log.wait_for(|state| choose_segment(state)).await;
+        let result = move_live_messages(log, segment).await;
+        // If the segment is gone, its file may have been recycled under the reads, and an error
+        // means nothing.
+        if log.state.borrow().segments.has(segment) {
+            result?;
+            let segments = &mut log.state.borrow_mut().segments;
+            if segments.get(segment.slot).live_entries == 0 {
+                segments.retire(segment.slot);
             }
-            Ok::<_, Error>(std::mem::take(&mut state.moves).was_refused)
-        })?;
-        if was_refused {
-            log.files.disk.sleep(5 * RETRY_DELAY).await
+        }
+        let moves = log.update(|state| mem::take(&mut state.moves));
+        if moves.was_refused {
+            log.files.disk.sleep(PAUSE_AFTER_REFUSAL).await;
         } else {
-            yield_now().await
+            yield_now().await;
         }
     }
 }
 
-fn choose(state: &State) -> Option<SegmentId> {
-    // What a dropped queue holds is about to be free, and need not be copied.
-    if !state.dropped.is_empty() || state.is_closing {
+/// The segment to compact next, if any is worth it.
+fn choose_segment(state: &State) -> Option<SegmentId> {
+    // The messages of a dropped queue are about to be released, and need not be copied.
+    if !state.dropped_queues.is_empty() || state.is_closing {
         return None;
     }
     let segments = &state.segments;
     let can_empty = |slot| segments.get(slot).live_entries == 0 || !state.damage.pins(slot);
-    // Rewriting frees no space, so on a full disk it must not get in the way of what does.
+    // Rewriting a damaged segment frees no space, so on a full disk it must not get in the way of
+    // what does.
     if !state.is_full() {
         let mut damaged = state.damage.slots_to_rewrite().iter().copied();
         if let Some(slot) = damaged.find(|&slot| segments.is_sealed(slot) && can_empty(slot)) {
             return Some(segments.id(slot));
         }
     }
+
     let sealed = movable_usage(state);
     let excess_bytes = sealed.file_bytes.saturating_sub(sealed.live_bytes / 2 * 3);
-    let is_over = excess_bytes > SLACK_SEGMENTS * state.options.segment_bytes;
-    if !(is_over || state.is_full() || state.is_idle && excess_bytes > 0) {
+    let is_over_limit = excess_bytes > SLACK_SEGMENTS * state.options.segment_bytes;
+    let has_time_to_tidy = state.is_idle && excess_bytes > 0;
+    if !(is_over_limit || has_time_to_tidy || state.is_full()) {
         return None;
     }
     let (slot, segment) = segments.emptiest(can_empty)?;
     let is_sparse = segment.usage.live_bytes < segment.usage.file_bytes / 3;
-    (is_over || is_sparse).then(|| segments.id(slot))
+    (is_over_limit || is_sparse).then(|| segments.id(slot))
 }
 
-async fn copy_forward<D: Disk>(log: &Log<D>, victim: SegmentId) -> Result<(), Error> {
-    if log.state.borrow().segments.get(victim.slot).live_entries == 0 {
+/// Stops early if the writer refuses the moves, or the segment's index is lost.
+async fn move_live_messages<D: Disk>(log: &Log<D>, segment: SegmentId) -> Result<(), Error> {
+    if log.state.borrow().segments.get(segment.slot).live_entries == 0 {
         return Ok(());
     }
-    let Some(index) = load_index(log, victim).await? else {
+    let Some(index) = load_index(log, segment).await? else {
         return Ok(());
     };
-    let mut records = LiveRecords::new(log, victim, &index);
-    while let Some(run) = records.read_run().await? {
-        let waiting_bytes = {
-            let moves = &mut log.state.borrow_mut().moves;
-            moves.bytes += run.messages.iter().map(Move::bytes).sum::<usize>();
-            moves.queue.extend(run.messages);
-            moves.bytes
-        };
-        if waiting_bytes >= log.options.commit_bytes / 2 {
-            hand_to_writer(log).await;
+    let mut records = LiveRecords::new(log, segment, &index);
+    while let Some(batch) = records.read_batch().await? {
+        log.state.borrow_mut().moves.extend(batch.messages);
+        if log.state.borrow().moves.bytes >= log.options.commit_bytes / 2 {
+            wait_for_writer(log).await;
         }
         if log.state.borrow().moves.was_refused {
             return Ok(());
         }
     }
-    hand_to_writer(log).await;
+    wait_for_writer(log).await;
     Ok(())
 }
 
-async fn hand_to_writer<D: Disk>(log: &Log<D>) {
-    log.change(|state| state.moves.is_due = true);
-    log.until(|state| {
-        state
-            .moves
-            .queue
-            .is_empty()
-            .then(|| state.moves.is_due = false)
-    })
-    .await;
+/// Waits until the writer has taken or refused all the moves.
+async fn wait_for_writer<D: Disk>(log: &Log<D>) {
+    log.update(|state| state.moves.is_awaited = true);
+    log.wait_until(|state| state.moves.queue.is_empty()).await;
+    log.state.borrow_mut().moves.is_awaited = false;
 }
 
-/// Removes the messages of dropped queues, a slice at a time.
-pub(crate) async fn sweep<D: Disk>(log: &Log<D>) -> Result<(), Error> {
+/// Releases the messages of dropped queues, a slice at a time. It never returns.
+pub(super) async fn sweep<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     loop {
-        log.until(|state| (!state.dropped.is_empty()).then_some(()))
+        log.wait_until(|state| !state.dropped_queues.is_empty())
             .await;
-        log.change(|state| {
-            for _ in 0..SLICE_MESSAGES {
-                let Some((queue, places)) = state.dropped.last_mut() else {
-                    break;
-                };
-                let (queue, Some((seq, place))) = (*queue, places.first()) else {
-                    state.dropped.pop();
-                    continue;
-                };
-                places.remove(seq);
-                state.release(queue, seq, place.unpack());
-            }
-        });
+        log.update(sweep_slice);
         yield_now().await;
+    }
+}
+
+fn sweep_slice(state: &mut State) {
+    for _ in 0..SLICE_MESSAGES {
+        let Some(queue) = state.dropped_queues.last_mut() else {
+            return;
+        };
+        let Some((seq, packed)) = queue.locations.first() else {
+            state.dropped_queues.pop();
+            continue;
+        };
+        queue.locations.remove(seq);
+        let id = MessageId {
+            queue: queue.id,
+            seq,
+        };
+        state.release(id, packed.unpack());
     }
 }

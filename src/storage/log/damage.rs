@@ -1,8 +1,9 @@
 //! What a log knows of its own damage, and the driver's loop that confirms each report of it.
 //!
-//! Whoever meets a bad body only reports a *suspect*. The loop reads it once more, and if it is
-//! still bad, sets its bytes aside and tells its queue. The store never removes a message by itself:
-//! the queue's owner either removes it or replaces its body. Until then its segment is not compacted.
+//! Code that finds a bad body only reports it as a *suspect*. The loop reads the body once more. If
+//! it is still bad, the loop sets its bytes aside and tells its queue. The store never removes a
+//! message by itself: the queue's owner either removes it or replaces its body. Until then its
+//! segment is *pinned*, and is not compacted.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -11,29 +12,30 @@ use smallvec::smallvec;
 use super::Log;
 use super::cache::Lookup;
 use super::compactor::Move;
-use super::location::{Location, locate};
-use super::read_scheduler::{MessageId, blocks};
-use super::set_aside::SetAside;
+use super::location::{Location, MessageId, locate};
+use super::set_aside::SetAsideFiles;
 use super::state::State;
 use crate::base::{QueueId, Seq};
 use crate::message::Meta;
 use crate::runtime::disk::Disk;
-use crate::storage::format::frame;
+use crate::storage::format::frame::{self, whole_blocks};
 use crate::storage::format::segment::Slot;
 use crate::storage::{Error, Target};
 
 #[derive(Default)]
-pub(crate) struct Damage {
+pub(super) struct Damage {
     messages: BTreeMap<MessageId, BadMessage>,
-    /// May name messages that have been removed since.
+    /// The messages to read again. Some may have been removed since they were reported.
     suspects: VecDeque<MessageId>,
     /// Whole bodies that wait for a commit, which moves their messages as compaction would.
-    pub(crate) replacements: VecDeque<Move>,
+    pub(super) replacements: VecDeque<Move>,
     /// For each segment that has any, how many of `messages` are in it.
-    counts: BTreeMap<Slot, u32>,
-    /// Segments with a damaged start, index or notes, whose messages should move to a new one.
+    counts_by_slot: BTreeMap<Slot, u32>,
+    /// Segments with a damaged start, seal, index or index record. Their messages should be moved
+    /// before the other copy is damaged too.
     to_rewrite: BTreeSet<Slot>,
-    /// Segments that have lost both copies of their notes, so that their messages cannot be moved.
+    /// Segments that have lost both copies of their index records, so that their messages cannot be
+    /// moved.
     unmovable: BTreeSet<Slot>,
 }
 
@@ -45,82 +47,86 @@ struct BadMessage {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Status {
-    /// With the message's index entry, if the finder had it.
+    /// Reported once. It has the message's [`Meta`] if the reporter knew it, which allows a repair
+    /// from the cache.
     Suspect(Option<Meta>),
     Confirmed,
+    /// A whole copy waits for a commit.
     BeingReplaced,
 }
 
 impl Damage {
     /// Whether the message must not be read from where it is.
     #[inline]
-    pub(crate) fn contains(&self, id: MessageId) -> bool {
+    pub(super) fn contains(&self, id: MessageId) -> bool {
         !self.messages.is_empty() && self.messages.contains_key(&id)
     }
 
-    pub(crate) fn is_confirmed(&self, id: MessageId) -> bool {
+    pub(super) fn is_confirmed(&self, id: MessageId) -> bool {
         let message = self.messages.get(&id);
         message.is_some_and(|message| message.status == Status::Confirmed)
     }
 
-    pub(crate) fn confirmed_in(&self, queue: QueueId) -> impl Iterator<Item = Seq> {
+    pub(super) fn confirmed_in(&self, queue: QueueId) -> impl Iterator<Item = Seq> {
+        let id = |seq| MessageId { queue, seq };
         self.messages
-            .range((queue, Seq(0))..=(queue, Seq(u64::MAX)))
+            .range(id(Seq(0))..=id(Seq(u64::MAX)))
             .filter(|(_, message)| message.status == Status::Confirmed)
-            .map(|(&(_, seq), _)| seq)
+            .map(|(id, _)| id.seq)
     }
 
     #[inline]
-    pub(crate) fn message_count(&self) -> usize {
+    pub(super) fn message_count(&self) -> usize {
         self.messages.len()
     }
 
     /// Call it when a message is removed or moved. Returns whether it was damaged or suspect.
     #[inline]
-    pub(crate) fn forget_message(&mut self, id: MessageId) -> bool {
+    pub(super) fn forget_message(&mut self, id: MessageId) -> bool {
         if self.messages.is_empty() {
             return false;
         }
         let Some(BadMessage { location, .. }) = self.messages.remove(&id) else {
             return false;
         };
-        let count = self.counts.get_mut(&location.slot);
+        let count = self.counts_by_slot.get_mut(&location.slot);
         let count = count.expect("each damaged message is counted");
         *count -= 1;
         if *count == 0 {
-            self.counts.remove(&location.slot);
+            self.counts_by_slot.remove(&location.slot);
         }
         true
     }
 
-    pub(crate) fn forget_segment(&mut self, slot: Slot) {
-        debug_assert!(!self.counts.contains_key(&slot));
+    pub(super) fn forget_segment(&mut self, slot: Slot) {
+        debug_assert!(!self.counts_by_slot.contains_key(&slot));
         self.to_rewrite.remove(&slot);
         self.unmovable.remove(&slot);
     }
 
     /// Whether compaction cannot empty the segment for now.
-    pub(crate) fn pins(&self, slot: Slot) -> bool {
-        self.counts.contains_key(&slot) || self.unmovable.contains(&slot)
+    pub(super) fn pins(&self, slot: Slot) -> bool {
+        self.counts_by_slot.contains_key(&slot) || self.unmovable.contains(&slot)
     }
 
-    pub(crate) fn pinned_slots(&self) -> impl Iterator<Item = Slot> {
+    /// Each slot for which [`pins`](Self::pins) is true, once.
+    pub(super) fn pinned_slots(&self) -> impl Iterator<Item = Slot> {
         let others = self.unmovable.iter();
-        let others = others.filter(|slot| !self.counts.contains_key(slot));
-        self.counts.keys().chain(others).copied()
+        let others = others.filter(|slot| !self.counts_by_slot.contains_key(slot));
+        self.counts_by_slot.keys().chain(others).copied()
     }
 
-    pub(crate) fn slots_to_rewrite(&self) -> &BTreeSet<Slot> {
+    pub(super) fn slots_to_rewrite(&self) -> &BTreeSet<Slot> {
         &self.to_rewrite
     }
 
-    /// Returns whether that is news.
-    pub(crate) fn rewrite(&mut self, slot: Slot) -> bool {
+    /// Returns false if the segment was already marked.
+    pub(super) fn mark_for_rewrite(&mut self, slot: Slot) -> bool {
         self.to_rewrite.insert(slot)
     }
 
-    /// Returns whether that is news.
-    pub(crate) fn give_up_moving(&mut self, slot: Slot) -> bool {
+    /// Returns false if the segment was already marked.
+    pub(super) fn mark_unmovable(&mut self, slot: Slot) -> bool {
         self.unmovable.insert(slot)
     }
 
@@ -138,37 +144,39 @@ impl Damage {
 
 impl State {
     /// Reports that the body at `offset` of a segment failed its checksum.
-    pub(crate) fn report_bad_body(
+    pub(super) fn report_bad_body(
         &mut self,
         id: MessageId,
         slot: Slot,
         offset: usize,
         meta: Option<Meta>,
     ) {
-        let location = locate(&self.queues, id.0, id.1)
-            .filter(|it| !it.is_staged && it.slot == slot && it.offset == offset);
+        let location = locate(&self.queues, id).filter(|location| {
+            !location.is_buffered && location.slot == slot && location.offset == offset
+        });
         let Some(location) = location else {
             // It was moved or removed during the read, so a reader may try again.
-            return self.reads.announce(id.0);
+            self.reads.wake_queue(id.queue);
+            return;
         };
         if !self.damage.contains(id) {
             let status = Status::Suspect(meta);
             let damage = &mut self.damage;
             damage.messages.insert(id, BadMessage { location, status });
-            *damage.counts.entry(slot).or_default() += 1;
+            *damage.counts_by_slot.entry(slot).or_default() += 1;
             damage.suspects.push_back(id);
             self.wake_driver();
         }
     }
 
     /// Does nothing unless the message is confirmed as damaged.
-    pub(crate) fn replace_body(&mut self, id: MessageId, body: &[u8], meta: Meta) {
+    pub(super) fn replace_body(&mut self, id: MessageId, body: &[u8], meta: Meta) {
         if !self.damage.is_confirmed(id) {
             return;
         }
         let target = Target {
-            queue: id.0,
-            seq: id.1,
+            queue: id.queue,
+            seq: id.seq,
             durable: self.damage.messages[&id].location.is_durable,
         };
         self.damage.set_status(id, Status::BeingReplaced);
@@ -181,6 +189,7 @@ impl State {
         self.wake_driver();
     }
 
+    /// Repairs the message from the cache if it can, and otherwise tells its queue.
     fn confirm_damage(&mut self, id: MessageId) {
         let Some(BadMessage { location, status }) = self.damage.suspect(id) else {
             return;
@@ -189,7 +198,7 @@ impl State {
         self.options.metrics.damaged_messages.add(1);
         match (status, self.cached_body(location)) {
             (Status::Suspect(Some(meta)), Some(body)) => self.replace_body(id, &body, meta),
-            _ => self.reads.announce(id.0),
+            _ => self.reads.wake_queue(id.queue),
         }
     }
 
@@ -204,32 +213,30 @@ impl State {
     }
 }
 
-/// Ends when the log closes.
-pub(crate) async fn run<D: Disk>(log: &Log<D>, mut set_aside: SetAside) -> Result<(), Error> {
+/// Returns when the log closes.
+pub(super) async fn run<D: Disk>(log: &Log<D>, mut set_aside: SetAsideFiles) -> Result<(), Error> {
     loop {
-        log.until(|state| (state.is_closing || !state.damage.suspects.is_empty()).then_some(()))
+        log.wait_until(|state| state.is_closing || !state.damage.suspects.is_empty())
             .await;
-        let next = {
-            let state = &mut *log.state.borrow_mut();
-            state.damage.suspects.pop_front_if(|_| !state.is_closing)
-        };
-        match next {
-            Some(id) => examine(log, id, &mut set_aside).await?,
-            None => return Ok(()),
+        if log.state.borrow().is_closing {
+            return Ok(());
         }
+        let suspect = log.state.borrow_mut().damage.suspects.pop_front();
+        read_again(log, suspect.expect("the wait has ended"), &mut set_aside).await?;
     }
 }
 
-async fn examine<D: Disk>(
+/// Clears a suspect, or confirms it as damaged.
+async fn read_again<D: Disk>(
     log: &Log<D>,
     id: MessageId,
-    set_aside: &mut SetAside,
+    set_aside: &mut SetAsideFiles,
 ) -> Result<(), Error> {
     let Some(BadMessage { location, .. }) = log.state.borrow().damage.suspect(id) else {
         return Ok(());
     };
     let segment = log.state.borrow().segments.id(location.slot);
-    let range = blocks(location.record());
+    let range = whole_blocks(location.record());
     let read = log.files.read(location.slot, range.clone()).await;
     // If the message has gone meanwhile, its file may have been recycled under the read.
     let current = log.state.borrow().damage.suspect(id);
@@ -244,12 +251,14 @@ async fn examine<D: Disk>(
         tracing::warn!(
             file = %file.display(),
             offset = location.offset,
-            "a message failed its checksum, and was whole when read again: check the disk and the memory"
+            "a message failed its checksum, and was whole when read again: \
+             check the disk and the memory"
         );
-        log.change(|state| {
+        log.update(|state| {
+            // The cache may still hold the bad copy.
             state.reads.cache.evict_to(0);
             state.damage.forget_message(id);
-            state.reads.announce(id.0);
+            state.reads.wake_queue(id.queue);
         });
         return Ok(());
     }
@@ -257,6 +266,6 @@ async fn examine<D: Disk>(
     set_aside
         .keep(&log.files, segment, location.offset, body)
         .await;
-    log.change(|state| state.confirm_damage(id));
+    log.update(|state| state.confirm_damage(id));
     Ok(())
 }

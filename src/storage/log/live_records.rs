@@ -11,55 +11,58 @@ use smallvec::SmallVec;
 
 use super::Log;
 use super::compactor::{Move, SLICE_MESSAGES};
-use super::read_scheduler::{MAX_GAP_BYTES, blocks};
+use super::read_scheduler::MAX_GAP_BYTES;
 use super::segments::SegmentId;
 use crate::message::Meta;
 use crate::runtime::disk::Disk;
+use crate::storage::format::frame::{self, whole_blocks};
 use crate::storage::format::notes::EntryReader;
-use crate::storage::format::segment::{self, Index};
-use crate::storage::format::{correction, frame};
+use crate::storage::format::segment::{self, Index, IntactCommits};
+use crate::storage::format::{Corruption, correction};
 use crate::storage::{Error, Target};
 
-pub(crate) struct LiveRecords<'a, D: Disk> {
+pub(super) struct LiveRecords<'a, D: Disk> {
     log: &'a Log<D>,
     segment: SegmentId,
     entries: EntryReader<'a>,
-    /// The record that did not fit into the last run.
-    next: Option<Record>,
-    seen_count: usize,
+    /// The record that did not fit into the last batch.
+    next: Option<LiveRecord>,
+    /// How many records have been looked at, live or not.
+    visited_count: usize,
 }
 
-struct Record {
+/// A body that has live entries, and their targets.
+struct LiveRecord {
     range: Range<usize>,
     meta: Meta,
     targets: SmallVec<[Target; 1]>,
 }
 
-/// Neighbouring messages that were read at once.
-pub(crate) struct Run {
-    /// Those that are whole.
-    pub(crate) messages: Vec<Move>,
-    pub(crate) read_bytes: usize,
+/// Neighbouring messages that were read from the disk at once.
+pub(super) struct Batch {
+    /// Those that pass their checksums. The others have been reported as damage.
+    pub(super) messages: Vec<Move>,
+    pub(super) read_bytes: usize,
 }
 
 impl<'a, D: Disk> LiveRecords<'a, D> {
-    pub(crate) fn new(log: &'a Log<D>, segment: SegmentId, index: &'a Index) -> Self {
+    pub(super) fn new(log: &'a Log<D>, segment: SegmentId, index: &'a Index) -> Self {
         Self {
             log,
             segment,
             entries: EntryReader::new(&index.entries),
             next: None,
-            seen_count: 0,
+            visited_count: 0,
         }
     }
 
     /// Returns `None` at the end, or once nothing in the segment is live.
-    pub(crate) async fn read_run(&mut self) -> Result<Option<Run>, Error> {
-        let records = self.plan_run().await?;
+    pub(super) async fn read_batch(&mut self) -> Result<Option<Batch>, Error> {
+        let records = self.plan_batch().await?;
         let (Some(first), Some(last)) = (records.first(), records.last()) else {
             return Ok(None);
         };
-        let range = blocks(first.range.start..last.range.end);
+        let range = whole_blocks(first.range.start..last.range.end);
         let SegmentId { slot, salt, .. } = self.segment;
         let bytes = self.log.files.read(slot, range.clone()).await?;
 
@@ -79,39 +82,39 @@ impl<'a, D: Disk> LiveRecords<'a, D> {
                 });
                 continue;
             }
-            for Target { queue, seq, .. } in record.targets {
-                state.report_bad_body((queue, seq), slot, offset, Some(record.meta));
+            for target in record.targets {
+                state.report_bad_body(target.into(), slot, offset, Some(record.meta));
             }
         }
-        Ok(Some(Run {
+        Ok(Some(Batch {
             messages,
             read_bytes: range.len(),
         }))
     }
 
-    async fn plan_run(&mut self) -> Result<Vec<Record>, Error> {
-        let mut run = Vec::from_iter(self.next.take());
+    async fn plan_batch(&mut self) -> Result<Vec<LiveRecord>, Error> {
+        let mut batch = Vec::from_iter(self.next.take());
         while let Some(record) = self.next_live_record().await? {
-            if let (Some(first), Some(last)) = (run.first(), run.last()) {
+            if let (Some(first), Some(last)) = (batch.first(), batch.last()) {
                 let start = record.range.start;
-                let is_far = start > last.range.end + MAX_GAP_BYTES;
-                let is_long = start > first.range.start + self.log.options.commit_bytes / 2;
-                if is_far || is_long || run.len() >= SLICE_MESSAGES {
+                let leaves_gap = start > last.range.end + MAX_GAP_BYTES;
+                let is_too_long = start > first.range.start + self.log.options.commit_bytes / 2;
+                if leaves_gap || is_too_long || batch.len() >= SLICE_MESSAGES {
                     self.next = Some(record);
                     break;
                 }
             }
-            run.push(record);
+            batch.push(record);
         }
-        Ok(run)
+        Ok(batch)
     }
 
-    async fn next_live_record(&mut self) -> Result<Option<Record>, Error> {
+    async fn next_live_record(&mut self) -> Result<Option<LiveRecord>, Error> {
         let SegmentId { slot, number, .. } = self.segment;
         let log = self.log;
         loop {
-            self.seen_count += 1;
-            if self.seen_count.is_multiple_of(SLICE_MESSAGES) {
+            self.visited_count += 1;
+            if self.visited_count.is_multiple_of(SLICE_MESSAGES) {
                 yield_now().await;
             }
             let state = log.state.borrow();
@@ -119,7 +122,7 @@ impl<'a, D: Disk> LiveRecords<'a, D> {
             let Some(segment) = segment.filter(|segment| segment.live_entries > 0) else {
                 return Ok(None);
             };
-            let malformed = |_| log.files.damaged(slot, 0, "the index is malformed");
+            let malformed = |_| log.files.damaged(slot, Corruption::MALFORMED_INDEX);
             let Some(message) = self.entries.next_message().map_err(malformed)? else {
                 return Ok(None);
             };
@@ -129,7 +132,7 @@ impl<'a, D: Disk> LiveRecords<'a, D> {
                 .map(|(_, target)| target)
                 .collect();
             if !targets.is_empty() {
-                return Ok(Some(Record {
+                return Ok(Some(LiveRecord {
                     range: message.record(),
                     meta: message.meta,
                     targets,
@@ -139,37 +142,38 @@ impl<'a, D: Disk> LiveRecords<'a, D> {
     }
 }
 
-/// The index of a sealed segment. A damaged one is rebuilt from the commits, and `None` means that
-/// those are damaged too, or that the segment is gone.
-pub(crate) async fn load_index<D: Disk>(
+/// The index of a sealed segment. If it is damaged, it is rebuilt from the commits. `None` means
+/// that those are damaged too, or that the segment is gone.
+pub(super) async fn load_index<D: Disk>(
     log: &Log<D>,
     segment: SegmentId,
 ) -> Result<Option<Index>, Error> {
-    let SegmentId { slot, salt, .. } = segment;
-    let file_bytes = match log.state.borrow().segments.find(slot, segment.number) {
+    let SegmentId { slot, number, salt } = segment;
+    let file_bytes = match log.state.borrow().segments.find(slot, number) {
         Some(found) => found.usage.file_bytes,
         None => return Ok(None),
     };
-    let (offset, what) = match log.files.read_index(slot, salt, file_bytes).await {
-        Err(Error::Damaged { offset, what, .. }) => (offset as usize, what),
-        result => return result.map(Some),
+    let corruption = match log.files.read_index(slot, salt, file_bytes).await? {
+        Ok(index) => return Ok(Some(index)),
+        Err(corruption) => corruption,
     };
     let mut file = log.files.read(slot, 0..file_bytes).await?;
     let index = Index::search(&file, salt).unwrap_or_else(|| {
         let start = segment::commits_start(&file);
         correction::correct_commits(&mut file, salt, start);
-        Index::of_commits(&file, salt, start).0
+        IntactCommits::read(&file, salt, start).index
     });
 
     if !log.state.borrow().segments.has(segment) {
         return Ok(None);
     }
-    report_damaged_frame(log, segment, offset, what);
+    report_damaged_frame(log, segment, corruption);
     let state = &mut *log.state.borrow_mut();
-    if index.entry_count() == Some(state.segments.get(slot).tombstones.entry_count()) {
+    let entry_count = state.segments.get(slot).tombstones.entry_count();
+    if index.entry_count() == Some(entry_count) {
         return Ok(Some(index));
     }
-    if state.damage.give_up_moving(slot) {
+    if state.damage.mark_unmovable(slot) {
         let file = log.files.path(slot);
         tracing::error!(
             file = %file.display(),
@@ -181,15 +185,16 @@ pub(crate) async fn load_index<D: Disk>(
 }
 
 /// Reports damage to something other than a body, and has the segment's messages moved.
-pub(crate) fn report_damaged_frame<D: Disk>(
+pub(super) fn report_damaged_frame<D: Disk>(
     log: &Log<D>,
     segment: SegmentId,
-    offset: usize,
-    what: &'static str,
+    corruption: Corruption,
 ) {
-    let is_news =
-        log.change(|state| state.segments.has(segment) && state.damage.rewrite(segment.slot));
-    if is_news {
-        log.files.log_damaged_frame(segment.slot, offset, what);
+    if !log.state.borrow().segments.has(segment) {
+        return;
+    }
+    let is_first_report = log.update(|state| state.damage.mark_for_rewrite(segment.slot));
+    if is_first_report {
+        log.files.log_damaged_frame(segment.slot, corruption);
     }
 }

@@ -1,74 +1,110 @@
-//! Where each queue's messages are. A location takes 12 bytes, because a deep queue has one for each message.
+//! Where each queue's messages are: in the write buffer, or in a segment.
 
 use std::ops::Range;
 
 use crate::base::{LastKeyMap, QueueId, Seq, SeqMap};
-use crate::storage::format::frame::CHECK_BYTES;
+use crate::storage::Target;
+use crate::storage::format::frame::CHECKSUM_BYTES;
 use crate::storage::format::segment::Slot;
 
-/// Only queues that have messages are here.
-pub(crate) type Queues = LastKeyMap<QueueId, QueueIndex>;
-
-#[derive(Default)]
-pub(crate) struct QueueIndex {
-    pub(crate) places: SeqMap<Packed>,
-    pub(crate) read_ahead: Option<ReadAhead>,
+/// One message in one queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct MessageId {
+    pub(super) queue: QueueId,
+    pub(super) seq: Seq,
 }
 
-/// Once the queue reads `trigger`, its messages from `resume` on are loaded.
+impl From<Target> for MessageId {
+    fn from(Target { queue, seq, .. }: Target) -> Self {
+        Self { queue, seq }
+    }
+}
+
+/// The index of each queue that has messages.
+pub(super) type QueueIndexes = LastKeyMap<QueueId, QueueIndex>;
+
+#[derive(Default)]
+pub(super) struct QueueIndex {
+    pub(super) locations: SeqMap<PackedLocation>,
+    pub(super) read_ahead: Option<ReadAhead>,
+}
+
+/// How read-ahead continues: once the queue reads `trigger` or a later message, its messages from
+/// `resume` on are loaded.
 #[derive(Clone, Copy)]
-pub(crate) struct ReadAhead {
-    pub(crate) trigger: Seq,
-    pub(crate) resume: Seq,
+pub(super) struct ReadAhead {
+    pub(super) trigger: Seq,
+    pub(super) resume: Seq,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Location {
-    pub(crate) is_staged: bool,
-    pub(crate) is_durable: bool,
-    /// A chunk's slot if the message is staged, and else a segment's.
-    pub(crate) slot: Slot,
-    pub(crate) entry: u32,
-    pub(crate) offset: usize,
-    pub(crate) body_bytes: usize,
+pub(super) struct Location {
+    /// Whether the body is still in the write buffer, and not in a segment.
+    pub(super) is_buffered: bool,
+    pub(super) is_durable: bool,
+    /// The slot of the segment, or of the write buffer's chunk.
+    pub(super) slot: Slot,
+    /// The number of the message's entry in its segment. It is 0 in the write buffer.
+    pub(super) entry: u32,
+    /// Where the body starts in the segment or the chunk.
+    pub(super) offset: usize,
+    pub(super) body_bytes: usize,
 }
+
+/// A [`Location`] in 12 bytes, because a deep queue has one for each message.
+///
+/// | Words | Bits, lowest first |
+/// |---|---|
+/// | 0 and 1 | offset (23), entry (21), slot (20) |
+/// | 2 | body bytes (30), is durable (1), is buffered (1) |
+#[derive(Clone, Copy)]
+pub(super) struct PackedLocation([u32; 3]);
+
+const OFFSET_BITS: u32 = 23;
+const ENTRY_BITS: u32 = 21;
+const SLOT_SHIFT: u32 = OFFSET_BITS + ENTRY_BITS;
+const BODY_BITS: u32 = 30;
+const DURABLE_SHIFT: u32 = 30;
+const BUFFERED_SHIFT: u32 = 31;
 
 impl Location {
     /// Where the body and its checksum are in the segment.
-    pub(crate) fn record(self) -> Range<usize> {
-        self.offset..self.offset + self.body_bytes + CHECK_BYTES
+    pub(super) fn record(self) -> Range<usize> {
+        self.offset..self.offset + self.body_bytes + CHECKSUM_BYTES
     }
 
-    pub(crate) fn pack(self) -> Packed {
-        let place = u64::from(self.slot) << 44 | u64::from(self.entry) << 23 | self.offset as u64;
-        let flags = u32::from(self.is_staged) << 31 | u32::from(self.is_durable) << 30;
-        Packed([
-            place as u32,
-            (place >> 32) as u32,
+    pub(super) fn pack(self) -> PackedLocation {
+        debug_assert!(self.offset < 1 << OFFSET_BITS && self.entry < 1 << ENTRY_BITS);
+        let position = (u64::from(self.slot) << SLOT_SHIFT)
+            | (u64::from(self.entry) << OFFSET_BITS)
+            | self.offset as u64;
+        let flags = (u32::from(self.is_buffered) << BUFFERED_SHIFT)
+            | (u32::from(self.is_durable) << DURABLE_SHIFT);
+        PackedLocation([
+            position as u32,
+            (position >> 32) as u32,
             flags | self.body_bytes as u32,
         ])
     }
 }
 
-/// Offset (23 bits), entry (21), slot (20), body bytes (30) and the two flags.
-#[derive(Clone, Copy)]
-pub(crate) struct Packed([u32; 3]);
-
-impl Packed {
-    pub(crate) fn unpack(self) -> Location {
-        let [low, high, size] = self.0;
-        let place = u64::from(high) << 32 | u64::from(low);
+impl PackedLocation {
+    pub(super) fn unpack(self) -> Location {
+        let [low, high, size_and_flags] = self.0;
+        let position = (u64::from(high) << 32) | u64::from(low);
         Location {
-            is_staged: size >> 31 != 0,
-            is_durable: size >> 30 & 1 != 0,
-            slot: (place >> 44) as Slot,
-            entry: (place >> 23) as u32 & ((1 << 21) - 1),
-            offset: place as usize & ((1 << 23) - 1),
-            body_bytes: size as usize & ((1 << 30) - 1),
+            is_buffered: size_and_flags & (1 << BUFFERED_SHIFT) != 0,
+            is_durable: size_and_flags & (1 << DURABLE_SHIFT) != 0,
+            slot: (position >> SLOT_SHIFT) as Slot,
+            entry: (position >> OFFSET_BITS) as u32 & ((1 << ENTRY_BITS) - 1),
+            offset: position as usize & ((1 << OFFSET_BITS) - 1),
+            body_bytes: size_and_flags as usize & ((1 << BODY_BITS) - 1),
         }
     }
 }
 
-pub(crate) fn locate(queues: &Queues, queue: QueueId, seq: Seq) -> Option<Location> {
-    queues.get(&queue)?.places.get(seq).map(Packed::unpack)
+/// Returns `None` if the message has been removed.
+pub(super) fn locate(queues: &QueueIndexes, id: MessageId) -> Option<Location> {
+    let packed = queues.get(&id.queue)?.locations.get(id.seq)?;
+    Some(packed.unpack())
 }

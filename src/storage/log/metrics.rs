@@ -9,8 +9,9 @@ use crate::storage::{IoWatch, SyncedEnd};
 pub struct LogMetrics {
     /// The size of all files, spare ones included.
     pub(crate) disk_bytes: Gauge,
-    /// The part of that which is still needed.
+    /// The part of `disk_bytes` that is still needed.
     pub live_bytes: Gauge,
+    /// The memory of the write buffer and the read cache.
     pub cache_bytes: Gauge,
     pub written_bytes: AtomicCounter,
     pub read_bytes: AtomicCounter,
@@ -18,11 +19,11 @@ pub struct LogMetrics {
     pub compacted_bytes: AtomicCounter,
     /// Messages whose bodies were found damaged. One that is in several queues counts for each.
     pub(crate) damaged_messages: AtomicCounter,
-    /// Those of them that were stored again, from the cache or from another replica.
+    /// Damaged messages that were stored again, from the cache or from another replica.
     pub(crate) repaired_messages: AtomicCounter,
-    /// Those that are neither repaired nor removed yet.
+    /// Damaged or suspect messages that are neither repaired nor removed yet.
     pub(crate) unrepaired_messages: Gauge,
-    /// Segments found with a damaged start, index, seal or commit notes.
+    /// Segments found with a damaged start, index, seal or index record.
     pub damaged_segments: AtomicCounter,
     /// The size of the files in which damaged messages are kept.
     pub(crate) set_aside_bytes: Gauge,
@@ -33,7 +34,8 @@ pub struct LogMetrics {
     pub(crate) syncs: AtomicCounter,
     /// The time that all syncs together took.
     pub(crate) sync_micros: AtomicCounter,
-    /// Syncs by duration, each in the first bucket of [`SYNC_BUCKETS`](Self::SYNC_BUCKETS) that holds it, or in none.
+    /// Syncs by duration, each in the first bucket of [`SYNC_BUCKETS`](Self::SYNC_BUCKETS) that
+    /// holds it, or in none.
     pub(crate) syncs_by_duration: [AtomicCounter; Self::SYNC_BUCKETS.len()],
 }
 

@@ -1,8 +1,20 @@
-//! One log: the bodies of its queues' messages, in memory while they are young and in segment files after that.
+//! One log: the message bodies of a set of queues, in memory while they are new and in segment
+//! files after that.
 //!
-//! A [`Store`]'s methods only change plain [`State`](state::State), and never wait. The loops of its driver watch that
-//! state and do the I/O: the writer commits, the reader loads, the compactor and the keeper reclaim space,
-//! and the scrub looks for damage.
+//! A [`Store`]'s methods only change plain [`State`], and never wait. All I/O is done by the
+//! *driver*, [`Store::run`], whose loops watch that state:
+//!
+//! | Loop | Job |
+//! |---|---|
+//! | `writer` | Turns the write buffer and the pending tombstones into commits, one at a time |
+//! | `reader` | Loads the bodies that are not in memory |
+//! | `compactor` | Copies live messages out of sparse segments, and sweeps dropped queues |
+//! | `spare_segments` | Keeps empty files ready for the writer |
+//! | `scrub` | Reads everything that is live, to find damage early |
+//! | `damage` | Confirms reports of damage, and tells the queues |
+//!
+//! The loops share one task, so the state needs no lock. It must never stay borrowed across an
+//! `await`, and any `await` may let another loop change it.
 
 mod cache;
 mod commit;
@@ -12,6 +24,7 @@ mod files;
 mod live_records;
 mod location;
 mod metrics;
+mod progress;
 mod read_scheduler;
 mod reader;
 mod recovery;
@@ -34,17 +47,20 @@ use std::task::{Context, Poll};
 use futures_lite::future::{self, poll_fn};
 
 use self::files::Files;
+use self::location::MessageId;
 pub use self::metrics::LogMetrics;
+use self::recovery::RecoveredLog;
 pub use self::scrub::ScrubOptions;
-use self::set_aside::SetAside;
+use self::set_aside::SetAsideFiles;
 use self::state::State;
-use self::writer::Head;
+use self::writer::HeadSegment;
 use super::format::notes::{MAX_BODY_OFFSET, MAX_TARGETS};
 use super::{Error, LogEnd, Target};
 use crate::base::{QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};
 use crate::runtime::disk::Disk;
 
+/// The sizes that a log works with. Tests make them small to reach every limit quickly.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The memory for bodies, written or not. It is allocated only as it is used.
@@ -73,16 +89,19 @@ impl Default for Options {
     }
 }
 
-/// A point in the order of a store's durable changes.
+/// A log sequence number: a point in the order of a store's durable changes. It exists only in
+/// memory, and starts again from zero when the log is opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lsn(u64);
 
-/// How much memory is left for messages that need no sync, while the disk does not keep up.
+/// How much memory is left for transient messages. It runs short only when the disk does not keep
+/// up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TransientRoom {
     #[default]
     Ample,
-    /// They cannot be spilled as fast as they come. Publishers to queues with a backlog should wait.
+    /// Transient messages arrive faster than they can be spilled to disk. Publishers to queues with
+    /// a backlog should wait.
     Scarce,
     /// All publishers should wait.
     Exhausted,
@@ -92,14 +111,33 @@ pub enum TransientRoom {
 #[derive(Debug, Default)]
 pub struct Recovered {
     pub messages: SeqMap<Meta>,
+    /// The delivery state of each message that has been requeued or dead-lettered.
     pub returns: SeqMap<DeliveryState>,
 }
 
-/// A handle to a log. Nothing reaches the disk unless [`run`](Self::run) is being polled.
+/// A handle to a log. Clones share the log, and all stay on one thread.
 ///
-/// Changes that no synced ticket covers may reach the disk in any order, except that durable appends keep theirs.
-/// So a message that moves between queues must
-/// not be removed from the first until the ticket of its append to the second is synced.
+/// # Calling contract
+///
+/// 1. [`open`](Self::open) the log, and keep one task polling [`run`](Self::run). Nothing reaches
+///    the disk otherwise. No other method waits.
+/// 2. [`append`](Self::append) each message, [`read`](Self::read) it for each delivery, and
+///    [`remove`](Self::remove) it from each of its queues in the end.
+/// 3. Before confirming a change, take an [`lsn`](Self::lsn) after making it, and wait until
+///    [`synced`](Self::synced) has reached that LSN.
+/// 4. Whenever [`poll_progress`](Self::poll_progress) is ready, check `synced`, retry the reads of
+///    the queues that [`take_loaded`](Self::take_loaded) names, and check
+///    [`is_congested`](Self::is_congested) and [`transient_room`](Self::transient_room). The store
+///    never refuses an append, so the caller must make publishers wait.
+/// 5. Remove or [`replace`](Self::replace) each message that is listed as
+///    [`damaged`](Self::damaged). The store never drops one by itself.
+/// 6. [`close`](Self::close) the log, and wait for `run` to return.
+///
+/// # Order on disk
+///
+/// Durable appends reach the disk in the order they were made. Other changes that are not yet
+/// synced may reach it in any order. So a message that moves between queues must not be removed
+/// from the first until its append to the second is synced.
 pub struct Store<D: Disk>(Rc<Log<D>>);
 
 /// What a store's handles and its driver's loops share.
@@ -107,14 +145,14 @@ struct Log<D: Disk> {
     state: RefCell<State>,
     files: Files<D>,
     options: Options,
-    /// Waits here for the driver.
+    /// Left here by `open` for `run` to take.
     driver_state: RefCell<Option<DriverState>>,
 }
 
-/// What only one of the driver's loops needs.
+/// The results of recovery that each belong to one loop, and so are not part of [`State`].
 struct DriverState {
-    head: Head,
-    set_aside: SetAside,
+    head: HeadSegment,
+    set_aside: SetAsideFiles,
 }
 
 impl<D: Disk> Clone for Store<D> {
@@ -124,7 +162,8 @@ impl<D: Disk> Clone for Store<D> {
 }
 
 impl<D: Disk> Store<D> {
-    /// Recovers the log, or begins one. The messages of queues that are not live are discarded.
+    /// Recovers the log, or creates one. Returns the messages of each queue for which `is_live` is
+    /// true, and discards those of any other.
     pub async fn open(
         disk: D,
         options: Options,
@@ -135,8 +174,11 @@ impl<D: Disk> Store<D> {
             "the format has no room for larger offsets"
         );
         let files = Files::new(disk, options.metrics.clone());
-        let (mut state, driver_state, recovered) =
-            recovery::recover(&files, &options, is_live).await?;
+        let RecoveredLog {
+            mut state,
+            driver_state,
+            queues,
+        } = recovery::recover(&files, &options, is_live).await?;
         state.update_metrics();
         let end = LogEnd::new(state.segments.head().number, state.head_end);
         options.metrics.end.set(end);
@@ -146,25 +188,27 @@ impl<D: Disk> Store<D> {
             options,
             driver_state: RefCell::new(Some(driver_state)),
         };
-        Ok((Self(Rc::new(log)), recovered))
+        Ok((Self(Rc::new(log)), queues))
     }
 
-    /// Drives the log until it has been closed and flushed. After an error no further ticket is ever synced.
+    /// Drives the log until it has been closed and flushed. Call it once. After an error, no
+    /// further LSN is ever synced.
     pub async fn run(&self) -> Result<(), Error> {
         let log = &*self.0;
         let DriverState { head, set_aside } =
             log.driver_state.take().expect("a store has one driver");
-        let finite = async {
+        // These loops change files, so a close waits for each of them to finish.
+        let writing_loops = async {
             let others = future::try_zip(spare_segments::run(log), damage::run(log, set_aside));
-            future::try_zip(writer::run(log, head), others)
-                .await
-                .map(drop)
+            future::try_zip(writer::run(log, head), others).await?;
+            Ok(())
         };
-        let endless = future::or(
+        // These only read, and return only with an error. A close drops them wherever they are.
+        let reading_loops = future::or(
             future::or(reader::run(log), scrub::run(log)),
             future::or(compactor::run(log), compactor::sweep(log)),
         );
-        let mut loops = pin!(future::or(finite, endless));
+        let mut loops = pin!(future::or(writing_loops, reading_loops));
         poll_fn(|cx| {
             log.state.borrow_mut().set_driver(cx.waker());
             let poll = loops.as_mut().poll(cx);
@@ -183,18 +227,23 @@ impl<D: Disk> Store<D> {
     #[inline]
     pub(crate) fn append_parts(&self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
         let mut state = self.0.state.borrow_mut();
-        targets
-            .chunks(MAX_TARGETS)
-            .for_each(|targets| state.append(message, meta, targets));
+        for targets in targets.chunks(MAX_TARGETS) {
+            state.append(message, meta, targets);
+        }
     }
 
-    /// Shows a message to `look`, which must not use the store.
+    /// Calls `visit` with a message's bytes, and returns its result. `visit` must not use the
+    /// store.
     ///
-    /// `None` means that it is not in memory. It is then loaded and kept until it is read or removed, and
-    /// [`take_loaded`](Self::take_loaded) names its queue. That also happens if it turns out to be
-    /// [damaged](Self::is_damaged), and then every read gives `None`.
-    pub fn read<R>(&self, queue: QueueId, seq: Seq, look: impl FnOnce(&[u8]) -> R) -> Option<R> {
-        self.0.state.borrow_mut().read(queue, seq, look)
+    /// Returns `None` if the message is not in memory. The store then loads it, keeps it until it
+    /// is read or removed, and names its queue in [`take_loaded`](Self::take_loaded). The queue is
+    /// also named if the message turns out to be [damaged](Self::is_damaged), after which every
+    /// read returns `None`.
+    pub fn read<R>(&self, queue: QueueId, seq: Seq, visit: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        self.0
+            .state
+            .borrow_mut()
+            .read(MessageId { queue, seq }, visit)
     }
 
     /// Loads the first few of the messages that `queue` will read next.
@@ -205,7 +254,11 @@ impl<D: Disk> Store<D> {
     /// Whether a message's body is known to be damaged. It stays so until the queue's owner calls
     /// [`remove`](Self::remove) or [`replace`](Self::replace).
     pub fn is_damaged(&self, queue: QueueId, seq: Seq) -> bool {
-        self.0.state.borrow().damage.is_confirmed((queue, seq))
+        self.0
+            .state
+            .borrow()
+            .damage
+            .is_confirmed(MessageId { queue, seq })
     }
 
     /// The first `limit` of a queue's damaged messages. It costs next to nothing if there are none.
@@ -222,52 +275,60 @@ impl<D: Disk> Store<D> {
     /// [`take_loaded`](Self::take_loaded) names its queue once it can be read.
     pub fn replace(&self, queue: QueueId, seq: Seq, message: &[u8], meta: Meta) {
         let mut state = self.0.state.borrow_mut();
-        state.replace_body((queue, seq), message, meta);
+        state.replace_body(MessageId { queue, seq }, message, meta);
     }
 
-    /// Adds the queues whose failed [`read`](Self::read) is worth another try, or that have damage.
+    /// Appends to `queues` each queue whose failed [`read`](Self::read) is worth another try, or
+    /// that has a newly damaged message. A queue may be named more than once.
     pub fn take_loaded(&self, queues: &mut Vec<QueueId>) {
         self.0.state.borrow_mut().take_loaded(queues);
     }
 
+    /// Removes a message from one queue. It does nothing if the queue has no such message.
     pub fn remove(&self, queue: QueueId, seq: Seq) {
-        self.0.state.borrow_mut().remove(queue, seq);
+        self.0.state.borrow_mut().remove(MessageId { queue, seq });
     }
 
-    pub fn set_returns(&self, queue: QueueId, seq: Seq, returns: DeliveryState) {
-        self.0.state.borrow_mut().set_returns(queue, seq, returns);
+    /// Stores a durable message's delivery state, in place of any earlier one.
+    pub fn set_returns(&self, queue: QueueId, seq: Seq, delivery_state: DeliveryState) {
+        let mut state = self.0.state.borrow_mut();
+        state.set_delivery_state(MessageId { queue, seq }, delivery_state);
     }
 
-    /// Discards a queue's messages in the background. Its deletion must already be synced in the catalog.
+    /// Discards a queue's messages in the background. Its deletion must already be synced in the
+    /// catalog.
     pub fn drop_queue(&self, queue: QueueId) {
         self.0.state.borrow_mut().drop_queue(queue);
     }
 
-    /// Covers every durable append, remove and `set_returns` so far, and asks for a prompt commit.
+    /// Returns an LSN that covers every durable append, removal and delivery state so far, and asks
+    /// for a commit at once. Changes that nobody asks about wait a few milliseconds, to share a
+    /// commit with later ones.
     pub fn lsn(&self) -> Lsn {
-        self.0.state.borrow_mut().lsn()
+        self.0.state.borrow_mut().request_sync()
     }
 
-    /// This ticket and all before it will survive a power cut.
+    /// Every change up to and including this LSN will survive a power cut.
     pub fn synced(&self) -> Lsn {
         self.0.state.borrow().synced
     }
 
     /// Whether publishers should wait: too much is unwritten, compaction lags or the disk is full.
     pub fn is_congested(&self) -> bool {
-        self.0.state.borrow_mut().observe().is_congested
+        self.0.state.borrow_mut().refresh_status().is_congested
     }
 
     pub fn transient_room(&self) -> TransientRoom {
-        self.0.state.borrow_mut().observe().transient_room
+        self.0.state.borrow_mut().refresh_status().transient_room
     }
 
+    /// Whether the disk has refused the log more space.
     pub(crate) fn is_full(&self) -> bool {
-        self.0.state.borrow_mut().observe().is_full
+        self.0.state.borrow_mut().refresh_status().is_full
     }
 
-    /// Ready once after any change to what `synced`, `take_loaded`, `is_congested`,
-    /// `transient_room` or `is_full` would say.
+    /// Is ready once after any change to the result of `synced`, `take_loaded`, `is_congested`,
+    /// `transient_room` or `is_full`. Only the last task to poll is woken.
     pub fn poll_progress(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.0.state.borrow_mut().poll_progress(cx)
     }
@@ -277,7 +338,7 @@ impl<D: Disk> Store<D> {
         self.0.state.borrow_mut().shrink_cache();
     }
 
-    /// Has [`run`](Self::run) flush and end.
+    /// Makes [`run`](Self::run) commit the durable changes that are left, and return.
     pub fn close(&self) {
         let mut state = self.0.state.borrow_mut();
         state.is_closing = true;
@@ -286,13 +347,23 @@ impl<D: Disk> Store<D> {
 }
 
 impl<D: Disk> Log<D> {
-    /// Waits until `found` finds something. Whoever makes that so must wake the driver.
-    async fn until<T>(&self, mut found: impl FnMut(&mut State) -> Option<T>) -> T {
-        poll_fn(|_| found(&mut self.state.borrow_mut()).map_or(Poll::Pending, Poll::Ready)).await
+    /// Waits until `find` returns something. It is tried each time the driver is polled, so code
+    /// that changes its result must wake the driver.
+    async fn wait_for<T>(&self, mut find: impl FnMut(&mut State) -> Option<T>) -> T {
+        poll_fn(|_| match find(&mut self.state.borrow_mut()) {
+            Some(found) => Poll::Ready(found),
+            None => Poll::Pending,
+        })
+        .await
     }
 
-    /// Changes the state in a way that another loop may be waiting for.
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    /// As [`wait_for`](Self::wait_for), for a condition.
+    async fn wait_until(&self, condition: impl Fn(&State) -> bool) {
+        self.wait_for(|state| condition(state).then_some(())).await;
+    }
+
+    /// Changes the state and wakes the driver, because another loop may be waiting for the change.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.borrow_mut();
         state.wake_driver();
         change(&mut state)

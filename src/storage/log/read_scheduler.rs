@@ -1,4 +1,9 @@
-//! Reading messages back: the cache, the misses that wait for it, and the plan of what to read next.
+//! Serves reads of messages that are in segments, and plans the disk reads for them. It does no
+//! I/O.
+//!
+//! A read that the cache cannot serve is a *miss*. Once its body has been loaded, it is kept
+//! outside the cache until the queue reads it again, so that eviction cannot make a queue wait for
+//! ever. No body leaves here without passing its checksum, unless it has never been on disk.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
@@ -6,81 +11,103 @@ use std::ops::Range;
 
 use foldhash::{HashMap, HashSet};
 
-use super::cache::{Address, Cache, Lookup};
-use super::location::{Location, Queues, ReadAhead, locate};
+use super::cache::{Cache, ExtentKey, Lookup};
+use super::location::{Location, MessageId, QueueIndexes, ReadAhead, locate};
 use super::segments::Segments;
 use crate::base::{QueueId, Seq};
-use crate::storage::format::frame::{self, BLOCK_BYTES, CHECK_BYTES};
+use crate::storage::format::frame::{self, BLOCK_BYTES, CHECKSUM_BYTES, whole_blocks};
 use crate::storage::format::segment::Slot;
 
 /// Reading through a gap this small is cheaper than a second read.
-pub(crate) const MAX_GAP_BYTES: usize = 64 << 10;
+pub(super) const MAX_GAP_BYTES: usize = 64 << 10;
 const MAX_EXTENT_BYTES: usize = 256 << 10;
-const MAX_WINDOW_MESSAGES: usize = 4096;
-/// One read in this many goes to the highest address, so that none waits forever.
-const FAIR_TURN: u32 = 8;
+const MAX_READ_AHEAD_MESSAGES: usize = 4096;
+/// One read in this many is of the highest planned extent, so that none waits for ever.
+const FAIRNESS_INTERVAL: u32 = 8;
 
-pub(crate) type MessageId = (QueueId, Seq);
+/// One read from a segment's file.
+pub(super) struct PlannedRead {
+    pub(super) slot: Slot,
+    /// The segment's number.
+    pub(super) segment: u64,
+    pub(super) range: Range<usize>,
+    purpose: Purpose,
+}
 
-/// One read from a segment.
-pub(crate) struct Load {
-    pub(crate) slot: Slot,
-    pub(crate) segment: u64,
-    pub(crate) range: Range<usize>,
-    /// Set if the read is for this message alone, and bypasses the cache.
-    only: Option<(MessageId, Location)>,
+enum Purpose {
+    /// Fills an extent that has been claimed in the cache.
+    Extent,
+    /// Serves one miss, and bypasses the cache.
+    Message(MessageId, Location),
+}
+
+enum Miss {
+    Loading,
+    Loaded(Vec<u8>),
 }
 
 #[derive(Default)]
-pub(crate) struct ReadScheduler {
-    pub(crate) cache: Cache,
-    /// The messages that failed their checksums, until the state has taken note of them.
-    pub(crate) bad_bodies: Vec<(MessageId, Location)>,
+pub(super) struct ReadScheduler {
+    pub(super) cache: Cache,
+    /// The messages that have failed their checksums, until the state reports them as damage.
+    pub(super) bad_bodies: Vec<(MessageId, Location)>,
     cache_bytes: usize,
-    /// Misses, and their bodies once they have come.
-    missed: HashMap<MessageId, Option<Vec<u8>>>,
-    waiting: HashMap<Address, Vec<MessageId>>,
+    misses: HashMap<MessageId, Miss>,
+    /// The misses that wait for each extent that is being read.
+    waiting: HashMap<ExtentKey, Vec<MessageId>>,
+    /// The queues that should retry a read.
     loaded: Vec<QueueId>,
-    extent_loads: BTreeMap<Address, Load>,
-    message_loads: VecDeque<Load>,
+    extent_reads: BTreeMap<ExtentKey, PlannedRead>,
+    message_reads: VecDeque<PlannedRead>,
+    /// The size of the extents that are planned or being read.
     loading_bytes: usize,
+    /// Counts extent reads, modulo [`FAIRNESS_INTERVAL`].
     turn: u32,
-    readers: Readers,
+    active_queues: ActiveQueues,
 }
 
-/// The queues that have read ahead while the cache last turned over.
+/// The queues that have lately read ahead, and so share the cache. They are counted afresh each
+/// time that a whole cache's worth has been loaded.
 #[derive(Default)]
-struct Readers {
-    queues: HashSet<QueueId>,
+struct ActiveQueues {
+    current: HashSet<QueueId>,
     previous_count: usize,
+    /// How much has been loaded since the count began.
     claimed_bytes: usize,
 }
 
+/// Blocks of one segment that hold neighbouring messages, and are worth reading together.
+struct Span {
+    slot: Slot,
+    range: Range<usize>,
+}
+
 impl ReadScheduler {
-    pub(crate) fn new(cache_bytes: usize) -> Self {
+    pub(super) fn new(cache_bytes: usize) -> Self {
         Self {
             cache_bytes,
             ..Self::default()
         }
     }
 
-    /// Shows a written message to `look`, or else sees that it gets loaded.
-    pub(crate) fn read<R>(
+    /// Calls `visit` with a message's body if that is in memory. Otherwise it sees that the body
+    /// gets loaded, or adds it to `bad_bodies`.
+    pub(super) fn read<R>(
         &mut self,
         id: MessageId,
         location: Location,
         segments: &Segments,
-        look: impl FnOnce(&[u8]) -> R,
+        visit: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
-        if !self.missed.is_empty()
-            && let Entry::Occupied(miss) = self.missed.entry(id)
+        if !self.misses.is_empty()
+            && let Entry::Occupied(miss) = self.misses.entry(id)
         {
-            return miss
-                .get()
-                .is_some()
-                .then(|| miss.remove())
-                .flatten()
-                .map(|body| look(&body));
+            let Miss::Loaded(body) = miss.get() else {
+                return None;
+            };
+            let result = visit(body);
+            miss.remove();
+            return Some(result);
         }
         let segment = segments.get(location.slot);
         let Lookup::Found {
@@ -88,11 +115,11 @@ impl ReadScheduler {
             is_from_disk,
         } = self.cache.lookup(segment.number, location.record())
         else {
-            self.missed.insert(id, None);
+            self.misses.insert(id, Miss::Loading);
             if location.body_bytes <= self.window_bytes() {
-                self.request(location.slot, segment.number, blocks(location.record()));
+                self.plan_extents(location.slot, whole_blocks(location.record()), segments);
             }
-            self.serve(id, location, segments);
+            self.advance_miss(id, location, segments);
             return None;
         };
         if is_from_disk
@@ -101,11 +128,12 @@ impl ReadScheduler {
             self.bad_bodies.push((id, location));
             return None;
         }
-        Some(look(&bytes[..location.body_bytes]))
+        Some(visit(&bytes[..location.body_bytes]))
     }
 
-    /// Loads the first of a queue's `upcoming` messages, and says how to go on if they come in their stored order.
-    pub(crate) fn read_ahead(
+    /// Plans reads for the first of a queue's `upcoming` messages. If their sequence numbers rise,
+    /// it returns how to continue without asking the queue again.
+    pub(super) fn read_ahead(
         &mut self,
         queue: QueueId,
         upcoming: impl Iterator<Item = (Seq, Location)>,
@@ -114,205 +142,222 @@ impl ReadScheduler {
         if self.loading_bytes > self.cache_bytes / 2 {
             return None;
         }
-        // What is in memory already costs nothing, so queues that were written interleaved each get a whole window.
-        let share_bytes =
-            (self.cache_bytes / 4 / self.readers.join(queue, self.cache_bytes)).max(BLOCK_BYTES);
-        let (mut seqs, mut is_ordered) = (None::<Range<Seq>>, true);
-        let (mut run, mut spanned_bytes, mut claimed_bytes) = (None::<(Slot, Range<usize>)>, 0, 0);
-        for (seq, location) in upcoming.take(MAX_WINDOW_MESSAGES) {
-            if location.is_staged || location.body_bytes > self.window_bytes() {
+        // A queue looks ahead by up to a window, and may newly load up to its share of the cache.
+        // What is already cached does not count against the share, so queues whose messages are
+        // interleaved on disk each get a whole window.
+        self.active_queues.insert(queue, self.cache_bytes);
+        let share_bytes = (self.cache_bytes / 4 / self.active_queues.count()).max(BLOCK_BYTES);
+        let mut covered_bytes = 0;
+        let mut claimed_bytes = 0;
+        let mut continuation: Option<ReadAhead> = None;
+        let mut is_ordered = true;
+        let mut open_span: Option<Span> = None;
+
+        for (seq, location) in upcoming.take(MAX_READ_AHEAD_MESSAGES) {
+            if location.is_buffered || location.body_bytes > self.window_bytes() {
                 break;
             }
-            is_ordered &= seqs.as_ref().is_none_or(|seqs| seqs.end <= seq);
-            seqs = Some(seqs.map_or(seq, |seqs| seqs.start)..seq.next());
-            let needed = blocks(location.record());
-            let is_near = |(slot, run): &(Slot, Range<usize>)| {
-                *slot == location.slot
-                    && run.start <= needed.end
-                    && needed.start <= run.end + MAX_GAP_BYTES
-            };
-            if let Some((slot, far)) = run.take_if(|run| !is_near(run)) {
-                claimed_bytes += self.request(slot, segments.get(slot).number, far);
+            let continuation = continuation.get_or_insert(ReadAhead {
+                trigger: seq,
+                resume: seq,
+            });
+            is_ordered &= continuation.resume <= seq;
+            continuation.resume = seq.next();
+
+            let needed = whole_blocks(location.record());
+            if let Some(span) = open_span.take_if(|span| !span.is_near(location.slot, &needed)) {
+                claimed_bytes += self.plan_extents(span.slot, span.range, segments);
             }
-            let (slot, run) = run.get_or_insert((location.slot, needed.start..needed.start));
-            let grown = run.start.min(needed.start)..run.end.max(needed.end);
-            spanned_bytes += grown.len() - run.len();
-            *run = grown;
-            if run.len() >= share_bytes.min(MAX_EXTENT_BYTES) {
-                claimed_bytes += self.request(*slot, segments.get(*slot).number, run.clone());
-                run.start = run.end;
+            let span = open_span.get_or_insert(Span {
+                slot: location.slot,
+                range: needed.start..needed.start,
+            });
+            covered_bytes += span.extend_to(&needed);
+            if span.range.len() >= share_bytes.min(MAX_EXTENT_BYTES) {
+                claimed_bytes += self.plan_extents(span.slot, span.range.clone(), segments);
+                span.range.start = span.range.end;
             }
-            if spanned_bytes >= self.window_bytes() || claimed_bytes >= share_bytes {
+            if covered_bytes >= self.window_bytes() || claimed_bytes >= share_bytes {
                 break;
             }
         }
-        if let Some((slot, run)) = run {
-            self.request(slot, segments.get(slot).number, run);
+        if let Some(span) = open_span {
+            self.plan_extents(span.slot, span.range, segments);
         }
-        seqs.filter(|_| is_ordered).map(|seqs| ReadAhead {
-            trigger: seqs.start,
-            resume: seqs.end,
-        })
+        if is_ordered { continuation } else { None }
     }
 
-    pub(crate) fn has_work(&self) -> bool {
-        !self.extent_loads.is_empty() || !self.message_loads.is_empty()
+    pub(super) fn has_planned_reads(&self) -> bool {
+        !self.extent_reads.is_empty() || !self.message_reads.is_empty()
     }
 
-    /// Low addresses go first. That lets queues that lag catch up with the rest, after which they share every read.
-    pub(crate) fn next_load(&mut self) -> Option<Load> {
-        self.message_loads.pop_front().or_else(|| {
-            self.turn = (self.turn + u32::from(!self.extent_loads.is_empty())) % FAIR_TURN;
-            let next = if self.turn == 0 {
-                self.extent_loads.pop_last()
-            } else {
-                self.extent_loads.pop_first()
-            };
-            next.map(|(_, load)| load)
-        })
+    /// The read to start next. Among extents the lowest goes first. That lets queues that lag catch
+    /// up with the rest, after which they share every read.
+    pub(super) fn pop_planned_read(&mut self) -> Option<PlannedRead> {
+        if let Some(read) = self.message_reads.pop_front() {
+            return Some(read);
+        }
+        if self.extent_reads.is_empty() {
+            return None;
+        }
+        self.turn = (self.turn + 1) % FAIRNESS_INTERVAL;
+        let next = if self.turn == 0 {
+            self.extent_reads.pop_last()
+        } else {
+            self.extent_reads.pop_first()
+        };
+        next.map(|(_, read)| read)
     }
 
-    /// Takes the outcome of a load, which is `None` if its segment is gone.
-    pub(crate) fn finish(
+    /// Takes the result of a planned read. `bytes` is `None` if its segment is gone.
+    pub(super) fn finish(
         &mut self,
-        load: Load,
+        read: PlannedRead,
         bytes: Option<Vec<u8>>,
-        queues: &Queues,
+        queues: &QueueIndexes,
         segments: &Segments,
     ) {
-        let address = (load.segment, load.range.start);
-        let waiting = match (load.only, bytes) {
-            (Some((id, location)), Some(mut record)) => {
-                record.truncate(location.record().end - load.range.start);
-                record.drain(..location.offset - load.range.start);
-                return self.hand_over(id, location, record, segments);
+        let waiting = match (read.purpose, bytes) {
+            (Purpose::Message(id, location), Some(mut record)) => {
+                record.truncate(location.record().end - read.range.start);
+                record.drain(..location.offset - read.range.start);
+                self.complete_miss(id, location, record, segments);
+                return;
             }
-            (Some((id, _)), None) => vec![id],
-            (None, bytes) => {
-                self.loading_bytes -= load.range.len();
-                self.cache.fill(address, bytes.unwrap_or_default());
-                self.waiting.remove(&address).unwrap_or_default()
+            (Purpose::Message(id, _), None) => vec![id],
+            (Purpose::Extent, bytes) => {
+                let key = ExtentKey::new(read.segment, read.range.start);
+                self.loading_bytes -= read.range.len();
+                self.cache.fill(key, bytes.unwrap_or_default());
+                self.waiting.remove(&key).unwrap_or_default()
             }
         };
+        // Each message may have been moved or removed during the read.
         for id in waiting {
-            match locate(queues, id.0, id.1) {
-                Some(location) => self.serve(id, location, segments),
-                None => self.loaded.push(id.0),
+            match locate(queues, id) {
+                Some(location) => self.advance_miss(id, location, segments),
+                None => self.wake_queue(id.queue),
             }
         }
     }
 
     /// Whether any read for a queue is planned or under way.
-    pub(crate) fn is_busy(&self) -> bool {
-        self.loading_bytes > 0 || self.has_work()
+    pub(super) fn is_busy(&self) -> bool {
+        self.loading_bytes > 0 || self.has_planned_reads()
     }
 
     /// Tells a queue that a read which failed is worth another try, or that it has damage.
-    pub(crate) fn announce(&mut self, queue: QueueId) {
+    pub(super) fn wake_queue(&mut self, queue: QueueId) {
         self.loaded.push(queue);
     }
 
-    pub(crate) fn has_loaded(&self) -> bool {
+    pub(super) fn has_loaded(&self) -> bool {
         !self.loaded.is_empty()
     }
 
-    pub(crate) fn take_loaded(&mut self, queues: &mut Vec<QueueId>) {
+    pub(super) fn take_loaded(&mut self, queues: &mut Vec<QueueId>) {
         queues.append(&mut self.loaded);
     }
 
-    pub(crate) fn forget_message(&mut self, id: MessageId) {
-        if !self.missed.is_empty() {
-            self.missed.remove(&id);
+    pub(super) fn forget_message(&mut self, id: MessageId) {
+        if !self.misses.is_empty() {
+            self.misses.remove(&id);
         }
     }
 
-    /// Takes a miss one step on. What the cache has dropped again is read past it, so every miss ends.
-    fn serve(&mut self, id: MessageId, location: Location, segments: &Segments) {
+    /// Completes a miss, or makes it wait for a read. If part of the body has been evicted again,
+    /// the body gets a read of its own, so every miss ends.
+    fn advance_miss(&mut self, id: MessageId, location: Location, segments: &Segments) {
         let segment = segments.get(location.slot).number;
         match self.cache.lookup(segment, location.record()) {
             Lookup::Found { bytes, .. } => {
-                self.hand_over(id, location, bytes.into_owned(), segments)
+                self.complete_miss(id, location, bytes.into_owned(), segments)
             }
-            Lookup::Loading(address) => self.waiting.entry(address).or_default().push(id),
-            Lookup::Absent => {
-                let range = blocks(location.record());
-                self.message_loads.push_back(Load {
-                    slot: location.slot,
-                    segment,
-                    range,
-                    only: Some((id, location)),
-                });
-            }
+            Lookup::Loading(key) => self.waiting.entry(key).or_default().push(id),
+            Lookup::Absent => self.message_reads.push_back(PlannedRead {
+                slot: location.slot,
+                segment,
+                range: whole_blocks(location.record()),
+                purpose: Purpose::Message(id, location),
+            }),
         }
     }
 
-    fn hand_over(
+    /// `record` is the body followed by its checksum.
+    fn complete_miss(
         &mut self,
         id: MessageId,
         location: Location,
         mut record: Vec<u8>,
         segments: &Segments,
     ) {
-        if frame::verify_body(
-            segments.get(location.slot).salt,
-            location.offset as u64,
-            &record,
-        )
-        .is_none()
-        {
-            self.missed.remove(&id);
+        let salt = segments.get(location.slot).salt;
+        if frame::verify_body(salt, location.offset as u64, &record).is_none() {
+            self.misses.remove(&id);
             self.bad_bodies.push((id, location));
             return;
         }
-        record.truncate(record.len() - CHECK_BYTES);
-        self.missed
-            .entry(id)
-            .and_modify(|body| *body = Some(record));
-        self.loaded.push(id.0);
+        record.truncate(record.len() - CHECKSUM_BYTES);
+        if let Some(miss) = self.misses.get_mut(&id) {
+            *miss = Miss::Loaded(record);
+        }
+        self.wake_queue(id.queue);
     }
 
-    /// Plans reads for all of `range` that is not in the cache, and returns their size.
-    fn request(&mut self, slot: Slot, segment: u64, mut rest: Range<usize>) -> usize {
+    /// Plans reads for all of `wanted` that is not in the cache, and returns their total size.
+    fn plan_extents(&mut self, slot: Slot, mut wanted: Range<usize>, segments: &Segments) -> usize {
+        let segment = segments.get(slot).number;
         let mut claimed_bytes = 0;
-        while let Some(range) = self.cache.claim(segment, rest.clone(), MAX_EXTENT_BYTES) {
-            rest.start = range.end;
+        while let Some(range) = self.cache.claim(segment, wanted.clone(), MAX_EXTENT_BYTES) {
+            wanted.start = range.end;
             claimed_bytes += range.len();
-            self.extent_loads.insert(
-                (segment, range.start),
-                Load {
-                    slot,
-                    segment,
-                    range,
-                    only: None,
-                },
-            );
+            let key = ExtentKey::new(segment, range.start);
+            let read = PlannedRead {
+                slot,
+                segment,
+                range,
+                purpose: Purpose::Extent,
+            };
+            self.extent_reads.insert(key, read);
         }
         self.loading_bytes += claimed_bytes;
-        self.readers.claimed_bytes += claimed_bytes;
+        self.active_queues.claimed_bytes += claimed_bytes;
         claimed_bytes
     }
 
-    /// The most that one queue reads ahead at once, and the largest message that passes through the cache.
+    /// The most that one queue reads ahead at once. A larger message bypasses the cache.
     fn window_bytes(&self) -> usize {
         self.cache_bytes / 16
     }
 }
 
-impl Readers {
-    /// Returns how many there are.
-    fn join(&mut self, queue: QueueId, cache_bytes: usize) -> usize {
+impl ActiveQueues {
+    fn insert(&mut self, queue: QueueId, cache_bytes: usize) {
         if self.claimed_bytes > cache_bytes {
             *self = Self {
-                previous_count: self.queues.len(),
+                previous_count: self.current.len(),
                 ..Self::default()
             };
         }
-        self.queues.insert(queue);
-        self.queues.len().max(self.previous_count)
+        self.current.insert(queue);
+    }
+
+    fn count(&self) -> usize {
+        self.current.len().max(self.previous_count)
     }
 }
 
-/// The whole blocks that hold `range`.
-pub(crate) fn blocks(range: Range<usize>) -> Range<usize> {
-    range.start / BLOCK_BYTES * BLOCK_BYTES..range.end.next_multiple_of(BLOCK_BYTES)
+impl Span {
+    fn is_near(&self, slot: Slot, blocks: &Range<usize>) -> bool {
+        self.slot == slot
+            && self.range.start <= blocks.end
+            && blocks.start <= self.range.end + MAX_GAP_BYTES
+    }
+
+    /// Returns how many bytes the span has grown by.
+    fn extend_to(&mut self, blocks: &Range<usize>) -> usize {
+        let old_bytes = self.range.len();
+        self.range = self.range.start.min(blocks.start)..self.range.end.max(blocks.end);
+        self.range.len() - old_bytes
+    }
 }

@@ -1,56 +1,74 @@
-//! The driver's loop that carries out the planned reads, a few at a time.
+//! The driver's loop that carries out the reads that the read scheduler plans, a few at a time.
 
-use std::task::Poll;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
 use futures_lite::future::poll_fn;
 
 use super::Log;
-use super::read_scheduler::Load;
+use super::read_scheduler::PlannedRead;
 use crate::runtime::disk::Disk;
 use crate::storage::Error;
 
-const MAX_READS: usize = 16;
-const MAX_READING_BYTES: usize = 1 << 20;
+const MAX_READS_IN_FLIGHT: usize = 16;
+const MAX_BYTES_IN_FLIGHT: usize = 1 << 20;
 
-pub(crate) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
-    let mut reads = Vec::new();
+struct ReadInFlight<F> {
+    bytes: usize,
+    future: Pin<Box<F>>,
+}
+
+/// Returns only with an error.
+pub(super) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
+    let mut in_flight = Vec::new();
     poll_fn(|cx| {
         loop {
-            while reads.len() < MAX_READS
-                && reads.iter().map(|(bytes, _)| bytes).sum::<usize>() < MAX_READING_BYTES
-            {
-                let Some(load) = log.state.borrow_mut().reads.next_load() else {
+            while has_capacity(&in_flight) {
+                let Some(planned) = log.state.borrow_mut().reads.pop_planned_read() else {
                     break;
                 };
-                reads.push((load.range.len(), Box::pin(read(log, load))));
+                in_flight.push(ReadInFlight {
+                    bytes: planned.range.len(),
+                    future: Box::pin(read(log, planned)),
+                });
             }
-            let mut results = reads
-                .iter_mut()
-                .map(|(_, read)| read.as_mut().poll(cx))
-                .enumerate();
-            let Some((index, Poll::Ready(result))) = results.find(|(_, poll)| poll.is_ready())
-            else {
-                return Poll::Pending;
-            };
-            result?;
-            drop(reads.swap_remove(index));
+            ready!(poll_any(&mut in_flight, cx))?;
         }
     })
     .await
 }
 
-async fn read<D: Disk>(log: &Log<D>, load: Load) -> Result<(), Error> {
-    let result = log.files.read(load.slot, load.range.clone()).await;
+fn has_capacity<F>(in_flight: &[ReadInFlight<F>]) -> bool {
+    let bytes: usize = in_flight.iter().map(|read| read.bytes).sum();
+    in_flight.len() < MAX_READS_IN_FLIGHT && bytes < MAX_BYTES_IN_FLIGHT
+}
+
+/// Removes the first read that has finished, and returns its result.
+fn poll_any<F: Future>(
+    in_flight: &mut Vec<ReadInFlight<F>>,
+    cx: &mut Context<'_>,
+) -> Poll<F::Output> {
+    for index in 0..in_flight.len() {
+        if let Poll::Ready(result) = in_flight[index].future.as_mut().poll(cx) {
+            in_flight.swap_remove(index);
+            return Poll::Ready(result);
+        }
+    }
+    Poll::Pending
+}
+
+async fn read<D: Disk>(log: &Log<D>, planned: PlannedRead) -> Result<(), Error> {
+    let result = log.files.read(planned.slot, planned.range.clone()).await;
     let state = &mut *log.state.borrow_mut();
-    let bytes = state
-        .segments
-        .find(load.slot, load.segment)
-        .map(|_| result)
-        .transpose()?;
+    let bytes = match state.segments.find(planned.slot, planned.segment) {
+        Some(_) => Some(result?),
+        // The segment was retired during the read, so neither bytes nor an error mean anything.
+        None => None,
+    };
     state
         .reads
-        .finish(load, bytes, &state.queues, &state.segments);
-    state.note_bad_bodies();
+        .finish(planned, bytes, &state.queues, &state.segments);
+    state.report_failed_checksums();
     state.trim_cache();
     Ok(())
 }

@@ -10,17 +10,18 @@ use super::live_records::{LiveRecords, load_index, report_damaged_frame};
 use super::segments::SegmentId;
 use crate::runtime::disk::Disk;
 use crate::storage::Error;
+use crate::storage::format::Corruption;
 use crate::storage::format::frame::BLOCK_BYTES;
-use crate::storage::format::segment::{Index, Start};
+use crate::storage::format::segment::{Index, IntactCommits, Start};
 
-/// A start has the disk to itself for this long.
+/// The scrub waits this long after the log is opened, to leave the disk to the broker's start.
 const FIRST_DELAY: Duration = Duration::from_secs(2);
 /// A log that is always busy is scrubbed this many times slower.
 const BUSY_SLOWDOWN: u32 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ScrubOptions {
-    /// Not 0.
+    /// Must not be 0.
     pub bytes_per_second: u64,
     /// The pause between two passes.
     pub interval: Duration,
@@ -33,7 +34,8 @@ struct Scrub<'a, D: Disk> {
     options: ScrubOptions,
 }
 
-pub(crate) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
+/// Returns only with an error.
+pub(super) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     let Some(options) = log.options.scrub else {
         return pending().await;
     };
@@ -41,9 +43,10 @@ pub(crate) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     log.files.disk.sleep(FIRST_DELAY).await;
     loop {
         for segment in scrub.plan_pass() {
-            let outcome = scrub.check(segment).await;
+            let result = scrub.check(segment).await;
+            // If the segment is gone, an error in reading its file means nothing.
             if log.state.borrow().segments.has(segment) {
-                outcome?;
+                result?;
             }
         }
         log.options.metrics.scrub_passes.add(1);
@@ -52,6 +55,7 @@ pub(crate) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
 }
 
 impl<D: Disk> Scrub<'_, D> {
+    /// All segments, in the order in which to check them.
     fn plan_pass(&self) -> Vec<SegmentId> {
         let segments = &self.log.state.borrow().segments;
         let mut pass: Vec<_> = segments.iter().map(|(slot, _)| segments.id(slot)).collect();
@@ -62,7 +66,7 @@ impl<D: Disk> Scrub<'_, D> {
 
     async fn check(&self, segment: SegmentId) -> Result<(), Error> {
         let log = self.log;
-        let (file_bytes, commits_end) = {
+        let (file_bytes, head_end) = {
             let state = log.state.borrow();
             let Some(found) = state.segments.find(segment.slot, segment.number) else {
                 return Ok(());
@@ -72,10 +76,10 @@ impl<D: Disk> Scrub<'_, D> {
         };
         let start = log.files.read_start(segment.slot, file_bytes).await?;
         if Start::parse(&start).is_none() {
-            report_damaged_frame(log, segment, 0, "the first block fails its checksum");
+            report_damaged_frame(log, segment, Corruption::BAD_START);
             return Ok(());
         }
-        let index = match commits_end {
+        let index = match head_end {
             Some(end) => self.read_commits(segment, start, end).await?,
             None => load_index(log, segment).await?,
         };
@@ -85,15 +89,17 @@ impl<D: Disk> Scrub<'_, D> {
         self.pause_after(index.bytes() + 2 * BLOCK_BYTES).await;
 
         let mut records = LiveRecords::new(log, segment, &index);
-        while let Some(run) = records.read_run().await? {
-            drop(run.messages);
-            self.pause_after(run.read_bytes).await;
+        while let Some(batch) = records.read_batch().await? {
+            // Reading has checked the bodies. They must not take memory during the pause.
+            drop(batch.messages);
+            self.pause_after(batch.read_bytes).await;
         }
         Ok(())
     }
 
-    /// The newest segment has no index yet, and a restart would need the notes of every commit.
-    /// If they are damaged, it is sealed with the index in memory, and its bodies are then moved.
+    /// Checks the index records of the head segment's commits, which a restart would need since it
+    /// has no index yet. `file` is its start frame. If they are damaged, the segment gets sealed
+    /// with the index in memory, and its messages are then moved.
     async fn read_commits(
         &self,
         segment: SegmentId,
@@ -110,13 +116,12 @@ impl<D: Disk> Scrub<'_, D> {
             file.extend(self.log.files.read(segment.slot, range.clone()).await?);
             self.pause_after(range.len()).await;
         }
-        let (index, whole_end) = Index::of_commits(&file, segment.salt, start);
-        if whole_end < end {
-            let what = "a synced commit fails its checksum";
-            report_damaged_frame(self.log, segment, whole_end, what);
+        let intact = IntactCommits::read(&file, segment.salt, start);
+        if intact.end < end {
+            report_damaged_frame(self.log, segment, Corruption::bad_commit(intact.end));
             return Ok(None);
         }
-        Ok(Some(index))
+        Ok(Some(intact.index))
     }
 
     /// Keeps to the rate, and waits longer while consumers or publishers wait for the disk.
@@ -132,8 +137,9 @@ impl<D: Disk> Scrub<'_, D> {
     }
 }
 
-/// Multiples of the golden ratio spread evenly however many there are. So a node that never stays up
-/// for a whole pass still gets to every segment, with no position to store.
+/// Where a pass begins. Successive multiples of the golden ratio spread evenly, however many there
+/// are. So a node that never stays up for a whole pass still gets to every segment, with no
+/// position to store.
 fn first_position(start_count: u32, segment_count: usize) -> usize {
     const GOLDEN_FRACTION: u32 = 0x9e37_79b9;
     let fraction = u64::from(start_count.wrapping_mul(GOLDEN_FRACTION));

@@ -1,7 +1,11 @@
 //! The segments in use: how much of each is live, and the changes to them that wait for a commit.
 //!
-//! A change note is needed for as long as the segment it speaks of exists, so before a segment is retired the notes
-//! that it holds for others are queued again. The queue keeps its order, which puts them on the disk first.
+//! A segment is *open* while it is the head, which commits go to. It is then *sealed*, and is
+//! *retired* once nothing in it is needed. Its file is reused only after the retirement is synced.
+//!
+//! A change record is needed for as long as the segment that it describes exists. So before a
+//! segment is retired, the change records that it holds for other segments are queued to be written
+//! again. The queue keeps its order, which puts them on disk ahead of the retirement.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -9,40 +13,54 @@ use super::Lsn;
 use super::location::Location;
 use super::tombstones::{TombstoneKey, TombstoneLocation, Tombstones};
 use crate::message::DeliveryState;
-use crate::storage::format::frame::CHECK_BYTES;
+use crate::storage::format::frame::CHECKSUM_BYTES;
 use crate::storage::format::notes::Change;
 use crate::storage::format::segment::Slot;
 
-/// About what a change note takes, in its commit and again in the index.
-const NOTE_BYTES: usize = 32;
+/// About what one change record takes on disk: once in its commit, and again in the index.
+const CHANGE_RECORD_BYTES: usize = 32;
 
 #[derive(Default)]
-pub(crate) struct Segments {
+pub(super) struct Segments {
+    /// Indexed by slot.
     slots: Vec<Option<Segment>>,
-    pending: VecDeque<(Lsn, Slot, Pending)>,
+    /// In the order of their LSNs.
+    pending: VecDeque<PendingChange>,
+    /// The last LSN given out, to a change or to a durable message.
     last_lsn: Lsn,
+    /// The sum over the segments in [`Phase::Sealed`].
     sealed: Usage,
     head: Slot,
+    /// The size of the files in [`Phase::Retiring`].
     retiring_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Usage {
-    pub(crate) file_bytes: usize,
-    pub(crate) live_bytes: usize,
+pub(super) struct Usage {
+    pub(super) file_bytes: usize,
+    /// The live bodies, and an estimate of the index records that are still needed.
+    pub(super) live_bytes: usize,
 }
 
-/// Names a segment across a wait, during which its file may be recycled.
+/// Identifies a segment across an `await`, during which its slot may be reused for another.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct SegmentId {
-    pub(crate) slot: Slot,
-    pub(crate) number: u64,
-    pub(crate) salt: u64,
+pub(super) struct SegmentId {
+    pub(super) slot: Slot,
+    pub(super) number: u64,
+    pub(super) salt: u64,
 }
 
-#[derive(Clone, Copy)]
-enum Pending {
-    Note(TombstoneKey),
+/// A change record that waits for a commit. Its value is looked up only then, so that one record
+/// serves many removals.
+struct PendingChange {
+    lsn: Lsn,
+    /// The segment that the record is about.
+    slot: Slot,
+    kind: PendingKind,
+}
+
+enum PendingKind {
+    Tombstone(TombstoneKey),
     Retirement,
 }
 
@@ -50,27 +68,29 @@ enum Pending {
 enum Phase {
     Open,
     Sealed,
+    /// Nothing in it is needed, but its retirement is not synced yet.
     Retiring,
 }
 
-pub(crate) struct Segment {
-    pub(crate) number: u64,
-    pub(crate) salt: u64,
-    pub(crate) usage: Usage,
-    /// How much of the file has ever been written, and so is quick to write again.
-    pub(crate) warm_bytes: usize,
-    pub(crate) tombstones: Tombstones,
-    pub(crate) live_entries: u32,
+pub(super) struct Segment {
+    pub(super) number: u64,
+    pub(super) salt: u64,
+    pub(super) usage: Usage,
+    /// How much of the file has ever been written. Writing there again is quicker, because the file
+    /// system has no metadata to sync.
+    pub(super) prewritten_bytes: usize,
+    pub(super) tombstones: Tombstones,
+    pub(super) live_entries: u32,
     phase: Phase,
-    /// An entry's share of the notes, known once the segment is sealed.
+    /// Each entry's share of the entry records on disk. It is 0 until the segment is sealed.
     entry_bytes: usize,
-    /// The slots of segments that this one may hold notes for.
-    mentions: BTreeSet<Slot>,
+    /// The slots of the segments that this one may hold change records for.
+    has_changes_for: BTreeSet<Slot>,
 }
 
 impl Segments {
-    /// Makes a new segment the one that commits go to.
-    pub(crate) fn begin(&mut self, slot: Slot, number: u64, salt: u64, file_bytes: usize) {
+    /// Adds an empty segment, and makes it the head.
+    pub(super) fn begin(&mut self, slot: Slot, number: u64, salt: u64, file_bytes: usize) {
         if self.slots.len() <= slot as usize {
             self.slots.resize_with(slot as usize + 1, || None);
         }
@@ -82,19 +102,20 @@ impl Segments {
                 file_bytes,
                 live_bytes: 0,
             },
-            warm_bytes: 0,
+            prewritten_bytes: 0,
             tombstones: Tombstones::default(),
             live_entries: 0,
             phase: Phase::Open,
             entry_bytes: 0,
-            mentions: BTreeSet::new(),
+            has_changes_for: BTreeSet::new(),
         });
     }
 
     /// `entries_bytes` is the size of the entries in the segment's index.
-    pub(crate) fn seal(&mut self, slot: Slot, entries_bytes: usize) {
+    pub(super) fn seal(&mut self, slot: Slot, entries_bytes: usize) {
         let segment = self.get_mut(slot);
-        segment.tombstones.shrink();
+        segment.tombstones.shrink_to_fit();
+        // Each entry record is on disk twice: in its commit and in the index.
         segment.entry_bytes =
             (2 * entries_bytes).div_ceil(segment.tombstones.entry_count().max(1) as usize);
         segment.usage.live_bytes += segment.entry_bytes * segment.live_entries as usize;
@@ -105,179 +126,193 @@ impl Segments {
         self.retire_if_cheap(slot);
     }
 
-    pub(crate) fn get(&self, slot: Slot) -> &Segment {
+    pub(super) fn get(&self, slot: Slot) -> &Segment {
         self.slots[slot as usize]
             .as_ref()
             .expect("the slot is in use")
     }
 
-    pub(crate) fn get_mut(&mut self, slot: Slot) -> &mut Segment {
+    pub(super) fn get_mut(&mut self, slot: Slot) -> &mut Segment {
         self.slots[slot as usize]
             .as_mut()
             .expect("the slot is in use")
     }
 
-    /// The segment, unless its file has since been given up. What was read from that file then means nothing.
-    pub(crate) fn find(&self, slot: Slot, number: u64) -> Option<&Segment> {
+    /// Returns `None` if the segment is gone. Whatever was just read from its file then means
+    /// nothing.
+    pub(super) fn find(&self, slot: Slot, number: u64) -> Option<&Segment> {
         self.slots[slot as usize]
             .as_ref()
             .filter(|segment| segment.number == number)
     }
 
-    pub(crate) fn id(&self, slot: Slot) -> SegmentId {
+    pub(super) fn id(&self, slot: Slot) -> SegmentId {
         let Segment { number, salt, .. } = *self.get(slot);
         SegmentId { slot, number, salt }
     }
 
-    pub(crate) fn has(&self, id: SegmentId) -> bool {
+    pub(super) fn has(&self, id: SegmentId) -> bool {
         self.find(id.slot, id.number).is_some()
     }
 
-    /// Whether the segment is sealed and not on its way out.
-    pub(crate) fn is_sealed(&self, slot: Slot) -> bool {
+    /// Whether the segment is sealed and not yet retiring.
+    pub(super) fn is_sealed(&self, slot: Slot) -> bool {
         self.get(slot).phase == Phase::Sealed
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (Slot, &Segment)> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Slot, &Segment)> {
         (0..)
             .zip(&self.slots)
             .filter_map(|(slot, segment)| Some((slot, segment.as_ref()?)))
     }
 
-    pub(crate) fn head(&self) -> &Segment {
+    pub(super) fn head(&self) -> &Segment {
         self.get(self.head)
     }
 
-    /// The sum over segments that are sealed and not on their way out.
-    pub(crate) fn sealed(&self) -> Usage {
+    /// The sum over the segments that are sealed and not yet retiring.
+    pub(super) fn sealed(&self) -> Usage {
         self.sealed
     }
 
-    pub(crate) fn retiring_bytes(&self) -> usize {
+    pub(super) fn retiring_bytes(&self) -> usize {
         self.retiring_bytes
     }
 
     /// Of the sealed segments that are `eligible`, the one with the least share of live bytes.
-    pub(crate) fn emptiest(&self, eligible: impl Fn(Slot) -> bool) -> Option<(Slot, &Segment)> {
+    pub(super) fn emptiest(&self, eligible: impl Fn(Slot) -> bool) -> Option<(Slot, &Segment)> {
         let sealed = self
             .iter()
             .filter(|&(slot, segment)| segment.phase == Phase::Sealed && eligible(slot));
         sealed.min_by_key(|(_, segment)| segment.usage.live_bytes * 1024 / segment.usage.file_bytes)
     }
 
-    /// Adds a body's entries to an open segment, and returns the first.
-    pub(crate) fn add_message(
+    /// Adds a body's entries to an open segment, and returns the number of the first.
+    pub(super) fn add_message(
         &mut self,
         slot: Slot,
         body_bytes: usize,
         target_count: usize,
     ) -> u32 {
         let segment = self.get_mut(slot);
-        segment.usage.live_bytes += body_bytes + CHECK_BYTES;
+        segment.usage.live_bytes += body_bytes + CHECKSUM_BYTES;
         segment.live_entries += target_count as u32;
         segment.tombstones.add_entries(target_count as u32)
     }
 
-    pub(crate) fn remove(&mut self, location: Location) {
+    /// Removes a live entry, and queues its tombstone. A transient entry needs none, because
+    /// recovery ignores it.
+    pub(super) fn remove(&mut self, location: Location) {
         if location.is_durable {
-            self.enqueue(location.slot, TombstoneKey::DeadWord(location.entry / 64));
+            self.queue_change(location.slot, TombstoneKey::word_of(location.entry));
         }
-        self.kill(location.slot, location.entry, location.body_bytes);
+        self.remove_in_memory(location);
     }
 
-    /// Ends an entry in memory. Whether the disk hears of it is the caller's business.
-    pub(crate) fn kill(&mut self, slot: Slot, entry: u32, body_bytes: usize) {
-        self.bury(slot, entry);
+    /// Removes a live entry. The caller must see to its tombstone.
+    pub(super) fn remove_in_memory(&mut self, location: Location) {
+        let Location { slot, entry, .. } = location;
+        self.mark_dead(slot, entry);
         let segment = self.get_mut(slot);
         segment.live_entries -= 1;
-        let body_bytes = if segment.tombstones.has_live_sibling(entry) {
-            0
-        } else {
-            body_bytes + CHECK_BYTES
-        };
-        let (freed_bytes, is_empty) = (segment.entry_bytes + body_bytes, segment.live_entries == 0);
-        self.discharge(slot, freed_bytes);
+        let is_empty = segment.live_entries == 0;
+        let mut freed_bytes = segment.entry_bytes;
+        if !segment.tombstones.has_live_sibling(entry) {
+            freed_bytes += location.record().len();
+        }
+        self.subtract_live_bytes(slot, freed_bytes);
         if is_empty {
             self.retire_if_cheap(slot);
         }
     }
 
-    /// Marks an entry dead that is not counted as live.
-    pub(crate) fn bury(&mut self, slot: Slot, entry: u32) {
-        let returns_holder = self.get_mut(slot).tombstones.kill(entry);
-        self.release(returns_holder);
+    /// Marks an entry as dead, and leaves its segment's count of live entries as it is.
+    pub(super) fn mark_dead(&mut self, slot: Slot, entry: u32) {
+        let delivery_state_location = self.get_mut(slot).tombstones.mark_dead(entry);
+        self.release_change_record(delivery_state_location);
     }
 
-    pub(crate) fn set_returns(&mut self, location: Location, returns: DeliveryState) {
-        self.get_mut(location.slot)
+    pub(super) fn set_delivery_state(&mut self, location: Location, state: DeliveryState) {
+        let Location { slot, entry, .. } = location;
+        self.get_mut(slot)
             .tombstones
-            .set_returns(location.entry, returns);
-        self.enqueue(location.slot, TombstoneKey::Returns(location.entry));
+            .set_delivery_state(entry, state);
+        self.queue_change(slot, TombstoneKey::DeliveryState(entry));
     }
 
-    /// Records that the open segment `holder` has the latest note on a topic.
-    pub(crate) fn hold(&mut self, holder: Slot, slot: Slot, topic: TombstoneKey) {
-        self.replace_holder(slot, topic, TombstoneLocation::Segment(holder));
-        let holder = self.get_mut(holder);
-        holder.usage.live_bytes += NOTE_BYTES;
-        holder.mentions.insert(slot);
+    /// Records that the latest change record for `key` of the segment in `slot` is in the open
+    /// segment `stored_in`.
+    pub(super) fn add_change_record(&mut self, stored_in: Slot, slot: Slot, key: TombstoneKey) {
+        self.replace_location(slot, key, TombstoneLocation::Segment(stored_in));
+        let segment = self.get_mut(stored_in);
+        segment.usage.live_bytes += CHANGE_RECORD_BYTES;
+        segment.has_changes_for.insert(slot);
     }
 
-    /// The note on a topic, for the commit that is being built.
-    pub(crate) fn note(&mut self, slot: Slot, topic: TombstoneKey) -> Change {
+    /// Returns the change record for `key`, and counts it as stored in the head segment. The caller
+    /// must put it into the commit that is being built.
+    pub(super) fn commit_change(&mut self, slot: Slot, key: TombstoneKey) -> Change {
+        // A record about a retiring segment will never have to be written again.
         if self.get(slot).phase != Phase::Retiring {
-            self.hold(self.head, slot, topic);
+            self.add_change_record(self.head, slot, key);
         }
         let segment = self.get(slot);
-        segment.tombstones.note(segment.number, topic)
+        segment.tombstones.to_change(segment.number, key)
     }
 
-    /// Takes the oldest pending change for the commit that is being built. `None` if it has become needless.
-    pub(crate) fn take_pending(&mut self) -> Option<Change> {
-        let (_, slot, pending) = self.pending.pop_front()?;
-        let segment = self.get_mut(slot);
-        match pending {
-            Pending::Retirement => Some(Change::Retired { slot }),
-            Pending::Note(topic) => (*segment.tombstones.holder_mut(topic)?
-                == TombstoneLocation::Pending)
-                .then(|| self.note(slot, topic)),
+    /// Takes the oldest pending change for the commit that is being built. Returns `None` if that
+    /// change is no longer needed, though later ones may be.
+    pub(super) fn take_pending(&mut self) -> Option<Change> {
+        let PendingChange { slot, kind, .. } = self.pending.pop_front()?;
+        let key = match kind {
+            PendingKind::Retirement => return Some(Change::Retired { slot }),
+            PendingKind::Tombstone(key) => key,
+        };
+        let location = *self.get_mut(slot).tombstones.location_mut(key)?;
+        if location != TombstoneLocation::Pending {
+            // The record has been written along with a moved message.
+            return None;
         }
+        Some(self.commit_change(slot, key))
     }
 
-    pub(crate) fn pending_count(&self) -> usize {
+    pub(super) fn pending_count(&self) -> usize {
         self.pending.len()
     }
 
-    pub(crate) fn oldest_pending(&self) -> Option<Lsn> {
-        self.pending.front().map(|&(lsn, ..)| lsn)
+    pub(super) fn oldest_pending(&self) -> Option<Lsn> {
+        self.pending.front().map(|change| change.lsn)
     }
 
-    pub(crate) fn last_lsn(&self) -> Lsn {
+    pub(super) fn last_lsn(&self) -> Lsn {
         self.last_lsn
     }
 
-    pub(crate) fn new_lsn(&mut self) -> Lsn {
+    pub(super) fn new_lsn(&mut self) -> Lsn {
         self.last_lsn.0 += 1;
         self.last_lsn
     }
 
-    /// Sets a sealed segment that has no live entries on its way out.
-    pub(crate) fn retire(&mut self, slot: Slot) {
-        if self.get(slot).phase != Phase::Sealed {
+    /// Queues the retirement of a segment that has no live entries. It does nothing unless the
+    /// segment is sealed.
+    pub(super) fn retire(&mut self, slot: Slot) {
+        if !self.is_sealed(slot) {
             return;
         }
-        for (topic, _) in self.get(slot).tombstones.held_topics().collect::<Vec<_>>() {
-            self.replace_holder(slot, topic, TombstoneLocation::Nobody);
+        // The records about this segment are no longer needed, wherever they are.
+        for key in self.get(slot).tombstones.keys_stored_in(|_| true) {
+            self.replace_location(slot, key, TombstoneLocation::Nowhere);
         }
-        for other in std::mem::take(&mut self.get_mut(slot).mentions) {
-            let topics = self.slots[other as usize]
-                .iter()
-                .flat_map(|other| other.tombstones.held_topics());
-            for (topic, _) in topics
-                .filter(|&(_, holder)| holder == slot)
-                .collect::<Vec<_>>()
+        // The records that it holds about other segments must be written again.
+        for other_slot in std::mem::take(&mut self.get_mut(slot).has_changes_for) {
+            let Some(other) = &self.slots[other_slot as usize] else {
+                continue;
+            };
+            for key in other
+                .tombstones
+                .keys_stored_in(|stored_in| stored_in == slot)
             {
-                self.enqueue(other, topic);
+                self.queue_change(other_slot, key);
             }
         }
         let segment = self.get_mut(slot);
@@ -290,20 +325,21 @@ impl Segments {
         let file_bytes = segment.usage.file_bytes;
         self.sealed.file_bytes -= file_bytes;
         self.retiring_bytes += file_bytes;
-        let lsn = self.new_lsn();
-        self.pending.push_back((lsn, slot, Pending::Retirement));
+        self.push_pending(slot, PendingKind::Retirement);
     }
 
-    /// Gives up a segment whose retirement is synced.
-    pub(crate) fn forget(&mut self, slot: Slot) -> Segment {
+    /// Removes a segment whose retirement is synced.
+    pub(super) fn forget(&mut self, slot: Slot) -> Segment {
         let segment = self.slots[slot as usize]
             .take()
             .expect("the slot is in use");
+        debug_assert!(segment.phase == Phase::Retiring);
         self.retiring_bytes -= segment.usage.file_bytes;
         segment
     }
 
-    /// An empty segment that holds many notes is left to the compactor, which weighs the cost of writing them again.
+    /// Retires an empty segment, unless it holds many change records. That is left to the
+    /// compactor, which weighs the cost of writing them again.
     fn retire_if_cheap(&mut self, slot: Slot) {
         let segment = self.get(slot);
         if segment.live_entries == 0 && segment.usage.live_bytes <= segment.usage.file_bytes / 4 {
@@ -311,38 +347,41 @@ impl Segments {
         }
     }
 
-    fn enqueue(&mut self, slot: Slot, topic: TombstoneKey) {
-        if self.replace_holder(slot, topic, TombstoneLocation::Pending)
-            != TombstoneLocation::Pending
-        {
-            let lsn = self.new_lsn();
-            self.pending.push_back((lsn, slot, Pending::Note(topic)));
+    /// Queues the change record for `key`, unless it is queued already.
+    fn queue_change(&mut self, slot: Slot, key: TombstoneKey) {
+        let previous = self.replace_location(slot, key, TombstoneLocation::Pending);
+        if previous != TombstoneLocation::Pending {
+            self.push_pending(slot, PendingKind::Tombstone(key));
         }
     }
 
-    fn replace_holder(
+    fn push_pending(&mut self, slot: Slot, kind: PendingKind) {
+        let lsn = self.new_lsn();
+        self.pending.push_back(PendingChange { lsn, slot, kind });
+    }
+
+    /// Sets where the latest change record for `key` is, and returns where it was.
+    fn replace_location(
         &mut self,
         slot: Slot,
-        topic: TombstoneKey,
+        key: TombstoneKey,
         new: TombstoneLocation,
     ) -> TombstoneLocation {
-        let holder = self
-            .get_mut(slot)
-            .tombstones
-            .holder_mut(topic)
-            .expect("the ledger has the topic");
-        let old = std::mem::replace(holder, new);
-        self.release(old);
-        old
+        let tombstones = &mut self.get_mut(slot).tombstones;
+        let location = tombstones.location_mut(key).expect("the key has a value");
+        let previous = std::mem::replace(location, new);
+        self.release_change_record(previous);
+        previous
     }
 
-    fn release(&mut self, holder: TombstoneLocation) {
-        if let TombstoneLocation::Segment(slot) = holder {
-            self.discharge(slot, NOTE_BYTES);
+    /// Stops counting a superseded change record as live.
+    fn release_change_record(&mut self, location: TombstoneLocation) {
+        if let TombstoneLocation::Segment(slot) = location {
+            self.subtract_live_bytes(slot, CHANGE_RECORD_BYTES);
         }
     }
 
-    fn discharge(&mut self, slot: Slot, bytes: usize) {
+    fn subtract_live_bytes(&mut self, slot: Slot, bytes: usize) {
         let segment = self.get_mut(slot);
         segment.usage.live_bytes -= bytes;
         if segment.phase == Phase::Sealed {

@@ -1,80 +1,76 @@
-//! All that a log knows, as plain data. It does no I/O: it notes what is wanted and wakes the driver.
+//! Everything that a log keeps in memory, as plain data. It does no I/O: it records what is wanted,
+//! and wakes the driver to do it.
 
+use std::mem;
 use std::task::{Context, Poll, Waker};
 
 use foldhash::HashMap;
 
 use super::compactor::{self, Moves};
 use super::damage::Damage;
-use super::location::{Location, Packed, Queues, locate};
+use super::location::{Location, MessageId, PackedLocation, QueueIndexes, locate};
+use super::progress::{Status, StatusWatcher};
 use super::read_scheduler::ReadScheduler;
 use super::segments::Segments;
 use super::spare_segments::Spares;
-use super::write_buffer::{Lane, WriteBuffer};
+use super::write_buffer::{Durability, WriteBuffer};
 use super::{Lsn, Options, TransientRoom};
 use crate::base::{QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};
 use crate::storage::Target;
 
-pub(crate) struct State {
-    pub(crate) queues: Queues,
-    /// The messages of dropped queues, which are still to be swept away.
-    pub(crate) dropped: Vec<(QueueId, SeqMap<Packed>)>,
-    pub(crate) write_buffer: WriteBuffer,
-    pub(crate) staged_returns: HashMap<(QueueId, Seq), DeliveryState>,
-    pub(crate) segments: Segments,
-    pub(crate) reads: ReadScheduler,
-    pub(crate) moves: Moves,
-    pub(crate) spares: Spares,
-    pub(crate) damage: Damage,
-    /// Where the synced commits of the newest segment end.
-    pub(crate) head_end: usize,
-    pub(crate) options: Options,
-    pub(crate) asked: Lsn,
-    pub(crate) synced: Lsn,
-    /// Transient messages are spilled, however little room they take, until none is left.
-    pub(crate) spills_all: bool,
-    /// Messages wait for disk space.
-    pub(crate) lacks_space: bool,
-    /// The disk refuses the write that is under way.
-    pub(crate) is_write_refused: bool,
+pub(super) struct State {
+    pub(super) queues: QueueIndexes,
+    pub(super) dropped_queues: Vec<DroppedQueue>,
+    pub(super) write_buffer: WriteBuffer,
+    /// The delivery states of messages in the write buffer. Each is committed with its message.
+    pub(super) buffered_delivery_states: HashMap<MessageId, DeliveryState>,
+    pub(super) segments: Segments,
+    pub(super) reads: ReadScheduler,
+    pub(super) moves: Moves,
+    pub(super) spares: Spares,
+    pub(super) damage: Damage,
+    /// Where the synced commits of the head segment end.
+    pub(super) head_end: usize,
+    pub(super) options: Options,
+    /// The highest LSN that a caller waits for.
+    pub(super) requested: Lsn,
+    pub(super) synced: Lsn,
+    /// Memory is short, so transient messages are spilled until none is left in the write buffer.
+    pub(super) spills_all: bool,
+    /// The writer could neither grow the head segment nor start a new one for the next message.
+    pub(super) lacks_space: bool,
+    /// The disk refuses the write that is under way, although its space was allocated.
+    pub(super) is_write_refused: bool,
     /// No message has been written for a while.
-    pub(crate) is_idle: bool,
-    pub(crate) is_closing: bool,
-    pub(crate) is_closed: bool,
+    pub(super) is_idle: bool,
+    /// The store's owner has asked it to close.
+    pub(super) is_closing: bool,
+    /// The writer has written its last frame.
+    pub(super) is_closed: bool,
+    /// `None` if the driver has been woken since it was last polled.
     driver: Option<Waker>,
-    watcher: Watcher,
+    watcher: StatusWatcher,
 }
 
-/// What the shard watches.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Progress {
-    synced: Lsn,
-    has_loaded: bool,
-    pub(crate) is_congested: bool,
-    pub(crate) is_full: bool,
-    pub(crate) transient_room: TransientRoom,
-}
-
-#[derive(Default)]
-struct Watcher {
-    seen: Progress,
-    has_news: bool,
-    waker: Option<Waker>,
+/// A deleted queue whose messages are still to be released, a slice at a time.
+pub(super) struct DroppedQueue {
+    pub(super) id: QueueId,
+    pub(super) locations: SeqMap<PackedLocation>,
 }
 
 impl State {
-    pub(crate) fn new(
+    pub(super) fn new(
         options: Options,
-        queues: Queues,
+        queues: QueueIndexes,
         segments: Segments,
         spares: Spares,
     ) -> Self {
         Self {
             queues,
-            dropped: Vec::new(),
+            dropped_queues: Vec::new(),
             write_buffer: WriteBuffer::new(options.cache_bytes),
-            staged_returns: HashMap::default(),
+            buffered_delivery_states: HashMap::default(),
             segments,
             reads: ReadScheduler::new(options.cache_bytes),
             moves: Moves::default(),
@@ -82,7 +78,7 @@ impl State {
             damage: Damage::default(),
             head_end: 0,
             options,
-            asked: Lsn::default(),
+            requested: Lsn::default(),
             synced: Lsn::default(),
             spills_all: false,
             lacks_space: false,
@@ -91,237 +87,264 @@ impl State {
             is_closing: false,
             is_closed: false,
             driver: None,
-            watcher: Watcher::default(),
+            watcher: StatusWatcher::default(),
         }
     }
 
     #[inline]
-    pub(crate) fn append(&mut self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
-        let (lane, lsn) = match targets.iter().any(|target| target.durable) {
-            true => (Lane::Durable, self.segments.new_lsn()),
-            false => (Lane::Transient, Lsn::default()),
+    pub(super) fn append(&mut self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
+        let is_durable = targets.iter().any(|target| target.durable);
+        let (durability, lsn) = if is_durable {
+            (Durability::Durable, self.segments.new_lsn())
+        } else {
+            (Durability::Transient, Lsn::default())
         };
-        let location = self.write_buffer.push(lane, lsn, message, meta, targets);
+        let location = self
+            .write_buffer
+            .push(durability, lsn, message, meta, targets);
         for target in targets {
-            let place = Location {
+            let packed = Location {
                 is_durable: target.durable,
                 ..location
             }
             .pack();
-            let earlier = match self.queues.get_mut(&target.queue) {
-                Some(index) => index.places.insert(target.seq, place),
-                None => self
-                    .queues
-                    .entry(target.queue)
-                    .or_default()
-                    .places
-                    .insert(target.seq, place),
+            // `get_mut` is quicker than `entry`, and the queue nearly always has an index.
+            let index = match self.queues.get_mut(&target.queue) {
+                Some(index) => index,
+                None => self.queues.entry(target.queue).or_default(),
             };
+            let earlier = index.locations.insert(target.seq, packed);
             assert!(
                 earlier.is_none(),
                 "a queue never uses a sequence number twice"
             );
         }
-        if lane == Lane::Durable || self.must_spill() {
+        if is_durable || self.must_spill() {
             self.wake_driver();
         }
     }
 
-    pub(crate) fn read<R>(
-        &mut self,
-        queue: QueueId,
-        seq: Seq,
-        look: impl FnOnce(&[u8]) -> R,
-    ) -> Option<R> {
-        let index = self.queues.get_mut(&queue)?;
-        let location = index.places.get(seq)?.unpack();
-        if location.is_staged {
-            return Some(look(self.write_buffer.body(location)));
+    pub(super) fn read<R>(&mut self, id: MessageId, visit: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        let index = self.queues.get_mut(&id.queue)?;
+        let location = index.locations.get(id.seq)?.unpack();
+        if location.is_buffered {
+            return Some(visit(self.write_buffer.body(location)));
         }
-        if self.damage.contains((queue, seq)) {
+        if self.damage.contains(id) {
             return None;
         }
-        let seen = self
-            .reads
-            .read((queue, seq), location, &self.segments, look);
-        if let Some(ahead) = index
-            .read_ahead
-            .take_if(|ahead| ahead.trigger <= seq && seen.is_some())
+        let result = self.reads.read(id, location, &self.segments, visit);
+        if result.is_some()
+            && let Some(read_ahead) = index.read_ahead
+            && read_ahead.trigger <= id.seq
         {
             let upcoming = index
-                .places
-                .iter_from(ahead.resume.max(seq))
-                .map(|(seq, place)| (seq, place.unpack()));
-            index.read_ahead = self.reads.read_ahead(queue, upcoming, &self.segments);
+                .locations
+                .iter_from(read_ahead.resume.max(id.seq))
+                .map(|(seq, packed)| (seq, packed.unpack()));
+            index.read_ahead = self.reads.read_ahead(id.queue, upcoming, &self.segments);
         }
-        if self.reads.has_work() {
+        if self.reads.has_planned_reads() {
             self.wake_driver();
         }
-        if seen.is_none() {
-            self.note_bad_bodies();
+        if result.is_none() {
+            self.report_failed_checksums();
         }
-        seen
+        result
     }
 
-    pub(crate) fn note_bad_bodies(&mut self) {
-        for (id, location) in std::mem::take(&mut self.reads.bad_bodies) {
+    /// Reports the bad bodies that the read scheduler has come across as damage.
+    pub(super) fn report_failed_checksums(&mut self) {
+        for (id, location) in mem::take(&mut self.reads.bad_bodies) {
             self.report_bad_body(id, location.slot, location.offset, None);
         }
     }
 
     /// Whether a consumer or a publisher is waiting for the disk.
-    pub(crate) fn is_disk_awaited(&self) -> bool {
-        self.reads.is_busy() || self.asked > self.synced || self.must_spill()
+    pub(super) fn is_disk_awaited(&self) -> bool {
+        self.reads.is_busy() || self.is_sync_awaited() || self.must_spill()
     }
 
-    pub(crate) fn prefetch(&mut self, queue: QueueId, upcoming: impl Iterator<Item = Seq>) {
+    pub(super) fn is_sync_awaited(&self) -> bool {
+        self.requested > self.synced
+    }
+
+    pub(super) fn prefetch(&mut self, queue: QueueId, upcoming: impl Iterator<Item = Seq>) {
         if let Some(index) = self.queues.get_mut(&queue) {
-            let upcoming = upcoming.filter_map(|seq| Some((seq, index.places.get(seq)?.unpack())));
+            let upcoming =
+                upcoming.filter_map(|seq| Some((seq, index.locations.get(seq)?.unpack())));
             index.read_ahead = self.reads.read_ahead(queue, upcoming, &self.segments);
             self.wake_driver();
         }
     }
 
-    pub(crate) fn remove(&mut self, queue: QueueId, seq: Seq) {
-        let Some(index) = self.queues.get_mut(&queue) else {
+    pub(super) fn remove(&mut self, id: MessageId) {
+        let Some(index) = self.queues.get_mut(&id.queue) else {
             return;
         };
-        let Some(place) = index.places.remove(seq) else {
+        let Some(packed) = index.locations.remove(id.seq) else {
             return;
         };
-        if index.places.is_empty() {
-            self.queues.remove(&queue);
+        if index.locations.is_empty() {
+            self.queues.remove(&id.queue);
         }
-        self.release(queue, seq, place.unpack());
+        self.release(id, packed.unpack());
     }
 
-    /// Lets go of a message that its queue's index no longer has.
-    pub(crate) fn release(&mut self, queue: QueueId, seq: Seq, location: Location) {
-        if location.is_staged {
+    /// Frees what is kept for a message that has been taken out of its queue's index.
+    pub(super) fn release(&mut self, id: MessageId, location: Location) {
+        if location.is_buffered {
             self.write_buffer.release(location.slot, 1);
-            if !self.staged_returns.is_empty() {
-                self.staged_returns.remove(&(queue, seq));
+            if !self.buffered_delivery_states.is_empty() {
+                self.buffered_delivery_states.remove(&id);
             }
         } else {
             self.segments.remove(location);
-            self.reads.forget_message((queue, seq));
-            self.damage.forget_message((queue, seq));
+            self.reads.forget_message(id);
+            self.damage.forget_message(id);
         }
-        if location.is_durable || !location.is_staged {
+        // A transient message that was never spilled is of no concern to the driver.
+        if location.is_durable || !location.is_buffered {
             self.wake_driver();
         }
     }
 
-    pub(crate) fn set_returns(&mut self, queue: QueueId, seq: Seq, returns: DeliveryState) {
-        match locate(&self.queues, queue, seq).filter(|location| location.is_durable) {
-            Some(location) if location.is_staged => {
-                self.staged_returns.insert((queue, seq), returns);
-            }
-            Some(location) => self.segments.set_returns(location, returns),
-            None => return,
+    pub(super) fn set_delivery_state(&mut self, id: MessageId, delivery_state: DeliveryState) {
+        let Some(location) = locate(&self.queues, id) else {
+            return;
+        };
+        if !location.is_durable {
+            return;
+        }
+        if location.is_buffered {
+            self.buffered_delivery_states.insert(id, delivery_state);
+        } else {
+            self.segments.set_delivery_state(location, delivery_state);
         }
         self.wake_driver();
     }
 
-    pub(crate) fn drop_queue(&mut self, queue: QueueId) {
-        if let Some(index) = self.queues.remove(&queue) {
-            self.dropped.push((queue, index.places));
+    pub(super) fn drop_queue(&mut self, id: QueueId) {
+        if let Some(index) = self.queues.remove(&id) {
+            self.dropped_queues.push(DroppedQueue {
+                id,
+                locations: index.locations,
+            });
             self.wake_driver();
         }
     }
 
-    pub(crate) fn lsn(&mut self) -> Lsn {
-        self.asked = self.segments.last_lsn();
-        if self.asked > self.synced {
+    /// Asks the writer to sync every change so far, and returns the LSN of the last.
+    pub(super) fn request_sync(&mut self) -> Lsn {
+        self.requested = self.segments.last_lsn();
+        if self.is_sync_awaited() {
             self.wake_driver();
         }
-        self.asked
+        self.requested
     }
 
-    /// The last ticket for which nothing is left to put into a commit.
-    pub(crate) fn committed(&self) -> Lsn {
-        let staged = self
+    /// The highest LSN up to which no change still waits to be put into a commit.
+    pub(super) fn committed_lsn(&self) -> Lsn {
+        let oldest_message = self
             .write_buffer
-            .oldest(Lane::Durable)
-            .map(|staged| staged.lsn);
-        let oldest = staged
-            .into_iter()
-            .chain(self.segments.oldest_pending())
-            .min();
-        oldest.map_or(self.segments.last_lsn(), |oldest| Lsn(oldest.0 - 1))
+            .oldest(Durability::Durable)
+            .map(|message| message.lsn);
+        let oldest_change = self.segments.oldest_pending();
+        match [oldest_message, oldest_change].into_iter().flatten().min() {
+            Some(oldest) => Lsn(oldest.0 - 1),
+            None => self.segments.last_lsn(),
+        }
     }
 
-    pub(crate) fn must_spill(&self) -> bool {
-        self.write_buffer.bytes(Lane::Transient)
-            > if self.spills_all {
-                0
-            } else {
-                self.options.cache_bytes / 2
-            }
+    /// Whether transient messages take so much memory that the oldest must be written to disk.
+    pub(super) fn must_spill(&self) -> bool {
+        let max_bytes = if self.spills_all {
+            0
+        } else {
+            self.options.cache_bytes / 2
+        };
+        self.write_buffer.bytes(Durability::Transient) > max_bytes
     }
 
-    pub(crate) fn is_full(&self) -> bool {
+    pub(super) fn is_full(&self) -> bool {
         self.lacks_space || self.is_write_refused || self.spares.is_starved()
     }
 
-    pub(crate) fn shrink_cache(&mut self) {
+    pub(super) fn shrink_cache(&mut self) {
         self.reads.cache.evict_to(0);
         self.write_buffer.free_kept_chunks();
         self.spills_all = true;
         self.wake_driver();
     }
 
-    pub(crate) fn trim_cache(&mut self) {
+    /// Fits the read cache into the memory that the write buffer leaves. It may always keep a
+    /// quarter, so that read-ahead works while publishers are ahead of the disk.
+    pub(super) fn trim_cache(&mut self) {
         let cache_bytes = self.options.cache_bytes;
-        self.reads.cache.evict_to(
-            cache_bytes
-                .saturating_sub(self.staged_bytes())
-                .max(cache_bytes / 4),
-        );
+        let left_bytes = cache_bytes.saturating_sub(self.write_buffer.total_bytes());
+        self.reads.cache.evict_to(left_bytes.max(cache_bytes / 4));
     }
 
-    pub(crate) fn wake_driver(&mut self) {
+    pub(super) fn wake_driver(&mut self) {
         if let Some(driver) = self.driver.take() {
             driver.wake();
         }
     }
 
-    pub(crate) fn set_driver(&mut self, waker: &Waker) {
-        self.driver.get_or_insert_with(|| waker.clone());
+    pub(super) fn set_driver(&mut self, waker: &Waker) {
+        if self.driver.is_none() {
+            self.driver = Some(waker.clone());
+        }
     }
 
-    /// Brings the meters and the shard up to date.
-    pub(crate) fn update_metrics(&mut self) {
-        let (metrics, sealed, head) = (
-            &self.options.metrics,
-            self.segments.sealed(),
-            self.segments.head().usage,
-        );
+    /// Updates the log's gauges, and wakes the shard if the status has changed.
+    pub(super) fn update_metrics(&mut self) {
+        let sealed = self.segments.sealed();
+        let head = self.segments.head().usage;
         let unused_bytes = self.segments.retiring_bytes() + self.spares.bytes();
-        metrics
-            .disk_bytes
-            .set((sealed.file_bytes + head.file_bytes + unused_bytes) as u64);
-        metrics
-            .live_bytes
-            .set((sealed.live_bytes + head.live_bytes) as u64);
-        metrics
-            .cache_bytes
-            .set((self.staged_bytes() + self.reads.cache.bytes()) as u64);
+        let disk_bytes = sealed.file_bytes + head.file_bytes + unused_bytes;
+        let live_bytes = sealed.live_bytes + head.live_bytes;
+        let cache_bytes = self.write_buffer.total_bytes() + self.reads.cache.bytes();
+
+        let metrics = &self.options.metrics;
+        metrics.disk_bytes.set(disk_bytes as u64);
+        metrics.live_bytes.set(live_bytes as u64);
+        metrics.cache_bytes.set(cache_bytes as u64);
         metrics
             .unrepaired_messages
             .set(self.damage.message_count() as u64);
-        self.observe();
+        self.refresh_status();
     }
 
-    /// Whoever looks may act on what they see, so each change from one look to the next is news.
-    pub(crate) fn observe(&mut self) -> Progress {
+    /// Returns the status, and wakes the shard if it differs from the last one returned.
+    ///
+    /// Every read of the status must go through here. A caller that sees congestion makes
+    /// publishers wait, and so must be woken when it ends, even if the driver never saw it begin.
+    pub(super) fn refresh_status(&mut self) -> Status {
+        let status = self.status();
+        self.watcher.update(status);
+        status
+    }
+
+    pub(super) fn take_loaded(&mut self, queues: &mut Vec<QueueId>) {
+        self.reads.take_loaded(queues);
+        self.watcher.clear_loaded();
+    }
+
+    pub(super) fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.refresh_status();
+        self.watcher.poll(cx)
+    }
+
+    fn status(&self) -> Status {
         let cache_bytes = self.options.cache_bytes;
+        let durable_bytes = self.write_buffer.bytes(Durability::Durable);
+        let transient_bytes = self.write_buffer.bytes(Durability::Transient);
         let is_full = self.is_full();
         let is_congested = is_full
-            || self.write_buffer.bytes(Lane::Durable) > cache_bytes / 4
-            || self.write_buffer.bytes(Lane::Transient) > cache_bytes / 4 * 3
+            || durable_bytes > cache_bytes / 4
+            || transient_bytes > cache_bytes / 4 * 3
             || compactor::lags(self);
-        let transient_bytes = self.write_buffer.bytes(Lane::Transient);
         let transient_room = if transient_bytes > cache_bytes {
             TransientRoom::Exhausted
         } else if is_congested && transient_bytes > cache_bytes / 2 {
@@ -329,38 +352,12 @@ impl State {
         } else {
             TransientRoom::Ample
         };
-        let now = Progress {
+        Status {
             synced: self.synced,
             has_loaded: self.reads.has_loaded(),
             is_congested,
             is_full,
             transient_room,
-        };
-        if std::mem::replace(&mut self.watcher.seen, now) != now {
-            self.watcher.has_news = true;
-            self.watcher.waker.take().into_iter().for_each(Waker::wake);
         }
-        now
-    }
-
-    pub(crate) fn take_loaded(&mut self, queues: &mut Vec<QueueId>) {
-        self.reads.take_loaded(queues);
-        self.watcher.seen.has_loaded = false;
-    }
-
-    pub(crate) fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.observe();
-        if std::mem::take(&mut self.watcher.has_news) {
-            return Poll::Ready(());
-        }
-        self.watcher
-            .waker
-            .get_or_insert_with(|| cx.waker().clone())
-            .clone_from(cx.waker());
-        Poll::Pending
-    }
-
-    fn staged_bytes(&self) -> usize {
-        self.write_buffer.bytes(Lane::Durable) + self.write_buffer.bytes(Lane::Transient)
     }
 }

@@ -1,163 +1,226 @@
-//! Which of one segment's entries are gone and which have been returned, and which segment holds the note of each.
+//! What has happened to one segment's entries since they were written: which have been removed, and
+//! which have a delivery state.
+//!
+//! A segment is never modified. These facts are stored as change records in whichever segment is
+//! the head at the time, so this module also tracks where the latest record of each is.
 
 use std::collections::BTreeMap;
 
 use crate::message::DeliveryState;
-use crate::storage::format::notes::Change;
+use crate::storage::format::notes::{Change, ENTRIES_PER_WORD};
 use crate::storage::format::segment::Slot;
 
-/// What one change note is about.
+/// What one change record is about. Only the latest record with each key matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum TombstoneKey {
-    DeadWord(u32),
-    Returns(u32),
+pub(super) enum TombstoneKey {
+    /// The word of the tombstone bitmap with this index.
+    Word(u32),
+    /// The delivery state of this entry.
+    DeliveryState(u32),
 }
 
-/// Where the latest note on a topic is.
+impl TombstoneKey {
+    /// The word that has the tombstone of `entry`.
+    pub(super) fn word_of(entry: u32) -> Self {
+        Self::Word(entry / ENTRIES_PER_WORD)
+    }
+}
+
+/// Where the latest change record with some key is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum TombstoneLocation {
+pub(super) enum TombstoneLocation {
+    /// None has been written, or none is needed any more.
     #[default]
-    Nobody,
+    Nowhere,
     /// It waits for a commit.
     Pending,
     Segment(Slot),
 }
 
 #[derive(Default)]
-pub(crate) struct Tombstones {
+pub(super) struct Tombstones {
     words: Vec<Word>,
-    returns: BTreeMap<u32, (DeliveryState, TombstoneLocation)>,
+    /// By entry. Only live entries have one.
+    delivery_states: BTreeMap<u32, StoredDeliveryState>,
     entry_count: u32,
 }
 
-/// Sixty-four neighbouring entries.
+/// Bitmaps for 64 consecutive entries, with the first in the lowest bit.
 #[derive(Clone, Copy, Default)]
 struct Word {
     dead: u64,
-    /// The entries that share their body with the one before.
-    joined: u64,
-    holder: TombstoneLocation,
+    /// The entries that have the same body as the entry before them.
+    shares_body: u64,
+    location: TombstoneLocation,
+}
+
+#[derive(Default)]
+struct StoredDeliveryState {
+    state: DeliveryState,
+    location: TombstoneLocation,
 }
 
 impl Tombstones {
-    pub(crate) fn entry_count(&self) -> u32 {
+    pub(super) fn entry_count(&self) -> u32 {
         self.entry_count
     }
 
-    /// Adds the entries of one body, and returns the first.
-    pub(crate) fn add_entries(&mut self, count: u32) -> u32 {
+    /// Adds the entries of one body, and returns the number of the first.
+    pub(super) fn add_entries(&mut self, count: u32) -> u32 {
+        debug_assert!(count > 0);
         let first = self.entry_count;
         self.entry_count += count;
-        self.word_mut((self.entry_count - 1) / 64);
+        self.grow_to_include(word_index(self.entry_count - 1));
         for entry in first + 1..self.entry_count {
-            self.words[entry as usize / 64].joined |= 1 << (entry % 64);
+            self.words[word_index(entry)].shares_body |= bit(entry);
         }
         first
     }
 
-    pub(crate) fn is_dead(&self, entry: u32) -> bool {
-        self.word(entry).dead & 1 << (entry % 64) != 0
+    pub(super) fn is_dead(&self, entry: u32) -> bool {
+        self.word_of(entry).dead & bit(entry) != 0
     }
 
-    /// Returns who held a note of the entry's returns.
-    pub(crate) fn kill(&mut self, entry: u32) -> TombstoneLocation {
-        self.words[entry as usize / 64].dead |= 1 << (entry % 64);
-        self.returns
-            .remove(&entry)
-            .map_or(TombstoneLocation::Nobody, |(_, holder)| holder)
+    /// Also drops the entry's delivery state, and returns where the record of that state is.
+    pub(super) fn mark_dead(&mut self, entry: u32) -> TombstoneLocation {
+        self.words[word_index(entry)].dead |= bit(entry);
+        match self.delivery_states.remove(&entry) {
+            Some(stored) => stored.location,
+            None => TombstoneLocation::Nowhere,
+        }
+    }
+
+    /// Merges in a word of tombstones that recovery has read.
+    pub(super) fn merge_word(&mut self, word: u32, bits: u64) {
+        self.grow_to_include(word as usize);
+        self.words[word as usize].dead |= bits;
     }
 
     /// Whether a live entry shares the body of this dead one.
-    pub(crate) fn has_live_sibling(&self, entry: u32) -> bool {
-        let is_joined = |entry: u32| self.word(entry).joined & 1 << (entry % 64) != 0;
-        // A run of dead, joined entries ends at a live sibling or at the edge of the body's entries.
-        let run_ends = |entry: u32| !(self.word(entry).dead & self.word(entry).joined);
-        let mut after = entry + 1;
-        while run_ends(after) >> (after % 64) == 0 {
-            after = (after / 64 + 1) * 64;
-        }
-        if is_joined(after + (run_ends(after) >> (after % 64)).trailing_zeros()) {
+    ///
+    /// A body's entries are consecutive. The search goes both ways to the nearest *stop*, which is
+    /// an entry that is live or is the first of its body. It passes over a word at a time, since a
+    /// fan-out can have thousands of entries.
+    pub(super) fn has_live_sibling(&self, entry: u32) -> bool {
+        debug_assert!(self.is_dead(entry));
+        // A later stop belongs to this body only if it is not a first entry, and then it is live.
+        let later = self.stop_at_or_after(entry + 1);
+        if self.word_of(later).shares_body & bit(later) != 0 {
             return true;
         }
-        let mut before = entry;
-        while run_ends(before) << (63 - before % 64) == 0 {
-            before = before / 64 * 64 - 1;
-        }
-        !self.is_dead(before - (run_ends(before) << (63 - before % 64)).leading_zeros())
+        // An earlier stop always belongs to this body.
+        !self.is_dead(self.stop_at_or_before(entry))
     }
 
-    pub(crate) fn returns(&self, entry: u32) -> Option<DeliveryState> {
-        self.returns.get(&entry).map(|&(returns, _)| returns)
+    pub(super) fn delivery_state(&self, entry: u32) -> Option<DeliveryState> {
+        self.delivery_states.get(&entry).map(|stored| stored.state)
     }
 
-    pub(crate) fn set_returns(&mut self, entry: u32, returns: DeliveryState) {
-        self.returns.entry(entry).or_default().0 = returns;
+    pub(super) fn set_delivery_state(&mut self, entry: u32, state: DeliveryState) {
+        self.delivery_states.entry(entry).or_default().state = state;
     }
 
-    pub(crate) fn add_dead(&mut self, word: u32, bits: u64) {
-        self.word_mut(word).dead |= bits;
-    }
-
-    /// `None` if there is no longer anything to say on the topic.
-    pub(crate) fn holder_mut(&mut self, topic: TombstoneKey) -> Option<&mut TombstoneLocation> {
-        match topic {
-            TombstoneKey::DeadWord(word) => self
-                .words
-                .get_mut(word as usize)
-                .map(|word| &mut word.holder),
-            TombstoneKey::Returns(entry) => self.returns.get_mut(&entry).map(|(_, holder)| holder),
+    /// Returns `None` for the delivery state of an entry that has been removed.
+    pub(super) fn location_mut(&mut self, key: TombstoneKey) -> Option<&mut TombstoneLocation> {
+        match key {
+            TombstoneKey::Word(word) => Some(&mut self.words.get_mut(word as usize)?.location),
+            TombstoneKey::DeliveryState(entry) => {
+                Some(&mut self.delivery_states.get_mut(&entry)?.location)
+            }
         }
     }
 
-    /// The topics whose notes are in a segment, with its slot.
-    pub(crate) fn held_topics(&self) -> impl Iterator<Item = (TombstoneKey, Slot)> {
-        let words = (0..)
-            .zip(&self.words)
-            .map(|(index, word)| (TombstoneKey::DeadWord(index), word.holder));
-        let returns = self
-            .returns
-            .iter()
-            .map(|(&entry, &(_, holder))| (TombstoneKey::Returns(entry), holder));
-        words
-            .chain(returns)
-            .filter_map(|(topic, holder)| match holder {
-                TombstoneLocation::Segment(slot) => Some((topic, slot)),
-                _ => None,
-            })
+    /// The keys whose latest record is in a segment whose slot `is_wanted`.
+    pub(super) fn keys_stored_in(&self, is_wanted: impl Fn(Slot) -> bool) -> Vec<TombstoneKey> {
+        let is_there = |location: TombstoneLocation| match location {
+            TombstoneLocation::Segment(slot) => is_wanted(slot),
+            _ => false,
+        };
+        let mut keys = Vec::new();
+        for (index, word) in (0..).zip(&self.words) {
+            if is_there(word.location) {
+                keys.push(TombstoneKey::Word(index));
+            }
+        }
+        for (&entry, stored) in &self.delivery_states {
+            if is_there(stored.location) {
+                keys.push(TombstoneKey::DeliveryState(entry));
+            }
+        }
+        keys
     }
 
-    pub(crate) fn note(&self, segment: u64, topic: TombstoneKey) -> Change {
-        match topic {
-            TombstoneKey::DeadWord(word) => Change::Dead {
+    /// The record that gives the current value of `key`. `segment` is this segment's number.
+    pub(super) fn to_change(&self, segment: u64, key: TombstoneKey) -> Change {
+        match key {
+            TombstoneKey::Word(word) => Change::Tombstones {
                 segment,
                 word,
                 bits: self.words[word as usize].dead,
             },
-            TombstoneKey::Returns(entry) => Change::Returned {
+            TombstoneKey::DeliveryState(entry) => Change::DeliveryState {
                 segment,
                 entry,
-                returns: self.returns[&entry].0,
+                state: self.delivery_states[&entry].state,
             },
         }
     }
 
-    pub(crate) fn shrink(&mut self) {
+    pub(super) fn shrink_to_fit(&mut self) {
         self.words.shrink_to_fit();
     }
 
-    fn word(&self, entry: u32) -> Word {
+    /// The search ends, because everything past the last entry counts as a stop.
+    fn stop_at_or_after(&self, mut entry: u32) -> u32 {
+        loop {
+            let position = entry % ENTRIES_PER_WORD;
+            let stops = self.word_of(entry).stops() >> position;
+            if stops != 0 {
+                return entry + stops.trailing_zeros();
+            }
+            entry += ENTRIES_PER_WORD - position;
+        }
+    }
+
+    /// The search ends, because entry 0 is the first of its body.
+    fn stop_at_or_before(&self, mut entry: u32) -> u32 {
+        loop {
+            let position = entry % ENTRIES_PER_WORD;
+            let stops = self.word_of(entry).stops() << (ENTRIES_PER_WORD - 1 - position);
+            if stops != 0 {
+                return entry - stops.leading_zeros();
+            }
+            entry -= position + 1;
+        }
+    }
+
+    fn word_of(&self, entry: u32) -> Word {
         self.words
-            .get(entry as usize / 64)
+            .get(word_index(entry))
             .copied()
             .unwrap_or_default()
     }
 
-    fn word_mut(&mut self, word: u32) -> &mut Word {
-        if self.words.len() <= word as usize {
-            self.words.resize(word as usize + 1, Word::default());
+    fn grow_to_include(&mut self, index: usize) {
+        if self.words.len() <= index {
+            self.words.resize(index + 1, Word::default());
         }
-        &mut self.words[word as usize]
     }
+}
+
+impl Word {
+    /// The entries that are live, or are the first of their body.
+    fn stops(self) -> u64 {
+        !self.dead | !self.shares_body
+    }
+}
+
+fn word_index(entry: u32) -> usize {
+    (entry / ENTRIES_PER_WORD) as usize
+}
+
+fn bit(entry: u32) -> u64 {
+    1 << (entry % ENTRIES_PER_WORD)
 }
 
 #[cfg(test)]
@@ -168,16 +231,23 @@ mod tests {
 
     proptest! {
         #[test]
-        fn body_dies_with_its_last_entry(counts in proptest::collection::vec(prop_oneof![1..4u32, 60..200u32], 1..6), seed: u64) {
-            let (mut tombstones, mut entries, mut left) = (Tombstones::default(), Vec::new(), counts.clone());
+        fn body_dies_with_its_last_entry(
+            counts in proptest::collection::vec(prop_oneof![1..4u32, 60..200u32], 1..6),
+            seed: u64,
+        ) {
+            let mut tombstones = Tombstones::default();
+            let mut entries = Vec::new();
             for (body, &count) in counts.iter().enumerate() {
-                entries.extend((tombstones.add_entries(count)..).take(count as usize).map(|entry| (entry, body)));
+                let first = tombstones.add_entries(count);
+                entries.extend((first..first + count).map(|entry| (entry, body)));
             }
             fastrand::Rng::with_seed(seed).shuffle(&mut entries);
+
+            let mut live_counts = counts;
             for (entry, body) in entries {
-                tombstones.kill(entry);
-                left[body] -= 1;
-                prop_assert_eq!(tombstones.has_live_sibling(entry), left[body] > 0);
+                tombstones.mark_dead(entry);
+                live_counts[body] -= 1;
+                prop_assert_eq!(tombstones.has_live_sibling(entry), live_counts[body] > 0);
             }
         }
     }

@@ -1,4 +1,8 @@
-//! Messages that are not in a commit yet. They are packed into chunks, so that none costs an allocation.
+//! The messages that are not in a commit yet. They are packed into chunks, so that none costs an
+//! allocation.
+//!
+//! Durable and transient messages have separate lists of chunks. A removal only counts down its
+//! chunk, which is freed as a whole. So a message that is consumed soon enough is never written.
 
 use std::collections::VecDeque;
 
@@ -9,10 +13,13 @@ use crate::storage::Target;
 use crate::storage::format::segment::Slot;
 
 const MAX_CHUNK_BYTES: usize = 256 << 10;
+/// How many free chunks keep their memory for reuse.
 const KEPT_CHUNKS: usize = 4;
+/// The next commit is expected to take its messages from this many chunks.
+const LOOKAHEAD_CHUNKS: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(super) enum Durability {
     /// Messages with a durable target, which go into the next commit.
     #[default]
     Durable,
@@ -20,32 +27,34 @@ pub(crate) enum Lane {
     Transient,
 }
 
-pub(crate) struct WriteBuffer {
+pub(super) struct WriteBuffer {
     chunks: Vec<Chunk>,
-    /// The chunks that are in no lane. Only the last few have kept their memory.
+    /// The chunks that are in neither list. Only the last [`KEPT_CHUNKS`] still have their memory.
     free: Vec<Slot>,
-    lanes: [LaneChunks; 2],
+    /// Indexed by [`Durability`].
+    lists: [ChunkList; 2],
     chunk_bytes: usize,
 }
 
 #[derive(Default)]
-struct LaneChunks {
+struct ChunkList {
     oldest_first: VecDeque<Slot>,
     bytes: usize,
 }
 
 #[derive(Default)]
 struct Chunk {
-    lane: Lane,
+    durability: Durability,
     bodies: Vec<u8>,
     records: Vec<Record>,
     targets: Vec<Target>,
-    /// How many records have left for a commit.
-    taken: usize,
-    /// How many targets still point here. The chunk is freed with the last.
-    live: usize,
+    /// How many of `records`, from the first on, have been put into a commit or passed over.
+    committed_count: usize,
+    /// How many queue indexes still point here. The chunk is freed when none does.
+    live_target_count: usize,
 }
 
+/// One message of a chunk. Its body and its targets start where those of the record before end.
 #[derive(Clone, Copy)]
 struct Record {
     lsn: Lsn,
@@ -54,49 +63,54 @@ struct Record {
     targets_end: u32,
 }
 
-/// The oldest message of a lane. Some or all of its targets may have been removed.
-pub(crate) struct Staged<'a> {
-    pub(crate) slot: Slot,
-    pub(crate) lsn: Lsn,
-    pub(crate) meta: Meta,
-    pub(crate) body: &'a [u8],
-    pub(crate) targets: &'a [Target],
+/// A message that waits for a commit. Some or all of its targets may have been removed since it was
+/// appended.
+pub(super) struct BufferedMessage<'a> {
+    pub(super) slot: Slot,
+    pub(super) lsn: Lsn,
+    pub(super) meta: Meta,
+    pub(super) body: &'a [u8],
+    pub(super) targets: &'a [Target],
 }
 
 impl WriteBuffer {
-    pub(crate) fn new(cache_bytes: usize) -> Self {
+    pub(super) fn new(cache_bytes: usize) -> Self {
         let chunk_bytes = MAX_CHUNK_BYTES.min(cache_bytes / 16);
         Self {
             chunks: Vec::new(),
             free: Vec::new(),
-            lanes: Default::default(),
+            lists: Default::default(),
             chunk_bytes,
         }
     }
 
-    pub(crate) fn bytes(&self, lane: Lane) -> usize {
-        self.lanes[lane as usize].bytes
+    pub(super) fn bytes(&self, durability: Durability) -> usize {
+        self.lists[durability as usize].bytes
     }
 
-    /// About the size of the largest of the next few durable messages, by which a commit may overshoot.
-    pub(crate) fn largest_bytes(&self) -> usize {
-        let next = self.lanes[Lane::Durable as usize]
-            .oldest_first
-            .iter()
-            .take(KEPT_CHUNKS);
-        let chunks = next.map(|&slot| &self.chunks[slot as usize]);
-        chunks
-            .map(|chunk| chunk.bodies.len() / chunk.records.len())
-            .max()
-            .unwrap_or(0)
-            .min(2 * self.chunk_bytes)
+    pub(super) fn total_bytes(&self) -> usize {
+        self.bytes(Durability::Durable) + self.bytes(Durability::Transient)
     }
 
-    /// Returns a location that is right for every target but for its `is_durable`.
+    /// An estimate of the largest of the next few durable messages. A commit may pass its size
+    /// limit by that much.
+    pub(super) fn estimate_largest_bytes(&self) -> usize {
+        let durable = &self.lists[Durability::Durable as usize];
+        let mut largest_bytes = 0;
+        for &slot in durable.oldest_first.iter().take(LOOKAHEAD_CHUNKS) {
+            let chunk = &self.chunks[slot as usize];
+            let mean_bytes = chunk.bodies.len() / chunk.records.len();
+            largest_bytes = largest_bytes.max(mean_bytes);
+        }
+        largest_bytes.min(2 * self.chunk_bytes)
+    }
+
+    /// Adds the message that `parts` make up. The caller must set `is_durable` in the returned
+    /// location for each target.
     #[inline(always)]
-    pub(crate) fn push(
+    pub(super) fn push(
         &mut self,
-        lane: Lane,
+        durability: Durability,
         lsn: Lsn,
         parts: &[&[u8]],
         meta: Meta,
@@ -104,27 +118,26 @@ impl WriteBuffer {
     ) -> Location {
         let body_bytes = parts.iter().map(|part| part.len()).sum();
         let bytes = body_bytes + size_of::<Record>() + size_of_val(targets);
-        let slot = match self.lanes[lane as usize].oldest_first.back() {
+        let slot = match self.lists[durability as usize].oldest_first.back() {
             Some(&slot) if self.chunks[slot as usize].bytes() + bytes <= self.chunk_bytes => slot,
-            _ => self.begin_chunk(lane, body_bytes),
+            _ => self.begin_chunk(durability, body_bytes),
         };
-        self.lanes[lane as usize].bytes += bytes;
+        self.lists[durability as usize].bytes += bytes;
         let chunk = &mut self.chunks[slot as usize];
         let offset = chunk.bodies.len();
         chunk.targets.extend(targets.iter().copied());
-        parts
-            .iter()
-            .for_each(|part| chunk.bodies.extend_from_slice(part));
-        let (bodies_end, targets_end) = (chunk.bodies.len() as u32, chunk.targets.len() as u32);
+        for part in parts {
+            chunk.bodies.extend_from_slice(part);
+        }
         chunk.records.push(Record {
             lsn,
             meta,
-            bodies_end,
-            targets_end,
+            bodies_end: chunk.bodies.len() as u32,
+            targets_end: chunk.targets.len() as u32,
         });
-        chunk.live += targets.len();
+        chunk.live_target_count += targets.len();
         Location {
-            is_staged: true,
+            is_buffered: true,
             is_durable: false,
             slot,
             entry: 0,
@@ -133,67 +146,75 @@ impl WriteBuffer {
         }
     }
 
-    pub(crate) fn body(&self, location: Location) -> &[u8] {
+    pub(super) fn body(&self, location: Location) -> &[u8] {
         &self.chunks[location.slot as usize].bodies[location.offset..][..location.body_bytes]
     }
 
-    pub(crate) fn oldest(&self, lane: Lane) -> Option<Staged<'_>> {
-        self.lanes[lane as usize]
-            .oldest_first
-            .iter()
-            .find_map(|&slot| {
-                let chunk = &self.chunks[slot as usize];
-                let record = chunk.records.get(chunk.taken)?;
-                let before = chunk
-                    .taken
-                    .checked_sub(1)
-                    .map(|before| chunk.records[before]);
-                let (body_start, targets_start) =
-                    before.map_or((0, 0), |it| (it.bodies_end, it.targets_end));
-                Some(Staged {
-                    slot,
-                    lsn: record.lsn,
-                    meta: record.meta,
-                    body: &chunk.bodies[body_start as usize..record.bodies_end as usize],
-                    targets: &chunk.targets[targets_start as usize..record.targets_end as usize],
-                })
-            })
+    /// The next message to be committed.
+    pub(super) fn oldest(&self, durability: Durability) -> Option<BufferedMessage<'_>> {
+        let slots = &self.lists[durability as usize].oldest_first;
+        slots.iter().find_map(|&slot| self.oldest_in_chunk(slot))
     }
 
-    /// Passes over the oldest message, whose `target_count` live targets now point into a segment.
-    pub(crate) fn take(&mut self, slot: Slot, target_count: usize) {
-        self.chunks[slot as usize].taken += 1;
+    /// Moves past the [`oldest`](Self::oldest) message, whose `target_count` live targets now point
+    /// into a segment.
+    pub(super) fn pop_oldest(&mut self, slot: Slot, target_count: usize) {
+        self.chunks[slot as usize].committed_count += 1;
         self.release(slot, target_count);
     }
 
-    pub(crate) fn release(&mut self, slot: Slot, target_count: usize) {
+    /// Records that `target_count` fewer queue indexes point into a chunk.
+    pub(super) fn release(&mut self, slot: Slot, target_count: usize) {
         let chunk = &mut self.chunks[slot as usize];
-        chunk.live -= target_count;
-        if chunk.live > 0 {
-            return;
+        chunk.live_target_count -= target_count;
+        if chunk.live_target_count == 0 {
+            self.free_chunk(slot);
         }
-        let lane = &mut self.lanes[chunk.lane as usize];
-        lane.bytes -= chunk.bytes();
-        let position = lane.oldest_first.iter().position(|&other| other == slot);
-        lane.oldest_first
-            .remove(position.expect("a chunk with live targets is in its lane"));
+    }
+
+    /// Gives the memory of all free chunks back to the allocator.
+    pub(super) fn free_kept_chunks(&mut self) {
+        for &slot in &self.free {
+            self.chunks[slot as usize] = Chunk::default();
+        }
+    }
+
+    fn oldest_in_chunk(&self, slot: Slot) -> Option<BufferedMessage<'_>> {
+        let chunk = &self.chunks[slot as usize];
+        let record = chunk.records.get(chunk.committed_count)?;
+        let previous = chunk.records[..chunk.committed_count].last();
+        let body_start = previous.map_or(0, |previous| previous.bodies_end);
+        let targets_start = previous.map_or(0, |previous| previous.targets_end);
+        Some(BufferedMessage {
+            slot,
+            lsn: record.lsn,
+            meta: record.meta,
+            body: &chunk.bodies[body_start as usize..record.bodies_end as usize],
+            targets: &chunk.targets[targets_start as usize..record.targets_end as usize],
+        })
+    }
+
+    fn free_chunk(&mut self, slot: Slot) {
+        let chunk = &mut self.chunks[slot as usize];
+        let list = &mut self.lists[chunk.durability as usize];
+        list.bytes -= chunk.bytes();
+        let position = list.oldest_first.iter().position(|&other| other == slot);
+        list.oldest_first
+            .remove(position.expect("a chunk with live targets is in its list"));
+        // A chunk that grew for one large message is not worth keeping.
         if chunk.bodies.capacity() > self.chunk_bytes {
             *chunk = Chunk::default();
         }
         self.free.push(slot);
-        if let Some(unkept) = self.free.len().checked_sub(KEPT_CHUNKS + 1) {
-            self.chunks[self.free[unkept] as usize] = Chunk::default();
+        if let Some(&no_longer_kept) = self.free.iter().nth_back(KEPT_CHUNKS) {
+            self.chunks[no_longer_kept as usize] = Chunk::default();
         }
     }
 
-    pub(crate) fn free_kept_chunks(&mut self) {
-        self.free
-            .iter()
-            .for_each(|&slot| self.chunks[slot as usize] = Chunk::default());
-    }
-
-    fn begin_chunk(&mut self, lane: Lane, body_bytes: usize) -> Slot {
-        let oldest_first = &mut self.lanes[lane as usize].oldest_first;
+    fn begin_chunk(&mut self, durability: Durability, body_bytes: usize) -> Slot {
+        let oldest_first = &mut self.lists[durability as usize].oldest_first;
+        // Only used bytes count towards the memory limit, so a chunk that ends less than half full
+        // gives back the rest.
         if let Some(last) = oldest_first
             .back()
             .map(|&last| &mut self.chunks[last as usize])
@@ -209,7 +230,8 @@ impl WriteBuffer {
         });
         oldest_first.push_back(slot);
         let chunk = &mut self.chunks[slot as usize];
-        (chunk.lane, chunk.taken) = (lane, 0);
+        chunk.durability = durability;
+        chunk.committed_count = 0;
         chunk.bodies.clear();
         chunk.records.clear();
         chunk.targets.clear();

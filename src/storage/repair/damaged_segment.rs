@@ -1,130 +1,128 @@
-//! What can still be read from one segment file, however damaged it is.
+//! What can still be read from one segment file, however damaged it is. It does no I/O, and no
+//! input may make it panic.
 
 use std::collections::HashSet;
 
+use crate::storage::format::Corruption;
 use crate::storage::format::frame::{self, BLOCK_BYTES, Header, Kind};
-use crate::storage::format::notes::{Change, EntryReader, Message};
-use crate::storage::format::segment::{Index, Scan, Seal, Start};
+use crate::storage::format::notes::{Change, EntryReader, Malformed, MessageRecord};
+use crate::storage::format::scan::Scan;
+use crate::storage::format::segment::{Index, Seal, Start};
 
+/// The findings about one file, which may also turn out to be whole.
 #[derive(Default)]
 pub struct DamagedSegment {
-    pub(crate) start: Option<Start>,
-    pub(crate) seal: Option<Seal>,
+    pub(super) start: Option<Start>,
+    pub(super) seal: Option<Seal>,
     salt: u64,
-    pub(crate) file_bytes: usize,
-    pub(crate) commits_end: usize,
-    pub(crate) has_frames: bool,
-    pub(crate) has_commits: bool,
-    pub(crate) entries: Vec<u8>,
-    pub(crate) changes: Vec<Change>,
+    pub(super) file_bytes: usize,
+    pub(super) commits_end: usize,
+    /// Whether the file has any intact header.
+    pub(super) has_frames: bool,
+    pub(super) has_commits: bool,
+    /// The encoded entries, from the index or else from the commits.
+    pub(super) entries: Vec<u8>,
+    pub(super) changes: Vec<Change>,
     /// The offsets of the bodies that fail their checksums.
-    pub(crate) bad_bodies: HashSet<usize>,
-    pub(crate) damage: Vec<(usize, &'static str)>,
-    /// What is wrong with the seal or the index, if the segment should have them.
-    pub(crate) index_damage: Option<(usize, &'static str)>,
-    /// Whether some notes are lost, so that nobody can say what they held.
-    pub(crate) has_gap: bool,
+    pub(super) bad_bodies: HashSet<usize>,
+    pub(super) damage: Vec<Corruption>,
+    /// What is wrong with the seal or the index. It is damage only if the segment should have them.
+    pub(super) index_damage: Option<Corruption>,
+    /// Whether some index records are lost in both copies.
+    pub(super) has_gap: bool,
 }
 
 impl DamagedSegment {
-    pub fn of(file: &[u8]) -> Self {
-        let file = &file[..file.len() / BLOCK_BYTES * BLOCK_BYTES];
-        let mut damaged = Self {
+    pub fn read(file: &[u8]) -> Self {
+        let file = &file[..frame::round_down_to_block(file.len())];
+        let mut segment = Self {
             start: Start::parse(file),
             file_bytes: file.len(),
             ..Self::default()
         };
-        if damaged.start.is_none() {
-            damaged
-                .damage
-                .push((0, "the first block fails its checksum"));
+        if segment.start.is_none() {
+            segment.damage.push(Corruption::BAD_START);
         }
-        // A recycled file is written from its start, so the first header has the salt of its latest use.
-        let Some(first) = (0..file.len())
-            .step_by(BLOCK_BYTES)
-            .find_map(|at| Header::parse(&file[at..], at as u64))
-        else {
-            return Self {
-                has_gap: true,
-                ..damaged
-            };
-        };
-        let commits_start = if first.kind == Kind::Start {
-            first.frame_bytes()
-        } else {
-            BLOCK_BYTES
-        };
-        (damaged.salt, damaged.has_frames) = (first.salt, true);
-        damaged.seal = Seal::of(file, first.salt);
-        let scan = Scan::new(
-            file,
-            first.salt,
-            commits_start,
-            damaged.seal.map(|seal| seal.commits_end),
-        );
-        (damaged.commits_end, damaged.has_commits) = (scan.end, scan.end > commits_start);
-        damaged.damage.extend(&scan.damage);
-        let index = damaged.read_index(file).unwrap_or_else(|| {
-            let index = scan.index();
-            damaged.has_gap = scan.has_gap;
-            if damaged.damage.is_empty() && !index.fits(scan.end, file.len()) {
-                damaged.damage.push((file.len(), "the file is cut short"));
-            }
-            index
-        });
-        damaged.read_notes(index, file);
-        damaged
+        match Header::first_in(file) {
+            Some(first_header) => segment.read_frames(file, first_header),
+            None => segment.has_gap = true,
+        }
+        segment
     }
 
-    pub(crate) fn number(&self) -> Option<u64> {
-        self.start
-            .as_ref()
-            .map(|start| start.number)
-            .or(self.seal.map(|seal| seal.number))
+    /// Returns `None` if both the start and the seal are lost.
+    pub(super) fn number(&self) -> Option<u64> {
+        match &self.start {
+            Some(start) => Some(start.number),
+            None => self.seal.map(|seal| seal.number),
+        }
     }
 
     /// The body of one of this segment's messages, if it is whole.
-    pub(crate) fn verify<'a>(&self, file: &'a [u8], message: &Message) -> Option<&'a [u8]> {
-        frame::verify_body(
-            self.salt,
-            message.offset as u64,
-            file.get(message.record())?,
-        )
+    pub(super) fn verify<'a>(&self, file: &'a [u8], message: &MessageRecord) -> Option<&'a [u8]> {
+        let record = file.get(message.record())?;
+        frame::verify_body(self.salt, message.offset as u64, record)
     }
 
-    fn read_index(&mut self, file: &[u8]) -> Option<Index> {
-        let index = self.seal.and_then(|seal| {
-            Index::parse(&file[seal.index_offset..], seal.index_offset, self.salt)
-        });
-        self.index_damage = index.is_none().then_some(match self.seal {
-            Some(seal) => (seal.index_offset, "the index fails its checksum"),
-            None => (file.len() - BLOCK_BYTES, "the seal is missing"),
-        });
-        index
-    }
+    fn read_frames(&mut self, file: &[u8], first_header: Header) {
+        self.has_frames = true;
+        self.salt = first_header.salt;
+        self.seal = Seal::of_file(file, self.salt);
 
-    fn read_notes(&mut self, index: Index, file: &[u8]) {
-        let (mut changes, mut entries) = (&index.changes[..], EntryReader::new(&index.entries));
-        let has_whole_changes = loop {
-            match Change::read(&mut changes) {
-                Ok(Some(change)) => self.changes.push(change),
-                end => break end.is_ok(),
-            }
+        let commits_start = match first_header.kind {
+            Kind::Start => first_header.frame_bytes(),
+            _ => BLOCK_BYTES,
         };
-        let has_whole_entries = loop {
-            match entries.next_message() {
-                Ok(Some(message)) => {
-                    if self.verify(file, &message).is_none() {
-                        self.bad_bodies.insert(message.offset);
-                    }
+        let known_end = self.seal.map(|seal| seal.commits_end);
+        let scan = Scan::new(file, self.salt, commits_start, known_end);
+        self.commits_end = scan.end;
+        self.has_commits = scan.end > commits_start;
+        self.damage.extend(&scan.damage);
+
+        let index = match self.read_index(file) {
+            Ok(index) => index,
+            Err(corruption) => {
+                self.index_damage = Some(corruption);
+                self.has_gap = scan.has_gap;
+                let index = scan.index();
+                if self.damage.is_empty() && !index.fits(scan.end, file.len()) {
+                    self.damage.push(Corruption::cut_short(file.len()));
                 }
-                end => break end.is_ok(),
+                index
             }
         };
-        if !has_whole_changes || !has_whole_entries {
-            self.damage.push((0, "the index is malformed"));
+        let changes = self.read_changes(&index.changes);
+        let entries = self.find_bad_bodies(&index.entries, file);
+        if changes.is_err() || entries.is_err() {
+            self.damage.push(Corruption::MALFORMED_INDEX);
             self.has_gap = true;
         }
         self.entries = index.entries;
+    }
+
+    fn read_index(&self, file: &[u8]) -> Result<Index, Corruption> {
+        let Some(Seal { index_offset, .. }) = self.seal else {
+            return Err(Corruption::missing_seal(file.len() - BLOCK_BYTES));
+        };
+        Index::parse(&file[index_offset..], index_offset, self.salt)
+            .ok_or(Corruption::bad_index(index_offset))
+    }
+
+    /// Keeps the changes up to the first that is malformed.
+    fn read_changes(&mut self, mut encoded: &[u8]) -> Result<(), Malformed> {
+        while let Some(change) = Change::read(&mut encoded)? {
+            self.changes.push(change);
+        }
+        Ok(())
+    }
+
+    fn find_bad_bodies(&mut self, entries: &[u8], file: &[u8]) -> Result<(), Malformed> {
+        let mut reader = EntryReader::new(entries);
+        while let Some(message) = reader.next_message()? {
+            if self.verify(file, &message).is_none() {
+                self.bad_bodies.insert(message.offset);
+            }
+        }
+        Ok(())
     }
 }

@@ -1,98 +1,103 @@
-//! What is left of one log: which files it needs, what is wrong with them, and which messages are still whole.
+//! What is left of one log: which messages are still live and whole, and how to copy them to a new
+//! log. It never writes to the damaged one.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::path::Path;
 
 use bytes::Bytes;
 use futures_lite::future::{self, poll_fn};
 
-use super::{DamagedSegment, Fault, Messages, QueueEdit, read_what_can_be};
+use super::selection::{NeededSegment, Selection};
+use super::{
+    DamagedSegment, Fault, Messages, ProgressCounter, QueueEdit, read_skipping_bad_blocks,
+};
 use crate::base::{QueueId, Seq, SeqSet};
 use crate::message::DeliveryState;
 use crate::runtime::disk::DirectDisk;
-use crate::storage::format::notes::{Change, EntryReader, Message};
-use crate::storage::format::segment::{self, STARTED_NAME, Slot};
+use crate::storage::format::Corruption;
+use crate::storage::format::notes::{Change, ENTRIES_PER_WORD, EntryReader, MessageRecord};
+use crate::storage::format::segment::{self, Slot};
 use crate::storage::{Error, Options, Store, Target};
 
 #[derive(Default)]
-pub(crate) struct Salvage {
-    path: PathBuf,
-    /// The needed segments with their numbers, oldest first.
-    segments: Vec<(u64, Slot, DamagedSegment)>,
-    dead: HashMap<(u64, u32), u64>,
-    returns: HashMap<(u64, u32), DeliveryState>,
-    pub(crate) faults: Vec<Fault>,
+pub(super) struct Salvage {
+    /// Oldest first.
+    segments: Vec<NeededSegment>,
+    /// By segment number and word.
+    tombstones: HashMap<(u64, u32), u64>,
+    /// By segment number and entry.
+    delivery_states: HashMap<(u64, u32), DeliveryState>,
+    pub(super) faults: Vec<Fault>,
     /// Whether messages or acks are lost without a trace.
-    pub(crate) has_gap: bool,
-    /// How the copy is to differ from what is whole.
-    pub(crate) edits: BTreeMap<QueueId, QueueEdit>,
+    pub(super) has_gap: bool,
+    /// Changes to make while copying.
+    pub(super) edits: BTreeMap<QueueId, QueueEdit>,
 }
 
 impl Salvage {
-    /// Reads every file, and tells `advance` the size of each.
-    pub(crate) fn survey(
+    /// Reads every file of a log. `had_files` says that the log is known to have had some.
+    pub(super) fn check(
         path: &Path,
         had_files: bool,
-        advance: &dyn Fn(u64),
+        progress: &ProgressCounter,
     ) -> Result<Self, Error> {
-        let mut salvage = Self {
-            path: path.to_owned(),
-            ..Self::default()
-        };
         if !path.is_dir() {
-            salvage.lose(path.to_owned(), "the directory is missing");
-            return Ok(salvage);
+            return Ok(Self::new(Selection::lost(
+                path,
+                Corruption::MISSING_DIRECTORY,
+            )));
         }
         let mut files = BTreeMap::new();
-        for slot in slots(path)? {
-            let file = read_what_can_be(&salvage.file(slot))?;
-            files.insert(slot, DamagedSegment::of(&file));
-            advance(file.len() as u64);
+        for slot in list_slots(path)? {
+            let file = read_skipping_bad_blocks(&path.join(segment::file_name(slot)))?;
+            files.insert(slot, DamagedSegment::read(&file));
+            progress.add(file.len() as u64);
         }
         if had_files && files.is_empty() {
-            salvage.lose(path.to_owned(), "all segments are missing");
-            return Ok(salvage);
+            return Ok(Self::new(Selection::lost(path, Corruption::NO_SEGMENTS)));
         }
-        salvage.choose_segments(files);
-        for change in salvage
-            .segments
-            .iter()
-            .flat_map(|(_, _, damaged)| &damaged.changes)
-        {
-            match *change {
-                Change::Dead {
-                    segment,
-                    word,
-                    bits,
-                } => *salvage.dead.entry((segment, word)).or_default() |= bits,
-                Change::Returned {
-                    segment,
-                    entry,
-                    returns,
-                } => _ = salvage.returns.insert((segment, entry), returns),
-                Change::Retired { .. } => {}
-            }
-        }
-        Ok(salvage)
+        Ok(Self::new(Selection::new(path, files)))
     }
 
-    pub(crate) fn needed_bytes(&self) -> u64 {
+    fn new(selection: Selection) -> Self {
+        let mut salvage = Self {
+            faults: selection.faults,
+            has_gap: selection.has_gap,
+            ..Self::default()
+        };
+        for segment in &selection.segments {
+            for &change in &segment.contents.changes {
+                salvage.apply_change(change);
+            }
+        }
+        salvage.segments = selection.segments;
+        salvage
+    }
+
+    pub(super) fn is_damaged(&self) -> bool {
+        !self.faults.is_empty()
+    }
+
+    /// How much a copy has to read.
+    pub(super) fn needed_bytes(&self) -> u64 {
         self.segments
             .iter()
-            .map(|(_, _, damaged)| damaged.file_bytes as u64)
+            .map(|segment| segment.contents.file_bytes as u64)
             .sum()
     }
 
-    /// A message that is there twice, because the note of its move is lost, counts once.
-    pub(crate) fn messages(&self) -> BTreeMap<QueueId, Messages> {
+    /// The live messages of each queue. One that is there twice, because the tombstone of its move
+    /// is lost, counts once, and is whole if either copy is.
+    pub(super) fn messages(&self) -> BTreeMap<QueueId, Messages> {
         let mut queues = BTreeMap::<_, Messages>::new();
-        for (number, _, damaged) in &self.segments {
-            let mut reader = EntryReader::new(&damaged.entries);
+        for segment in &self.segments {
+            let mut reader = EntryReader::new(&segment.contents.entries);
             while let Ok(Some(message)) = reader.next_message() {
-                let is_bad = damaged.bad_bodies.contains(&message.offset);
-                for (_, target) in self.live_entries(*number, &message) {
+                let is_whole = segment.is_whole(&message);
+                for (_, target) in self.live_entries(segment.number, &message) {
                     let queue = queues.entry(target.queue).or_default();
-                    if !is_bad {
+                    if is_whole {
                         queue.whole.insert(target.seq);
                         queue.lost.remove(target.seq);
                     } else if !queue.whole.contains(target.seq) {
@@ -105,23 +110,24 @@ impl Salvage {
     }
 
     /// Loads the whole messages of some queues.
-    pub(crate) fn read(
+    pub(super) fn read(
         &self,
         is_wanted: impl Fn(QueueId) -> bool,
     ) -> Result<BTreeMap<QueueId, BTreeMap<Seq, Bytes>>, Error> {
         let mut queues = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for (number, slot, damaged) in &self.segments {
+        for segment in &self.segments {
+            // It is read only if it has a wanted message.
             let mut file = Vec::new();
-            let mut reader = EntryReader::new(&damaged.entries);
+            let mut reader = EntryReader::new(&segment.contents.entries);
             while let Ok(Some(message)) = reader.next_message() {
-                for (_, target) in self.live_entries(*number, &message) {
-                    if !is_wanted(target.queue) || damaged.bad_bodies.contains(&message.offset) {
+                for (_, target) in self.live_entries(segment.number, &message) {
+                    if !is_wanted(target.queue) || !segment.is_whole(&message) {
                         continue;
                     }
                     if file.is_empty() {
-                        file = read_what_can_be(&self.file(*slot))?;
+                        file = read_skipping_bad_blocks(&segment.path)?;
                     }
-                    let body = self.verify(*slot, damaged, &file, &message)?;
+                    let body = segment.verify_again(&file, &message)?;
                     let queue = queues.entry(target.queue).or_default();
                     queue.insert(target.seq, Bytes::copy_from_slice(body));
                 }
@@ -131,195 +137,121 @@ impl Salvage {
     }
 
     /// Writes the whole messages to a new log in the empty directory `to`.
-    pub(crate) async fn copy(&self, to: &Path, advance: &dyn Fn(u64)) -> Result<(), Error> {
+    pub(super) async fn copy(
+        &self,
+        to: &Path,
+        progress: &ProgressCounter<'_>,
+    ) -> Result<(), Error> {
         let disk = DirectDisk::open(to).map_err(|cause| Error::io("open", to, cause))?;
         let (store, _) = Store::open(disk, Options::default(), |_| true).await?;
         let copy = async {
             let mut copied = HashMap::new();
             for segment in &self.segments {
                 self.copy_segment(segment, &store, &mut copied)?;
-                sync(&store, to).await?;
-                advance(segment.2.file_bytes as u64);
+                wait_for_sync(&store, to).await?;
+                progress.add(segment.contents.file_bytes as u64);
             }
             for (&queue, edit) in &self.edits {
                 edit.write_added(queue, &store);
-                sync(&store, to).await?;
+                wait_for_sync(&store, to).await?;
             }
+            // The result is the driver's, which returns once it has closed the log.
             store.close();
             future::pending().await
         };
         future::or(store.run(), copy).await
     }
 
+    fn apply_change(&mut self, change: Change) {
+        match change {
+            Change::Tombstones {
+                segment,
+                word,
+                bits,
+            } => {
+                *self.tombstones.entry((segment, word)).or_default() |= bits;
+            }
+            Change::DeliveryState {
+                segment,
+                entry,
+                state,
+            } => {
+                self.delivery_states.insert((segment, entry), state);
+            }
+            Change::Retired { .. } => {}
+        }
+    }
+
+    /// `copied` has each queue's messages so far, so that none is copied twice.
     fn copy_segment(
         &self,
-        &(number, slot, ref damaged): &(u64, Slot, DamagedSegment),
+        segment: &NeededSegment,
         store: &Store<DirectDisk>,
         copied: &mut HashMap<QueueId, SeqSet>,
     ) -> Result<(), Error> {
-        let (file, mut reader) = (
-            read_what_can_be(&self.file(slot))?,
-            EntryReader::new(&damaged.entries),
-        );
+        let file = read_skipping_bad_blocks(&segment.path)?;
+        let mut reader = EntryReader::new(&segment.contents.entries);
         while let Ok(Some(message)) = reader.next_message() {
-            if damaged.bad_bodies.contains(&message.offset) {
+            if !segment.is_whole(&message) {
                 continue;
             }
-            // The new log gives the body a new checksum, so this reading of it must be checked too.
-            let body = self.verify(slot, damaged, &file, &message)?;
+            let body = segment.verify_again(&file, &message)?;
             let mut targets = Vec::new();
-            let mut all_returns = Vec::new();
-            for (entry, mut target) in self.live_entries(number, &message) {
-                let mut returns = self.returns.get(&(number, entry)).copied();
+            let mut delivery_states = Vec::new();
+            for (entry, mut target) in self.live_entries(segment.number, &message) {
+                let mut state = self.delivery_states.get(&(segment.number, entry)).copied();
                 if let Some(edit) = self.edits.get(&target.queue) {
                     if edit.removed.contains(target.seq) {
                         continue;
                     }
-                    returns = edit.returns.get(target.seq).or(returns);
+                    state = edit.returns.get(target.seq).or(state);
                     target.seq = edit.renumber(target.seq);
                 }
-                if copied.entry(target.queue).or_default().insert(target.seq) {
+                let is_first_copy = copied.entry(target.queue).or_default().insert(target.seq);
+                if is_first_copy {
                     targets.push(target);
-                    all_returns.push(returns);
+                    delivery_states.push(state);
                 }
             }
             store.append(body, message.meta, &targets);
-            for (target, returns) in targets.into_iter().zip(all_returns) {
-                if let Some(returns) = returns {
-                    store.set_returns(target.queue, target.seq, returns);
+            for (target, state) in targets.into_iter().zip(delivery_states) {
+                if let Some(state) = state {
+                    store.set_returns(target.queue, target.seq, state);
                 }
             }
         }
         Ok(())
     }
 
-    fn verify<'a>(
+    fn live_entries(
         &self,
-        slot: Slot,
-        damaged: &DamagedSegment,
-        file: &'a [u8],
-        message: &Message,
-    ) -> Result<&'a [u8], Error> {
-        damaged.verify(file, message).ok_or_else(|| Error::Damaged {
-            path: self.file(slot),
-            offset: message.offset as u64,
-            what: "a message reads differently each time",
-        })
-    }
-
-    fn live_entries(&self, number: u64, message: &Message) -> impl Iterator<Item = (u32, Target)> {
-        let is_dead = move |entry: u32| {
-            self.dead
-                .get(&(number, entry / 64))
-                .is_some_and(|it| it >> (entry % 64) & 1 != 0)
-        };
+        segment: u64,
+        message: &MessageRecord,
+    ) -> impl Iterator<Item = (u32, Target)> {
         message
             .entries()
-            .filter(move |&(entry, target)| target.durable && !is_dead(entry))
+            .filter(move |&(entry, target)| target.durable && !self.is_dead(segment, entry))
     }
 
-    /// Follows the newest start that can be read, and then whatever came after it.
-    fn choose_segments(&mut self, mut files: BTreeMap<Slot, DamagedSegment>) {
-        let starts = files
-            .iter()
-            .filter_map(|(&slot, damaged)| Some((slot, damaged.start.clone()?)));
-        let newest = starts.max_by_key(|(_, start)| start.number);
-        let number = newest.as_ref().map_or(0, |(_, start)| start.number);
-        let mut needed: BTreeSet<Slot> = newest
-            .iter()
-            .flat_map(|(_, start)| start.slots_in_use())
-            .collect();
-        let newest = newest.map(|(slot, _)| slot);
-        let successors = self.successors(&files, newest, &needed);
-        needed.extend(newest);
-        for change in newest
-            .iter()
-            .chain(&successors)
-            .flat_map(|slot| &files[slot].changes)
-        {
-            if let Change::Retired { slot } = change {
-                needed.remove(slot);
-            }
-        }
-        needed.extend(&successors);
+    fn is_dead(&self, segment: u64, entry: u32) -> bool {
+        let word = self.tombstones.get(&(segment, entry / ENTRIES_PER_WORD));
+        word.is_some_and(|bits| bits & (1 << (entry % ENTRIES_PER_WORD)) != 0)
+    }
+}
 
-        // A crash may leave the segment before an empty one unsealed, and the next start seals it.
-        let first_unsealed =
-            number - u64::from(newest.is_some_and(|slot| number > 0 && !files[&slot].has_commits));
-        let starts = files.values().filter_map(|damaged| damaged.start.as_ref());
-        let ends: HashMap<_, _> = starts
-            .map(|start| (start.number.wrapping_sub(1), start.previous_end))
-            .collect();
-        for slot in needed {
-            let Some(damaged) = files.remove(&slot) else {
-                self.lose(self.file(slot), "the file is missing");
-                continue;
-            };
-            let own_number = damaged
-                .number()
-                .or(successors.contains(&slot).then_some(number + 1));
-            let known_end = own_number.and_then(|number| ends.get(&number));
-            let is_short = damaged.seal.is_none() && known_end != Some(&damaged.commits_end);
-            let is_open =
-                own_number >= Some(number) || own_number == Some(first_unsealed) && !is_short;
-            // Without its number, a segment cannot be matched with its acks.
-            self.has_gap |= damaged.has_gap || own_number.is_none() || is_short && !is_open;
-            for (offset, what) in damaged
-                .damage
-                .iter()
-                .copied()
-                .chain(damaged.index_damage.filter(|_| !is_open))
-            {
-                self.faults.push(Fault {
-                    path: self.file(slot),
-                    offset: offset as u64,
-                    what,
-                });
-            }
-            self.segments.push((own_number.unwrap_or(0), slot, damaged));
-        }
-        self.segments.sort_by_key(|&(number, ..)| number);
+impl NeededSegment {
+    /// Whether the body passed its checksum when the log was checked.
+    fn is_whole(&self, message: &MessageRecord) -> bool {
+        !self.contents.bad_bodies.contains(&message.offset)
     }
 
-    /// The files that came after the newest start that can be read. There are some only if that segment is sealed.
-    fn successors(
-        &mut self,
-        files: &BTreeMap<Slot, DamagedSegment>,
-        newest: Option<Slot>,
-        older: &BTreeSet<Slot>,
-    ) -> Vec<Slot> {
-        let newest = newest.map(|slot| &files[&slot]);
-        let was_started =
-            || self.path.join(STARTED_NAME).exists() || files.keys().any(|&slot| slot > 0);
-        if !newest.map_or_else(was_started, |newest| newest.seal.is_some()) {
-            return Vec::new();
-        }
-        let is_newer = |slot: &Slot, damaged: &DamagedSegment| match damaged.number() {
-            Some(number) => Some(number) > newest.and_then(DamagedSegment::number),
-            None => damaged.has_frames && !older.contains(slot),
-        };
-        let slots: Vec<_> = files
-            .iter()
-            .filter(|(slot, it)| is_newer(slot, it))
-            .map(|(&slot, _)| slot)
-            .collect();
-        if slots.is_empty() {
-            self.lose(self.path.clone(), "the newest segment is missing");
-        }
-        slots
-    }
-
-    fn lose(&mut self, path: PathBuf, what: &'static str) {
-        self.faults.push(Fault {
-            path,
-            offset: 0,
-            what,
-        });
-        self.has_gap = true;
-    }
-
-    fn file(&self, slot: Slot) -> PathBuf {
-        self.path.join(segment::file_name(slot))
+    /// Checks a second reading of a whole body. A new log would give it a new checksum, and so hide
+    /// any fault of this reading.
+    fn verify_again<'a>(&self, file: &'a [u8], message: &MessageRecord) -> Result<&'a [u8], Error> {
+        self.contents.verify(file, message).ok_or_else(|| {
+            let what = "a message reads differently each time";
+            Error::damaged(self.path.clone(), Corruption::at(message.offset, what))
+        })
     }
 }
 
@@ -336,14 +268,14 @@ impl QueueEdit {
                 durable: true,
             };
             store.append(message, *meta, &[target]);
-            if let Some(returns) = self.returns.get(seq) {
-                store.set_returns(queue, target.seq, returns);
+            if let Some(state) = self.returns.get(seq) {
+                store.set_returns(queue, target.seq, state);
             }
         }
     }
 }
 
-async fn sync(store: &Store<DirectDisk>, path: &Path) -> Result<(), Error> {
+async fn wait_for_sync(store: &Store<DirectDisk>, path: &Path) -> Result<(), Error> {
     let lsn = store.lsn();
     while store.synced() < lsn {
         if store.is_full() {
@@ -356,15 +288,15 @@ async fn sync(store: &Store<DirectDisk>, path: &Path) -> Result<(), Error> {
     Ok(())
 }
 
-pub(crate) fn slots(log: &Path) -> Result<Vec<Slot>, Error> {
-    let names = || {
-        log.read_dir()?
-            .map(|entry| Ok(entry?.file_name()))
-            .collect::<Result<Vec<_>, _>>()
-    };
-    let names = names().map_err(|cause| Error::io("list", log, cause))?;
-    Ok(names
-        .iter()
-        .filter_map(|name| segment::slot_of(name.to_str()?))
-        .collect())
+/// The slots of a log's segment files, in no order.
+pub(super) fn list_slots(log: &Path) -> Result<Vec<Slot>, Error> {
+    let cannot_list = |cause: io::Error| Error::io("list", log, cause);
+    let mut slots = Vec::new();
+    for file in log.read_dir().map_err(cannot_list)? {
+        let name = file.map_err(cannot_list)?.file_name();
+        if let Some(slot) = name.to_str().and_then(segment::slot_of) {
+            slots.push(slot);
+        }
+    }
+    Ok(slots)
 }

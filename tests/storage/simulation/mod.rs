@@ -1,6 +1,8 @@
-//! Seeded simulations: the real code lives several lives on a fake disk, and each ends in a crash or a clean stop.
+//! Seeded simulations: the real store is run several times on one fake disk, and each run ends in a
+//! crash or a clean stop.
 //!
-//! `LEPUS_SEED=123 cargo test simulation` replays one seed, and `LEPUS_SEEDS=100000` runs more of them.
+//! `LEPUS_SEED=123 cargo test simulation` replays one seed, and `LEPUS_SEEDS=100000` runs more of
+//! them.
 
 mod log;
 mod rot;
@@ -12,7 +14,7 @@ use lepus::storage::{Error, Options};
 
 use crate::fake_disk::{FakeDisk, Faults};
 
-/// What a seed decides before the first life.
+/// What a seed decides before the first run.
 pub struct World {
     pub disk: FakeDisk,
     pub options: Options,
@@ -24,8 +26,9 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let mut sometimes = |chance| if random.u8(..3) == 0 { chance } else { 0.0 };
-        let (short_chance, refusal_chance, failure_chance) =
-            (sometimes(0.3), sometimes(0.02), sometimes(0.003));
+        let short_chance = sometimes(0.3);
+        let refusal_chance = sometimes(0.02);
+        let failure_chance = sometimes(0.003);
         let min_file_bytes = 32 << 10 << random.u8(..2);
         let options = Options {
             cache_bytes: 64 << 10 << random.u8(..4),
@@ -51,8 +54,8 @@ impl World {
         }
     }
 
-    /// Decides when the next life will be cut short. A short one ends during recovery.
-    pub fn begin_life(&mut self) {
+    /// Decides when the next run will be cut short. A short one ends during recovery.
+    pub fn begin_run(&mut self) {
         let device = &mut *self.disk.device();
         device.faults = self.faults;
         device.operations_left = match self.random.u8(..8) {
@@ -62,16 +65,16 @@ impl World {
         };
     }
 
-    /// In the last life nothing goes wrong, but the disk is no larger.
-    pub fn begin_last_life(&mut self) {
+    /// In the last run nothing goes wrong, but the disk is no larger.
+    pub fn begin_last_run(&mut self) {
         self.disk.device().faults = Faults {
             capacity_bytes: self.faults.capacity_bytes,
             ..Faults::default()
         };
     }
 
-    /// A life may end in an error only if the disk gave cause, and damage is never one.
-    pub fn end_life(&mut self, error: Option<Error>) {
+    /// A run may end in an error only if the disk gave cause, and never in a report of damage.
+    pub fn end_run(&mut self, error: Option<Error>) {
         let device = &mut *self.disk.device();
         match error {
             None => {}
@@ -90,7 +93,7 @@ impl World {
         }
     }
 
-    pub fn is_small(&self) -> bool {
+    pub fn has_small_disk(&self) -> bool {
         self.faults.capacity_bytes.is_some()
     }
 }
@@ -102,10 +105,10 @@ fn for_each_seed(default_count: u64, simulate: fn(World)) {
                 .unwrap_or_else(|_| panic!("{name} must be a number"))
         })
     };
-    let seeds = number("LEPUS_SEED")
-        .map_or(0..number("LEPUS_SEEDS").unwrap_or(default_count), |seed| {
-            seed..seed + 1
-        });
+    let seeds = match number("LEPUS_SEED") {
+        Some(seed) => seed..seed + 1,
+        None => 0..number("LEPUS_SEEDS").unwrap_or(default_count),
+    };
     let fails = |&seed: &u64| {
         let world = World::new(seed);
         let setting = format!(

@@ -1,7 +1,7 @@
 //! Damages a fake disk in the ways that a log must survive.
 //!
 //! It spares the last commit of a file, which cannot be told from a torn tail, and it damages at
-//! most one frame of a segment, so that the other copy of its notes stays whole.
+//! most one frame of a segment, so that the other copy of its index records stays whole.
 
 use std::collections::BTreeSet;
 
@@ -20,8 +20,8 @@ pub struct Rot {
 }
 
 impl Rot {
-    /// Picks a frame, and damages one of its bodies or one bit of its header or notes.
-    pub fn strike(&mut self, device: &mut Device, random: &mut Rng) {
+    /// Picks a frame, and damages one of its bodies or one bit of its header or index records.
+    pub fn damage_one_frame(&mut self, device: &mut Device, random: &mut Rng) {
         let mut names: Vec<_> = device.files().into_iter().map(|(name, _)| name).collect();
         names.retain(|name| slot_of(name).is_some());
         let Some(name) = random.choice(names) else {
@@ -32,15 +32,15 @@ impl Rot {
             return;
         };
         let offset = header.offset as usize;
-        let Some(notes) = header.notes(&file[offset..]) else {
+        let Some(records) = header.index_records(&file[offset..]) else {
             return;
         };
         let mut bodies = Vec::new();
-        let mut reader = EntryReader::new(notes.entries);
+        let mut reader = EntryReader::new(records.entries);
         while let (Kind::Commit, Ok(Some(message))) = (header.kind, reader.next_message()) {
             bodies.push((message.record(), message.targets[0].seq.0));
         }
-        let notes_start = bodies
+        let records_start = bodies
             .last()
             .map_or(offset + HEADER_BYTES, |(record, _)| record.end);
 
@@ -53,18 +53,19 @@ impl Rot {
                 device.flip_bit(&name, random.usize(record), random.u8(..8));
             }
         } else if self.salts_of_damaged_segments.insert(header.salt) {
-            let notes_bytes = notes.entries.len() + notes.changes.len();
-            let place = if random.bool() || notes_bytes == 0 {
+            let records_bytes = records.entries.len() + records.changes.len();
+            let position = if random.bool() || records_bytes == 0 {
                 offset + random.usize(..HEADER_BYTES)
             } else {
-                notes_start + random.usize(..notes_bytes)
+                records_start + random.usize(..records_bytes)
             };
-            device.flip_bit(&name, place, random.u8(..8));
+            device.flip_bit(&name, position, random.u8(..8));
         }
     }
 }
 
-/// The frames of a file's latest use, without its mark and any commit that no frame follows.
+/// The frames of a file's latest use, without its commit marker and any commit that no frame
+/// follows.
 fn synced_frames(file: &[u8]) -> Vec<Header> {
     let Some(Header { salt, .. }) = Header::parse(file, 0) else {
         return Vec::new();

@@ -1,34 +1,49 @@
-//! The catalog's log: opaque records, committed in groups that survive a crash whole or not at all.
+//! The catalog's journal: opaque records, committed in groups that survive a crash whole or not at
+//! all.
 //!
-//! It blocks, so it belongs on the catalog's thread and never on a shard.
+//! Its calls block, so it belongs on the catalog's thread and never on a shard.
+
+mod contents;
 
 use std::io;
 use std::path::PathBuf;
 
-use bytes::{Buf, BufMut};
-
+pub(super) use self::contents::Contents;
+use self::contents::{correct_flipped_bits, put_record};
 use super::error::lacks_space;
-use super::format::correction::{correct_commits, correct_start};
+use super::format::Corruption;
 use super::format::frame::{self, BLOCK_BYTES, Frame, Header, Kind};
 use super::{BlockingDir, BlockingFile, DataDir, Error};
 
 pub(super) const NAME: &str = "catalog.journal";
+/// A rewrite goes to this file, which is then renamed.
 const NEXT_NAME: &str = "catalog.journal.next";
-/// Space kept claimed past the end, so that queues can still be declared and deleted on a full disk.
+/// Space that is kept allocated past the end, so that queues can still be declared and deleted on a
+/// full disk.
 const RESERVE_BYTES: usize = 1 << 20;
+/// The file grows by this much more than it must, so that few commits pay for growing it.
 const GROWTH_BYTES: usize = 256 << 10;
+/// A rewrite is due once the journal has doubled, and has grown by this much besides.
 const REWRITE_SLACK_BYTES: usize = 1 << 20;
 
+/// The durable records of the catalog, in one file.
+///
+/// [`open`](Self::open) it and replay its records, then [`commit`](Self::commit) each change before
+/// acting on it. Whenever it [`wants_rewrite`](Self::wants_rewrite), give
+/// [`rewrite`](Self::rewrite) the records of the current state. After a fatal error every call
+/// fails.
 pub struct Journal {
     dir: Box<dyn BlockingDir>,
     file: JournalFile,
+    /// The length at which the next rewrite is due.
     rewrite_at: usize,
-    failed: bool,
+    has_failed: bool,
 }
 
 struct JournalFile {
     handle: Box<dyn BlockingFile>,
     salt: u64,
+    /// Where the next commit goes.
     end: usize,
     file_bytes: usize,
 }
@@ -39,7 +54,7 @@ impl Journal {
         Self::open_in(Box::new(data_dir.dir()?))
     }
 
-    /// Puts an empty journal in `folder`, in place of any that is there.
+    /// Puts an empty journal in `dir`, in place of any that is there.
     pub fn create_in(dir: &dyn BlockingDir) -> Result<(), Error> {
         Self::replace_in(dir, &[])
     }
@@ -51,11 +66,7 @@ impl Journal {
     pub fn open_in(dir: Box<dyn BlockingDir>) -> Result<(Self, Vec<Vec<u8>>), Error> {
         let path = dir.path(NAME);
         let handle = dir.open(NAME).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound => Error::Damaged {
-                path: path.clone(),
-                offset: 0,
-                what: "the file is missing",
-            },
+            io::ErrorKind::NotFound => Error::damaged(path.clone(), Corruption::MISSING_FILE),
             _ => Error::io("open", &path, cause),
         })?;
         let mut bytes = handle
@@ -63,11 +74,15 @@ impl Journal {
             .map_err(|cause| Error::io("read", &path, cause))?;
         let corrected_at = correct_flipped_bits(&mut bytes);
         let contents = Contents::read(&bytes);
-        if let Some(&(offset, what)) = contents.damage.first() {
-            return Err(Error::Damaged { path, offset, what });
+        if let Some(&corruption) = contents.damage.first() {
+            return Err(Error::damaged(path, corruption));
         }
-        if contents.torn {
-            tracing::warn!(file = %path.display(), offset = contents.end, "dropped a commit that was never synced");
+        if contents.is_torn {
+            tracing::warn!(
+                file = %path.display(),
+                offset = contents.end,
+                "dropped a commit that was never synced"
+            );
         }
         // What a killed process wrote can be read before it is on the disk.
         handle
@@ -85,10 +100,10 @@ impl Journal {
         let mut journal = Self {
             dir,
             file,
-            rewrite_at: 2 * contents.rewritten_bytes,
-            failed: false,
+            rewrite_at: next_rewrite_at(contents.rewritten_bytes),
+            has_failed: false,
         };
-        journal.mark();
+        journal.write_commit_marker_or_warn();
         if let Some(offset) = corrected_at {
             journal.replace_corrected(offset, &contents.records)?;
         }
@@ -107,74 +122,75 @@ impl Journal {
         }
     }
 
-    /// Appends `records` and syncs them. Unless the error [is fatal](Error::is_fatal), the journal stays usable.
+    /// Appends `records` and syncs them. Unless the error [is fatal](Error::is_fatal), the journal
+    /// stays usable.
     pub(crate) fn commit(
         &mut self,
         records: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Result<(), Error> {
-        let mut changes = Vec::new();
-        records
-            .into_iter()
-            .for_each(|record| put_record(&mut changes, record.as_ref()));
-        if changes.is_empty() {
+        let mut payload = Vec::new();
+        for record in records {
+            put_record(&mut payload, record.as_ref());
+        }
+        if payload.is_empty() {
             return Ok(());
         }
-        self.unless_failed(|journal| {
-            let frame = Frame::plain(
-                Kind::Commit,
-                journal.file.salt,
-                journal.file.end as u64,
-                &changes,
-            );
-            journal.make_room(frame.len() + BLOCK_BYTES)?;
-            let written = journal.file.handle.write(journal.file.end as u64, &frame);
-            if written.is_err() {
-                journal.revoke()?;
-            }
-            journal.sync()?;
-            written.map_err(|cause| Error::io("write", journal.path(), cause))?;
-            journal.file.end += frame.len();
-            journal.mark();
-            Ok(())
-        })
+        self.unless_failed(|journal| journal.write_commit(&payload))
     }
 
     /// Whether the journal has doubled since it was last rewritten.
     pub(crate) fn wants_rewrite(&self) -> bool {
-        self.file.end > self.rewrite_at + REWRITE_SLACK_BYTES
+        self.file.end > self.rewrite_at
     }
 
-    /// Replaces all records at once. Unless the error [is fatal](Error::is_fatal), the old ones stay in use.
+    /// Replaces all records at once. Unless the error [is fatal](Error::is_fatal), the old ones
+    /// stay in use.
     pub(crate) fn rewrite(
         &mut self,
         records: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Result<(), Error> {
         self.unless_failed(|journal| {
-            // After a failure, the next attempt comes while some of the reserve is left.
-            journal.rewrite_at = journal
-                .file
-                .end
-                .saturating_sub(REWRITE_SLACK_BYTES - RESERVE_BYTES / 8);
+            // If this attempt fails, the next comes while some of the reserve is left.
+            journal.rewrite_at = (journal.file.end + RESERVE_BYTES / 8).max(REWRITE_SLACK_BYTES);
             journal.file = JournalFile::replace(&*journal.dir, records)?;
-            journal.rewrite_at = 2 * journal.file.end;
+            journal.rewrite_at = next_rewrite_at(journal.file.end);
             Ok(())
         })
     }
 
+    fn write_commit(&mut self, payload: &[u8]) -> Result<(), Error> {
+        let offset = self.file.end as u64;
+        let frame = Frame::plain(Kind::Commit, self.file.salt, offset, payload);
+        // The extra block is for the commit marker.
+        self.make_room(frame.len() + BLOCK_BYTES)?;
+        if let Err(cause) = self.file.handle.write(offset, &frame) {
+            self.invalidate_failed_commit()?;
+            self.sync()?;
+            return Err(Error::io("write", self.path(), cause));
+        }
+        self.sync()?;
+        self.file.end += frame.len();
+        self.write_commit_marker_or_warn();
+        Ok(())
+    }
+
+    /// Runs `change`, unless an earlier one ended in a fatal error. After a failed sync the kernel
+    /// may have dropped the data, and a second sync could falsely succeed.
     fn unless_failed(
         &mut self,
         change: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        if self.failed {
+        if self.has_failed {
             return Err(Error::Sync {
                 path: self.path(),
                 cause: io::Error::other("an earlier write failed"),
             });
         }
-        change(self).inspect_err(|error| self.failed = error.is_fatal())
+        change(self).inspect_err(|error| self.has_failed = error.is_fatal())
     }
 
-    /// The length is synced before it is used, so a file that ends early was cut short and not torn.
+    /// Makes the file long enough for `bytes` more, and the reserve if the disk has space for that.
+    /// The length is synced before it is used, so a file that ends early is damaged and not torn.
     fn make_room(&mut self, bytes: usize) -> Result<(), Error> {
         let needed = self.file.end + bytes;
         if needed + RESERVE_BYTES <= self.file.file_bytes {
@@ -182,40 +198,51 @@ impl Journal {
         }
         let wanted = needed + RESERVE_BYTES + GROWTH_BYTES;
         match self.file.handle.allocate(wanted as u64) {
-            Ok(()) => self.sync().map(|()| self.file.file_bytes = wanted),
+            Ok(()) => {
+                self.sync()?;
+                self.file.file_bytes = wanted;
+                Ok(())
+            }
             Err(cause) if lacks_space(&cause) && needed <= self.file.file_bytes => Ok(()),
             Err(cause) => Err(Error::io("grow", self.path(), cause)),
         }
     }
 
-    /// Enough of a failed commit may have been written to be read back, so it must be covered before it is refused.
-    fn revoke(&self) -> Result<(), Error> {
-        let end = self.file.end;
-        let is_gone = |file: Vec<u8>| {
-            Header::at(&file, end, self.file.salt).is_none_or(|it| it.kind == Kind::CommitMarker)
+    /// Overwrites the header of a commit whose write failed. Enough of it may have been written for
+    /// the next start to accept it, although its caller is told that it failed.
+    fn invalidate_failed_commit(&self) -> Result<(), Error> {
+        let Err(cause) = self.write_commit_marker() else {
+            return Ok(());
         };
-        match self.write_mark() {
-            Err(cause) if !self.file.handle.read_all().is_ok_and(is_gone) => Err(Error::Sync {
-                path: self.path(),
-                cause,
-            }),
-            _ => Ok(()),
+        // The marker is not needed if the commit's header never got into the file.
+        let is_commit_absent = self.file.handle.read_all().is_ok_and(|file| {
+            let header = Header::at(&file, self.file.end, self.file.salt);
+            header.is_none_or(|header| header.kind == Kind::CommitMarker)
+        });
+        if is_commit_absent {
+            return Ok(());
+        }
+        Err(Error::Sync {
+            path: self.path(),
+            cause,
+        })
+    }
+
+    /// The marker lets a later start tell damage to the last commit from a torn write. The commit
+    /// is safe without it.
+    fn write_commit_marker_or_warn(&self) {
+        if let Err(error) = self.write_commit_marker() {
+            tracing::warn!(
+                file = %self.path().display(),
+                %error,
+                "cannot mark the end of the journal"
+            );
         }
     }
 
-    /// Lets a later start tell damage to the last commit from a torn one. The commit is safe without it.
-    fn mark(&self) {
-        if let Err(error) = self.write_mark() {
-            tracing::warn!(file = %self.path().display(), %error, "cannot mark the end of the journal");
-        }
-    }
-
-    fn write_mark(&self) -> io::Result<()> {
-        let end = self.file.end as u64;
-        self.file.handle.write(
-            end,
-            &Frame::plain(Kind::CommitMarker, self.file.salt, end, &[]),
-        )
+    fn write_commit_marker(&self) -> io::Result<()> {
+        let marker = Frame::commit_marker(self.file.salt, self.file.end);
+        self.file.handle.write(self.file.end as u64, &marker)
     }
 
     fn sync(&self) -> Result<(), Error> {
@@ -231,12 +258,15 @@ impl Journal {
 }
 
 impl JournalFile {
+    /// Writes a new journal beside the old one, and renames it into place.
     fn replace(
         dir: &dyn BlockingDir,
         records: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Result<Self, Error> {
         let salt = frame::new_salt();
-        let (bytes, end) = lay_out(salt, records);
+        let bytes = contents::encode(salt, records);
+        // The next commit overwrites the commit marker.
+        let end = bytes.len() - BLOCK_BYTES;
         let file_bytes = bytes.len() + RESERVE_BYTES + GROWTH_BYTES;
         let path = dir.path(NEXT_NAME);
         let write = || {
@@ -268,129 +298,8 @@ impl JournalFile {
     }
 }
 
-/// A whole journal, and where its mark is. The commits are small, so that a bad block costs few records.
-fn lay_out(salt: u64, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> (Vec<u8>, usize) {
-    let (mut bytes, mut changes) = (vec![0; BLOCK_BYTES], Vec::new());
-    let mut records = records.into_iter().peekable();
-    while let Some(record) = records.next() {
-        put_record(&mut changes, record.as_ref());
-        if records.peek().is_none_or(|next| {
-            frame::padded(changes.len() + 4 + next.as_ref().len()) > 4 * BLOCK_BYTES
-        }) {
-            bytes.extend(Frame::plain(
-                Kind::Commit,
-                salt,
-                bytes.len() as u64,
-                &changes,
-            ));
-            changes.clear();
-        }
-    }
-    let end = bytes.len();
-    bytes.extend(Frame::plain(Kind::CommitMarker, salt, end as u64, &[]));
-    bytes[..BLOCK_BYTES].copy_from_slice(&Frame::plain(
-        Kind::Start,
-        salt,
-        0,
-        &(end as u64).to_le_bytes(),
-    ));
-    (bytes, end)
-}
-
-/// Returns the offset of the first frame that it corrected.
-fn correct_flipped_bits(file: &mut [u8]) -> Option<usize> {
-    let start = correct_start(file).then_some(0);
-    let salt = Header::parse(file, 0)?.salt;
-    let commits = correct_commits(file, salt, BLOCK_BYTES);
-    start.or(commits.first().copied())
-}
-
-fn put_record(changes: &mut Vec<u8>, record: &[u8]) {
-    changes.put_u32_le(record.len().try_into().expect("a record is under 4 GiB"));
-    changes.put_slice(record);
-}
-
-/// All that can be read from a journal's bytes.
-#[derive(Default)]
-pub(super) struct Contents {
-    pub(crate) records: Vec<Vec<u8>>,
-    /// The offset and nature of each fault in what had been synced.
-    pub(crate) damage: Vec<(u64, &'static str)>,
-    salt: u64,
-    end: usize,
-    rewritten_bytes: usize,
-    torn: bool,
-}
-
-impl Contents {
-    pub(crate) fn missing() -> Self {
-        Self {
-            damage: vec![(0, "the file is missing")],
-            ..Self::default()
-        }
-    }
-
-    pub(crate) fn read(file: &[u8]) -> Self {
-        let mut contents = Self {
-            end: BLOCK_BYTES,
-            ..Self::default()
-        };
-        let mut headers = (0..file.len())
-            .step_by(BLOCK_BYTES)
-            .filter_map(|at| Header::parse(&file[at..], at as u64));
-        let first = headers.next();
-        contents.salt = first.map_or(0, |header| header.salt);
-        let start = first
-            .filter(|header| header.kind == Kind::Start)
-            .and_then(|header| header.notes(file));
-        match start.and_then(|mut notes| notes.changes.try_get_u64_le().ok()) {
-            Some(end) => contents.rewritten_bytes = file.len().min(end as usize),
-            None => contents
-                .damage
-                .push((0, "the first block fails its checksum")),
-        }
-        while contents.read_frame(file) {}
-        contents
-    }
-
-    /// Returns whether there is more to read.
-    fn read_frame(&mut self, file: &[u8]) -> bool {
-        let header = Header::at(file, self.end, self.salt);
-        if self.end + header.map_or(BLOCK_BYTES, |header| header.frame_bytes()) > file.len() {
-            self.damage
-                .push((file.len() as u64, "the file is cut short"));
-            return false;
-        }
-        if header.is_some_and(|header| header.kind == Kind::CommitMarker) {
-            return false;
-        }
-        if let Some(header) = header
-            && let Some(records) = header
-                .notes(&file[self.end..])
-                .and_then(|notes| split_records(notes.changes))
-        {
-            self.records.extend(records);
-            self.end += header.frame_bytes();
-            return true;
-        }
-        let next = Header::after(file, self.end, self.salt);
-        if next.is_some() || self.end < self.rewritten_bytes {
-            self.damage
-                .push((self.end as u64, "a synced commit fails its checksum"));
-        }
-        self.torn = next.is_none() && file[self.end..].iter().any(|&byte| byte != 0);
-        next.inspect(|next| self.end = next.offset as usize)
-            .is_some()
-    }
-}
-
-fn split_records(mut changes: &[u8]) -> Option<Vec<Vec<u8>>> {
-    let mut records = Vec::new();
-    while !changes.is_empty() {
-        let record_bytes = changes.try_get_u32_le().ok()?;
-        records.push(changes.split_off(..record_bytes as usize)?.to_vec());
-    }
-    Some(records)
+fn next_rewrite_at(rewritten_bytes: usize) -> usize {
+    2 * rewritten_bytes + REWRITE_SLACK_BYTES
 }
 
 #[cfg(test)]
@@ -403,9 +312,9 @@ mod tests {
         let temp = tempfile::tempdir().unwrap();
         let data_dir = DataDir::open(temp.path(), 1).unwrap();
         let (mut journal, _) = Journal::open(&data_dir).unwrap();
-        commits
-            .iter()
-            .for_each(|record| journal.commit([record]).unwrap());
+        for record in commits {
+            journal.commit([record]).unwrap();
+        }
         let file = File::options()
             .write(true)
             .open(temp.path().join(NAME))
