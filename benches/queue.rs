@@ -1,4 +1,5 @@
-//! What a queue's state machine costs for each message, and that the cost does not grow with the queue's depth.
+//! What a queue's state machine costs for each message, and that the cost does not grow with the
+//! queue's depth.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -25,7 +26,8 @@ const CLIENT: ConnectionId = ConnectionId {
     serial: 1,
 };
 
-/// Does what a shard would, with no store: acknowledges each delivery and confirms each dead letter.
+/// Does what a shard would, with no store: acknowledges each delivery and confirms each dead
+/// letter.
 fn settle_all(queue: &mut Queue, now: Now, effects: &mut Effects) {
     while !effects.is_empty() {
         while let Some(effect) = effects.pop_front() {
@@ -35,11 +37,11 @@ fn settle_all(queue: &mut Queue, now: Now, effects: &mut Effects) {
                     count: 1,
                     settlement: Settlement::Acked,
                 };
-                let refill = QueueRequest::WindowUpdate {
+                let window_update = QueueRequest::WindowUpdate {
                     bytes: dispatch.weight_bytes,
                 };
                 queue.handle(dispatch.to, ack, now, effects);
-                queue.handle(dispatch.to, refill, now, effects);
+                queue.handle(dispatch.to, window_update, now, effects);
             }
         }
         advance(queue, now, effects);
@@ -55,10 +57,8 @@ fn advance(queue: &mut Queue, now: Now, effects: &mut Effects) {
 }
 
 fn filled(settings: QueueSettings, depth: u64, effects: &mut Effects) -> Queue {
-    let (mut queue, mut random) = (
-        Queue::new(settings, Stored::default(), Seq(0), START),
-        fastrand::Rng::with_seed(1),
-    );
+    let mut queue = Queue::new(settings, Stored::default(), Seq(0), START);
+    let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..depth {
         let ttl = Duration::from_millis(random.u64(1..MAX_TTL_MS));
         queue.enqueue(
@@ -104,7 +104,7 @@ fn delayed(depth: u64) {
         QueueSettings {
             kind: QueueKind::Delay,
             dead_letter,
-            ..<_>::default()
+            ..QueueSettings::default()
         },
         depth,
         effects,

@@ -8,6 +8,7 @@ pub(crate) const TURN_STEPS: u32 = 4096;
 /// What a request or a queue may always do, so that small jobs never wait for large ones.
 pub(crate) const MINIMUM_STEPS: u32 = 32;
 
+/// A count of steps. A shard makes one for each turn, and passes it to each queue that it advances.
 #[derive(Debug)]
 pub struct WorkBudget {
     steps: u32,
@@ -25,7 +26,8 @@ impl WorkBudget {
         }
     }
 
-    /// Splits off one queue's share: half of what is left, so that later queues get some too.
+    /// Splits off one queue's share: half of what is left, so that later queues get some too. Every
+    /// queue gets [`MINIMUM_STEPS`], even from an empty budget.
     pub(crate) fn take_slice(&mut self) -> Self {
         let steps = MINIMUM_STEPS.max(self.steps / 2);
         self.spend(steps);
@@ -47,7 +49,8 @@ impl WorkBudget {
         self.steps = self.steps.saturating_sub(steps);
     }
 
-    /// Calls `step` until it returns false, which means that it found no work, or the budget is spent.
+    /// Calls `step` until it returns false, which means that it found no work, or the budget is
+    /// spent.
     #[inline]
     pub(crate) fn repeat(&mut self, mut step: impl FnMut() -> bool) {
         while self.has_steps() && step() {

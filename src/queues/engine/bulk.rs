@@ -8,35 +8,37 @@ use std::ops::Range;
 use super::index::Detached;
 use super::levels::Position;
 use super::states::MessageStates;
-use super::{Dispatch, Effect, Effects, Queue, WorkBudget, reply};
+use super::{Dispatch, Effect, Effects, Queue, WorkBudget};
 use crate::base::{ConsumerAddress, Now, Seq, SeqSet};
 use crate::message::{Reply, Settlement};
 
-/// A peek stops after the message that takes it past this.
+/// A peek stops after the message that takes its total size past this.
 const MAX_PEEK_BYTES: u64 = 32 << 20;
-/// Passing over a message only reads a bit, so a step covers this many.
+/// Skipping a message only reads one bit, so a step skips this many.
 const SKIPS_PER_STEP: u64 = 64;
 
 #[derive(Debug)]
-pub(crate) enum BulkOp {
-    /// Settles what a client held when it left.
+pub(super) enum BulkOp {
+    /// Settles the messages that a client had not settled when it left.
     Release(SeqSet, Settlement),
-    /// Settles those in a range that the client holds.
+    /// Settles the client's unacked messages in a range of sequence numbers.
     Settle(ConsumerAddress, Range<u64>, Settlement),
+    /// Removes messages for a purge or a deletion.
     Discard(Detached),
     /// Indexes the waiting messages under new settings.
     Reindex,
     Peek(Peek),
-    /// Follows the operations before it.
-    Then(Effect),
+    /// Emits an effect, once the operations before it are done.
+    Emit(Effect),
 }
 
+/// Shows a client some of the ready messages, and leaves them in the queue.
 #[derive(Debug)]
-pub(crate) struct Peek {
-    pub(crate) client: ConsumerAddress,
+pub(super) struct Peek {
+    pub(super) client: ConsumerAddress,
     next: Position,
-    to_skip: u64,
-    to_show: u32,
+    left_to_skip: u64,
+    left_to_show: u32,
     /// How many ready messages follow the ones that have been shown.
     remaining: u64,
     shown_bytes: u64,
@@ -49,6 +51,21 @@ enum Progress {
 }
 
 impl Queue {
+    /// Adds an operation, and does a little bulk work at once. A small operation is finished on
+    /// return, unless others are ahead of it.
+    pub(super) fn start_bulk_op(&mut self, operation: BulkOp, now: Now, effects: &mut Effects) {
+        self.bulk_ops.push_back(operation);
+        self.run_bulk_ops(now, &mut WorkBudget::for_request(), effects);
+    }
+
+    pub(super) fn emit_after_bulk_ops(&mut self, effect: Effect, effects: &mut Effects) {
+        if self.bulk_ops.is_empty() {
+            effects.push_back(effect);
+        } else {
+            self.bulk_ops.push_back(BulkOp::Emit(effect));
+        }
+    }
+
     pub(super) fn run_bulk_ops(
         &mut self,
         now: Now,
@@ -60,43 +77,50 @@ impl Queue {
 
     /// Takes one step of the first operation. Returns whether there is one.
     fn step_bulk_op(&mut self, now: Now, effects: &mut Effects) -> bool {
-        let Some(op) = self.bulk_ops.front_mut() else {
+        let Some(operation) = self.bulk_ops.front_mut() else {
             return false;
         };
-        let mut progress = Progress::Unfinished;
-        match op {
+        let progress = match operation {
             BulkOp::Release(seqs, settlement) => match seqs.pop_first() {
-                Some(seq) => self.states.settle(seq, *settlement, now, effects),
-                None => progress = Progress::Finished,
+                Some(seq) => {
+                    self.states.settle(seq, *settlement, now, effects);
+                    Progress::Unfinished
+                }
+                None => Progress::Finished,
             },
             BulkOp::Settle(client, seqs, settlement) => {
-                match (self.consumers.held_by(*client), seqs.next().map(Seq)) {
-                    (Some(held), Some(seq)) => {
-                        if held.remove(seq) {
-                            self.states.settle(seq, *settlement, now, effects);
-                        }
+                if let Some(unacked) = self.consumers.unacked_mut(*client)
+                    && let Some(seq) = seqs.next().map(Seq)
+                {
+                    if unacked.remove(seq) {
+                        self.states.settle(seq, *settlement, now, effects);
                     }
-                    _ => {
-                        self.consumers.reconsider(*client, effects);
-                        progress = Progress::Finished;
-                    }
+                    Progress::Unfinished
+                } else {
+                    self.consumers.refresh(*client, effects);
+                    Progress::Finished
                 }
             }
             BulkOp::Discard(messages) => match messages.pop() {
-                Some(seq) => _ = self.states.discard(seq, effects),
-                None => progress = Progress::Finished,
+                Some(seq) => {
+                    self.states.discard(seq, effects);
+                    Progress::Unfinished
+                }
+                None => Progress::Finished,
             },
             BulkOp::Reindex => {
-                if !self.states.index.reindex_one(now) {
-                    progress = Progress::Finished;
+                if self.states.index.reindex_one(now) {
+                    Progress::Unfinished
+                } else {
+                    Progress::Finished
                 }
             }
-            BulkOp::Peek(peek) => progress = peek.step(&self.states, effects),
-            BulkOp::Then(effect) => {
+            BulkOp::Peek(peek) => peek.step(&self.states, effects),
+            BulkOp::Emit(effect) => {
                 effects.push_back(*effect);
-                progress = Progress::Finished;
+                Progress::Finished
             }
-        }
+        };
         if progress == Progress::Finished {
             self.bulk_ops.pop_front();
         }
@@ -105,34 +129,34 @@ impl Queue {
 }
 
 impl Peek {
-    pub(crate) fn new(client: ConsumerAddress, offset: u64, count: u32, ready_count: u64) -> Self {
+    pub(super) fn new(client: ConsumerAddress, offset: u64, count: u32, ready_count: u64) -> Self {
         Self {
             client,
             next: Position::HEAD,
-            to_skip: offset,
-            to_show: count,
+            left_to_skip: offset,
+            left_to_show: count,
             remaining: ready_count.saturating_sub(offset),
             shown_bytes: 0,
         }
     }
 
-    /// Shows one message, or passes over a few.
+    /// Shows one message, or skips a few.
     fn step(&mut self, states: &MessageStates, effects: &mut Effects) -> Progress {
-        let skip_count = self.to_skip.min(SKIPS_PER_STEP);
+        let skip_count = self.left_to_skip.min(SKIPS_PER_STEP);
         let found = states.index.ready_from(self.next).nth(skip_count as usize);
-        let wants_more = self.to_show > 0 && self.shown_bytes <= MAX_PEEK_BYTES;
+        let wants_more = self.left_to_show > 0 && self.shown_bytes <= MAX_PEEK_BYTES;
         let Some(position) = found.filter(|_| wants_more) else {
-            effects.push_back(reply(self.client, Reply::Done));
+            effects.push_back(Effect::reply(self.client, Reply::Done));
             return Progress::Finished;
         };
         if skip_count > 0 {
-            self.to_skip -= skip_count;
+            self.left_to_skip -= skip_count;
             self.next = position;
             return Progress::Unfinished;
         }
         let meta = states.index.meta(position.seq);
         self.next = position.successor();
-        self.to_show -= 1;
+        self.left_to_show -= 1;
         self.remaining = self.remaining.saturating_sub(1);
         self.shown_bytes += u64::from(meta.weight_bytes());
         effects.push_back(Effect::Deliver(Dispatch {

@@ -1,4 +1,14 @@
-//! The consumers of one queue, in the order they will next be offered a message, and the messages that clients hold.
+//! The consumers of one queue: which of them gets the next message, and which messages each client
+//! has not yet settled.
+//!
+//! A consumer is *ready* while all of these allow it another message:
+//!
+//! | Limit | Renewed by |
+//! |---|---|
+//! | Its *window*: the bytes that may be on their way to its socket | `WindowUpdate` |
+//! | Its own prefetch count | `Settle` |
+//! | Its *credit*: its share of its channel's global prefetch | `GrantCredit` |
+//! | On a queue with a single active consumer, being that one | The others leaving |
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,60 +18,70 @@ use super::{Effect, Effects};
 use crate::base::{ConsumerAddress, LastKeyMap, Seq, SeqSet};
 use crate::message::{ConsumerOptions, Event, QueueKind, QueueSettings, Refusal};
 
-/// A place in a line: higher priorities first, and then in order of arrival.
-type Rank = (Reverse<i32>, u64);
-
 #[derive(Debug, Default)]
-pub(crate) struct Consumers {
-    /// Every client that is subscribed or holds a message.
-    clients: LastKeyMap<ConsumerAddress, ConsumerState>,
-    /// The subscribed, in the order in which they would become the single active consumer.
+pub(super) struct Consumers {
+    /// Every client that is subscribed or has unacked messages.
+    clients: LastKeyMap<ConsumerAddress, ClientState>,
+    /// All consumers, in the order in which they would become the single active one.
     subscribed: BTreeMap<Rank, ConsumerAddress>,
-    /// Those that can take a message now.
-    line: BTreeMap<Rank, ConsumerAddress>,
-    /// Those that have used up their loan of the channel's prefetch, and have not asked for another.
-    out_of_prefetch: BTreeSet<ConsumerAddress>,
-    next_ticket: u64,
+    /// The consumers that can take a message now. The first gets the next one.
+    ready: BTreeMap<Rank, ConsumerAddress>,
+    /// The consumers that have no credit left, and have not yet asked their channel for more.
+    out_of_credit: BTreeSet<ConsumerAddress>,
+    last_order: u64,
     has_exclusive: bool,
+    /// `None` unless the queue has a single active consumer.
     single_active: Option<SingleActive>,
 }
 
+/// Sorts consumers: higher priorities first, and then in the order in which they were ranked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    priority: Reverse<i32>,
+    order: u64,
+}
+
 #[derive(Debug, Default)]
-struct ConsumerState {
-    held: SeqSet,
+struct ClientState {
+    unacked: SeqSet,
+    /// `None` for a client that has cancelled, or that only uses `basic.get`.
     consumer: Option<Consumer>,
 }
 
 #[derive(Debug)]
 struct Consumer {
     options: ConsumerOptions,
-    /// What is left of `terms.window_bytes`.
+    /// What is left of `options.window_bytes`. One message may take it below zero.
     window_bytes: i64,
-    loan: Option<u32>,
-    rank: Rank,
-    place_in_line: Option<Rank>,
+    /// How many more messages its channel's global prefetch allows it. `None` if that sets no
+    /// limit.
+    credit: Option<u32>,
+    /// Its key in [`Consumers::subscribed`].
+    subscribed_rank: Rank,
+    /// Its key in [`Consumers::ready`], while it is there.
+    ready_rank: Option<Rank>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 struct SingleActive {
     active: Option<ConsumerAddress>,
-    /// On a quorum queue, a consumer of higher priority takes over once the active one has settled all it holds.
+    /// On a quorum queue, a consumer of higher priority takes over once the active one has settled
+    /// all its messages.
     by_priority: bool,
 }
 
 /// The consumer that gets a message.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct SelectedConsumer {
-    pub(crate) client: ConsumerAddress,
-    pub(crate) no_ack: bool,
+pub(super) struct SelectedConsumer {
+    pub(super) client: ConsumerAddress,
+    pub(super) no_ack: bool,
 }
 
 impl Consumers {
-    pub(crate) fn new(settings: &QueueSettings) -> Self {
-        let by_priority = settings.kind == QueueKind::Quorum;
+    pub(super) fn new(settings: &QueueSettings) -> Self {
         let single_active = settings.single_active_consumer.then_some(SingleActive {
             active: None,
-            by_priority,
+            by_priority: settings.kind == QueueKind::Quorum,
         });
         Self {
             single_active,
@@ -69,312 +89,336 @@ impl Consumers {
         }
     }
 
-    pub(crate) fn count(&self) -> usize {
+    pub(super) fn count(&self) -> usize {
         self.subscribed.len()
     }
 
-    pub(crate) fn subscribed(&self) -> impl Iterator<Item = ConsumerAddress> {
+    pub(super) fn subscribed(&self) -> impl Iterator<Item = ConsumerAddress> {
         self.subscribed.values().copied()
     }
 
-    pub(crate) fn on_channel_of(&self, one: ConsumerAddress) -> BTreeSet<ConsumerAddress> {
-        let channel = |client: &ConsumerAddress| (client.owner, client.consumer.channel);
-        self.clients
-            .keys()
-            .copied()
-            .filter(|client| channel(client) == channel(&one))
-            .collect()
+    /// The clients that are on the same channel as `client`. They are sorted, because the order of
+    /// the hash map must not decide the order of effects.
+    pub(super) fn on_channel_of(&self, client: ConsumerAddress) -> BTreeSet<ConsumerAddress> {
+        let is_on_channel = |other: &ConsumerAddress| {
+            other.owner == client.owner && other.consumer.channel == client.consumer.channel
+        };
+        self.clients.keys().copied().filter(is_on_channel).collect()
     }
 
-    /// How many messages all clients together hold.
-    pub(crate) fn held_count(&self) -> u64 {
+    /// The sum over all clients.
+    pub(super) fn unacked_count(&self) -> u64 {
         self.clients
             .values()
-            .map(|state| state.held.len() as u64)
+            .map(|state| state.unacked.len() as u64)
             .sum()
     }
 
-    pub(crate) fn has_ready_consumer(&self) -> bool {
-        !self.line.is_empty()
+    pub(super) fn has_ready_consumer(&self) -> bool {
+        !self.ready.is_empty()
     }
 
-    pub(crate) fn subscribe(
+    pub(super) fn subscribe(
         &mut self,
         client: ConsumerAddress,
         options: ConsumerOptions,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
-        if self.has_exclusive
-            || (options.exclusive && (self.count() > 0 || self.single_active.is_some()))
-        {
+        let can_be_exclusive = self.count() == 0 && self.single_active.is_none();
+        if self.has_exclusive || (options.exclusive && !can_be_exclusive) {
             return Err(Refusal::InExclusiveUse);
         }
         self.has_exclusive = options.exclusive;
-        let by_priority = self
-            .single_active
-            .as_ref()
-            .is_some_and(|single| single.by_priority);
-        self.next_ticket += 1;
-        let rank = (
-            Reverse(if by_priority { options.priority } else { 0 }),
-            self.next_ticket,
-        );
-        self.subscribed.insert(rank, client);
-        let loan = options.uses_global_prefetch.then_some(0);
-        let consumer = Consumer {
+
+        let by_priority = self.single_active.is_some_and(|single| single.by_priority);
+        let priority = if by_priority { options.priority } else { 0 };
+        let subscribed_rank = Rank::last_of(priority, &mut self.last_order);
+        self.subscribed.insert(subscribed_rank, client);
+        self.clients.entry(client).or_default().consumer = Some(Consumer {
             options,
             window_bytes: options.window_bytes.into(),
-            loan,
-            rank,
-            place_in_line: None,
-        };
-        self.clients.entry(client).or_default().consumer = Some(consumer);
+            credit: options.uses_global_prefetch.then_some(0),
+            subscribed_rank,
+            ready_rank: None,
+        });
         if options.uses_global_prefetch {
-            self.out_of_prefetch.insert(client);
+            self.out_of_credit.insert(client);
         }
         if self.single_active.is_some() {
             effects.push_back(Effect::Notify(client, Event::Active(false)));
         }
-        self.reconsider(client, effects);
+        self.refresh(client, effects);
         Ok(())
     }
 
-    /// Returns whether the client was subscribed. It keeps what it holds.
-    pub(crate) fn cancel(&mut self, client: ConsumerAddress, effects: &mut Effects) -> bool {
-        let Some(consumer) = self
-            .clients
-            .get_mut(&client)
-            .and_then(|state| state.consumer.take())
-        else {
+    /// Returns whether the client was subscribed. It keeps its unacked messages.
+    pub(super) fn cancel(&mut self, client: ConsumerAddress, effects: &mut Effects) -> bool {
+        let Some(state) = self.clients.get_mut(&client) else {
             return false;
         };
-        self.subscribed.remove(&consumer.rank);
-        self.out_of_prefetch.remove(&client);
-        if let Some(place) = consumer.place_in_line {
-            self.line.remove(&place);
+        let Some(consumer) = state.consumer.take() else {
+            return false;
+        };
+        self.subscribed.remove(&consumer.subscribed_rank);
+        self.out_of_credit.remove(&client);
+        if let Some(rank) = consumer.ready_rank {
+            self.ready.remove(&rank);
         }
+        // An exclusive consumer is the only one, so it was either this one or there was none.
         self.has_exclusive = false;
-        self.reconsider(client, effects);
+        self.refresh(client, effects);
         true
     }
 
-    /// Takes back all that a client holds, once it has cancelled.
-    pub(crate) fn release(&mut self, client: ConsumerAddress) -> SeqSet {
-        self.clients
-            .remove(&client)
-            .map(|state| state.held)
-            .unwrap_or_default()
+    /// Forgets a client that is not subscribed, and returns its unacked messages.
+    pub(super) fn remove(&mut self, client: ConsumerAddress) -> SeqSet {
+        let state = self.clients.remove(&client).unwrap_or_default();
+        debug_assert!(state.consumer.is_none());
+        state.unacked
     }
 
-    /// Takes back what every client holds.
-    pub(crate) fn release_all(&mut self) -> impl Iterator<Item = SeqSet> + use<> {
+    /// Takes the unacked messages away from every client.
+    pub(super) fn take_all_unacked(&mut self) -> Vec<SeqSet> {
         let mut all = Vec::new();
         for state in self.clients.values_mut() {
-            all.push(mem::take(&mut state.held));
+            all.push(mem::take(&mut state.unacked));
         }
-        // The map's order must not decide the order of effects.
+        // The order of the hash map must not decide the order of effects.
         all.sort_by_key(SeqSet::first);
-        all.into_iter()
+        all
     }
 
-    /// Picks who gets the next message and charges it, or `None` if all are full.
+    /// Picks the consumer for the next message, and counts the message against its limits. Returns
+    /// `None` if no consumer is ready.
     #[inline(always)]
-    pub(crate) fn select_consumer(
+    pub(super) fn select_consumer(
         &mut self,
         seq: Seq,
         weight_bytes: u32,
     ) -> Option<SelectedConsumer> {
-        let (&place, &client) = self.line.first_key_value()?;
+        let (_, &client) = self.ready.first_key_value()?;
         let state = self
             .clients
             .get_mut(&client)
-            .expect("whoever is in line has an account");
+            .expect("a ready consumer is a known client");
         let consumer = state
             .consumer
             .as_mut()
-            .expect("whoever is in line is subscribed");
+            .expect("a ready consumer is subscribed");
         let no_ack = consumer.options.no_ack;
         if !no_ack {
-            state.held.insert(seq);
+            state.unacked.insert(seq);
         }
         consumer.window_bytes -= i64::from(weight_bytes);
-        if let Some(loan) = &mut consumer.loan {
-            *loan -= 1;
-            if *loan == 0 {
-                self.out_of_prefetch.insert(client);
+        if let Some(credit) = &mut consumer.credit {
+            *credit -= 1;
+            if *credit == 0 {
+                self.out_of_credit.insert(client);
             }
         }
-        if !consumer.has_room(state.held.len()) {
-            self.line.pop_first();
-            consumer.place_in_line = None;
-        } else if self.line.len() > 1 {
-            self.line.pop_first();
-            self.next_ticket += 1;
-            self.line.insert(
-                *consumer.place_in_line.insert((place.0, self.next_ticket)),
-                client,
-            );
+
+        if !consumer.has_room(state.unacked.len()) {
+            self.ready.pop_first();
+            consumer.ready_rank = None;
+        } else if self.ready.len() > 1 {
+            // Round robin: it goes behind the other ready consumers of its priority.
+            self.ready.pop_first();
+            let rank = Rank::last_of(consumer.options.priority, &mut self.last_order);
+            consumer.ready_rank = Some(rank);
+            self.ready.insert(rank, client);
         }
         Some(SelectedConsumer { client, no_ack })
     }
 
-    /// Notes that a client holds a message from a get.
-    pub(crate) fn hold(&mut self, client: ConsumerAddress, seq: Seq) {
-        self.clients.entry(client).or_default().held.insert(seq);
+    /// Records a message that a client has taken with a get.
+    pub(super) fn add_unacked(&mut self, client: ConsumerAddress, seq: Seq) {
+        self.clients.entry(client).or_default().unacked.insert(seq);
     }
 
-    /// The messages that a client holds, to settle some. Call [`reconsider`](Self::reconsider) afterwards.
-    pub(crate) fn held_by(&mut self, client: ConsumerAddress) -> Option<&mut SeqSet> {
-        self.clients.get_mut(&client).map(|state| &mut state.held)
+    /// A client's unacked messages, to settle some. Call [`refresh`](Self::refresh) afterwards.
+    pub(super) fn unacked_mut(&mut self, client: ConsumerAddress) -> Option<&mut SeqSet> {
+        Some(&mut self.clients.get_mut(&client)?.unacked)
     }
 
-    pub(crate) fn update_window(
+    pub(super) fn update_window(
         &mut self,
         client: ConsumerAddress,
         bytes: u32,
         effects: &mut Effects,
     ) {
-        if let Some(consumer) = self.consumer(client) {
+        if let Some(consumer) = self.consumer_mut(client) {
             consumer.window_bytes += i64::from(bytes);
-            self.reconsider(client, effects);
+            self.refresh(client, effects);
         }
     }
 
-    pub(crate) fn resize_window(
+    pub(super) fn resize_window(
         &mut self,
         client: ConsumerAddress,
         bytes: u32,
         effects: &mut Effects,
     ) {
-        if let Some(consumer) = self.consumer(client) {
+        if let Some(consumer) = self.consumer_mut(client) {
             let old_bytes = mem::replace(&mut consumer.options.window_bytes, bytes);
             consumer.window_bytes += i64::from(bytes) - i64::from(old_bytes);
-            self.reconsider(client, effects);
+            self.refresh(client, effects);
         }
     }
 
-    /// Gives back the share of its channel's prefetch that a consumer spent on a message it never got.
-    pub(crate) fn restore_credit(&mut self, client: ConsumerAddress, effects: &mut Effects) {
-        if self
-            .consumer(client)
-            .is_some_and(|consumer| consumer.loan.is_some())
-        {
-            self.set_credit(client, |loan| Some(loan + 1), effects);
-        }
-    }
-
-    /// Changes how much of its channel's prefetch a consumer has. `None` is no limit.
-    pub(crate) fn set_credit(
+    /// Adds to a consumer's credit. One that had no limit now has one.
+    pub(super) fn grant_credit(
         &mut self,
         client: ConsumerAddress,
-        change: impl FnOnce(u32) -> Option<u32>,
+        count: u32,
         effects: &mut Effects,
     ) {
-        let Some(consumer) = self.consumer(client) else {
+        if let Some(consumer) = self.consumer_mut(client) {
+            let credit = consumer.credit.unwrap_or(0) + count;
+            self.set_credit(client, Some(credit), effects);
+        }
+    }
+
+    /// Gives back the credit that a consumer spent on a message that it never got.
+    pub(super) fn refund_credit(&mut self, client: ConsumerAddress, effects: &mut Effects) {
+        if let Some(consumer) = self.consumer_mut(client)
+            && let Some(credit) = consumer.credit
+        {
+            self.set_credit(client, Some(credit + 1), effects);
+        }
+    }
+
+    /// `None` removes the limit.
+    pub(super) fn set_credit(
+        &mut self,
+        client: ConsumerAddress,
+        credit: Option<u32>,
+        effects: &mut Effects,
+    ) {
+        let Some(consumer) = self.consumer_mut(client) else {
             return;
         };
-        consumer.loan = change(consumer.loan.unwrap_or(0));
-        if consumer.loan == Some(0) {
-            self.out_of_prefetch.insert(client);
+        consumer.credit = credit;
+        if credit == Some(0) {
+            self.out_of_credit.insert(client);
         } else {
-            self.out_of_prefetch.remove(&client);
+            self.out_of_credit.remove(&client);
         }
-        self.reconsider(client, effects);
+        self.refresh(client, effects);
     }
 
-    /// Has each starved consumer that lacks nothing else ask its channel for a loan. Call it when messages are waiting.
-    pub(crate) fn request_prefetch(&mut self, effects: &mut Effects) {
-        let mut out_of_prefetch = mem::take(&mut self.out_of_prefetch);
-        let could_take = |client: &ConsumerAddress| {
-            let ConsumerState { held, consumer } = &self.clients[client];
-            self.has_the_floor(*client)
-                && consumer
-                    .as_ref()
-                    .is_some_and(|consumer| consumer.has_own_room(held.len()))
-        };
-        effects.extend(
-            out_of_prefetch
-                .extract_if(.., could_take)
-                .map(|client| Effect::Notify(client, Event::PrefetchWanted)),
-        );
-        self.out_of_prefetch = out_of_prefetch;
+    /// Has each consumer that lacks only credit ask its channel for some, once. Call it when
+    /// messages are ready.
+    pub(super) fn request_prefetch(&mut self, effects: &mut Effects) {
+        let mut out_of_credit = mem::take(&mut self.out_of_credit);
+        for client in out_of_credit.extract_if(.., |&client| self.lacks_only_credit(client)) {
+            effects.push_back(Effect::Notify(client, Event::PrefetchWanted));
+        }
+        self.out_of_credit = out_of_credit;
     }
 
-    /// Puts a client in or out of the line after a change, and forgets it if nothing is left of it.
-    pub(crate) fn reconsider(&mut self, client: ConsumerAddress, effects: &mut Effects) {
-        self.update_line(client);
-        let Some(SingleActive { active, .. }) = self.single_active else {
-            return;
-        };
+    /// Must follow any change to a client. It updates whether the client is ready and which
+    /// consumer is the active one, and forgets a client of which nothing is left.
+    pub(super) fn refresh(&mut self, client: ConsumerAddress, effects: &mut Effects) {
+        self.update_readiness(client);
+        if let Some(single_active) = self.single_active {
+            self.update_single_active(single_active, effects);
+        }
+    }
+
+    /// Makes the first subscribed consumer the active one, as soon as the one before it has
+    /// cancelled or has settled all its messages.
+    fn update_single_active(&mut self, single_active: SingleActive, effects: &mut Effects) {
+        let previous = single_active.active;
         let first = self.subscribed().next();
-        let current = active
-            .and_then(|active| self.clients.get(&active))
-            .filter(|state| state.consumer.is_some());
-        if active != first && current.is_none_or(|state| state.held.is_empty()) {
-            effects.extend(
-                active
-                    .filter(|_| current.is_some())
-                    .map(|old| Effect::Notify(old, Event::Active(false))),
-            );
-            effects.extend(first.map(|new| Effect::Notify(new, Event::Active(true))));
-            self.single_active
-                .iter_mut()
-                .for_each(|single| single.active = first);
+        let still_subscribed = previous.filter(|client| {
+            self.clients
+                .get(client)
+                .is_some_and(|state| state.consumer.is_some())
+        });
+        let must_wait_for_acks =
+            still_subscribed.is_some_and(|client| !self.clients[&client].unacked.is_empty());
+        if previous != first && !must_wait_for_acks {
+            if let Some(client) = still_subscribed {
+                effects.push_back(Effect::Notify(client, Event::Active(false)));
+            }
+            if let Some(client) = first {
+                effects.push_back(Effect::Notify(client, Event::Active(true)));
+            }
+            self.single_active = Some(SingleActive {
+                active: first,
+                ..single_active
+            });
         }
-        active
-            .into_iter()
-            .chain(first)
-            .for_each(|client| self.update_line(client));
+        for client in [previous, first].into_iter().flatten() {
+            self.update_readiness(client);
+        }
     }
 
-    fn has_the_floor(&self, client: ConsumerAddress) -> bool {
-        let is_next = |single: &SingleActive| {
-            single.active == Some(client) && self.subscribed().next() == Some(client)
+    /// Whether the rule of a single active consumer lets this one receive. An active consumer that
+    /// is about to be replaced gets nothing more.
+    fn is_active(&self, client: ConsumerAddress) -> bool {
+        match self.single_active {
+            None => true,
+            Some(SingleActive { active, .. }) => {
+                active == Some(client) && self.subscribed().next() == Some(client)
+            }
+        }
+    }
+
+    fn lacks_only_credit(&self, client: ConsumerAddress) -> bool {
+        let ClientState { unacked, consumer } = &self.clients[&client];
+        let Some(consumer) = consumer else {
+            return false;
         };
-        self.single_active.as_ref().is_none_or(is_next)
+        self.is_active(client) && consumer.has_room_apart_from_credit(unacked.len())
     }
 
-    fn update_line(&mut self, client: ConsumerAddress) {
-        let has_the_floor = self.has_the_floor(client);
+    fn update_readiness(&mut self, client: ConsumerAddress) {
+        let is_active = self.is_active(client);
         let Some(state) = self.clients.get_mut(&client) else {
             return;
         };
         let Some(consumer) = &mut state.consumer else {
-            if state.held.is_empty() {
+            if state.unacked.is_empty() {
                 self.clients.remove(&client);
             }
             return;
         };
-        match (
-            has_the_floor && consumer.has_room(state.held.len()),
-            consumer.place_in_line,
-        ) {
-            (true, None) => {
-                self.next_ticket += 1;
-                let place = (Reverse(consumer.options.priority), self.next_ticket);
-                self.line
-                    .insert(*consumer.place_in_line.insert(place), client);
-            }
-            (false, Some(place)) => {
-                self.line.remove(&place);
-                consumer.place_in_line = None;
-            }
-            _ => {}
+        let is_ready = is_active && consumer.has_room(state.unacked.len());
+        if is_ready && consumer.ready_rank.is_none() {
+            let rank = Rank::last_of(consumer.options.priority, &mut self.last_order);
+            consumer.ready_rank = Some(rank);
+            self.ready.insert(rank, client);
+        } else if !is_ready && let Some(rank) = consumer.ready_rank.take() {
+            self.ready.remove(&rank);
         }
     }
 
-    fn consumer(&mut self, client: ConsumerAddress) -> Option<&mut Consumer> {
+    fn consumer_mut(&mut self, client: ConsumerAddress) -> Option<&mut Consumer> {
         self.clients.get_mut(&client)?.consumer.as_mut()
     }
 }
 
+impl Rank {
+    /// A new rank, behind all others of the same priority.
+    #[inline]
+    fn last_of(priority: i32, last_order: &mut u64) -> Self {
+        *last_order += 1;
+        Self {
+            priority: Reverse(priority),
+            order: *last_order,
+        }
+    }
+}
+
 impl Consumer {
-    fn has_room(&self, held_count: usize) -> bool {
-        self.loan != Some(0) && self.has_own_room(held_count)
+    fn has_room(&self, unacked_count: usize) -> bool {
+        self.credit != Some(0) && self.has_room_apart_from_credit(unacked_count)
     }
 
-    fn has_own_room(&self, held_count: usize) -> bool {
+    fn has_room_apart_from_credit(&self, unacked_count: usize) -> bool {
         let prefetch_count = usize::from(self.options.prefetch_count);
-        self.window_bytes > 0 && (prefetch_count == 0 || held_count < prefetch_count)
+        let is_below_prefetch = prefetch_count == 0 || unacked_count < prefetch_count;
+        self.window_bytes > 0 && is_below_prefetch
     }
 }

@@ -1,39 +1,44 @@
-//! Drops a message whose body is lost, and undoes whatever the queue has promised about it.
+//! Drops a message whose body is lost, and undoes any delivery of it that has not been carried out.
 
-use super::{DeadLetterResult, Dispatch, Effect, Effects, Queue, reply};
+use super::{DeadLetterResult, DeadMessage, Dispatch, Effect, Effects, Queue};
 use crate::base::{Counter, Now, Seq};
 use crate::message::{Event, QueueRequest, Reply};
 
 impl Queue {
-    /// Drops those of `lost` that are ready, about to be delivered, or next to be dead-lettered, and
-    /// returns how many. Any other is with a consumer or waits for something, and is dropped by a
-    /// later call if it is still there when its body is needed.
+    /// Drops those of `lost` that are ready, about to be delivered, or next to be dead-lettered,
+    /// and returns how many. Any other is unacked or waits for something. A later call drops it, if
+    /// it is still there when its body is needed.
     ///
-    /// `effects` are those that have not been carried out. Call [`advance`](Self::advance) afterwards.
+    /// `lost` is sorted. `effects` are all that have not been carried out. Call
+    /// [`advance`](Self::advance) afterwards.
     pub(crate) fn drop_lost(&mut self, lost: &[Seq], now: Now, effects: &mut Effects) -> u64 {
         debug_assert!(lost.is_sorted());
         let is_lost = |seq: Seq| lost.binary_search(&seq).is_ok();
         let mut dropped_count = 0;
-        let mut has_changed = false;
+        let mut has_undone_delivery = false;
 
-        let mut index = 0;
-        while let Some(&effect) = effects.get(index) {
+        let mut position = 0;
+        while let Some(&effect) = effects.get(position) {
             match effect {
                 Effect::Deliver(dispatch) if is_lost(dispatch.seq) => {
-                    effects.remove(index);
-                    dropped_count += u64::from(self.withdraw(dispatch, index, effects));
-                    has_changed = true;
+                    effects.remove(position);
+                    has_undone_delivery = true;
+                    if self.undo_delivery(dispatch, position, effects) {
+                        dropped_count += 1;
+                    }
                 }
-                _ => index += 1,
+                _ => position += 1,
             }
         }
-        while let Some(letter) = self.next_dead_letter().filter(|it| is_lost(it.seq)) {
-            let (seq, reason) = (letter.seq, letter.reason);
+        while let Some(DeadMessage { seq, reason, .. }) = self.next_dead_letter()
+            && is_lost(seq)
+        {
             self.mark_dead_letter_sent();
             self.handle_dead_letter_result(seq, reason, DeadLetterResult::Finished, now, effects);
             dropped_count += 1;
         }
-        // A bulk operation may have messages in hand that still look ready.
+        // During a bulk operation the index may be incomplete, so ready messages wait for a later
+        // call.
         if self.bulk_ops.is_empty() {
             for &seq in lost {
                 if self.states.index.take_if_ready(seq) {
@@ -42,54 +47,62 @@ impl Queue {
                 }
             }
         }
-        self.states.tally.add(Counter::Damaged, dropped_count);
-        if has_changed || dropped_count > 0 {
+        self.states.counters.add(Counter::Damaged, dropped_count);
+        if has_undone_delivery || dropped_count > 0 {
             self.pause(now);
         }
         dropped_count
     }
 
-    /// Undoes a handover that stood at `index` of `effects`. Returns whether that ends its message.
-    fn withdraw(&mut self, dispatch: Dispatch, index: usize, effects: &mut Effects) -> bool {
-        let Dispatch { to, seq, .. } = dispatch;
+    /// Undoes a delivery that has been removed from `position` of `effects`. Returns whether that
+    /// also removed its message from the queue.
+    fn undo_delivery(
+        &mut self,
+        dispatch: Dispatch,
+        position: usize,
+        effects: &mut Effects,
+    ) -> bool {
         if dispatch.is_peek {
             return false;
         }
-        let will_be_told = |event| {
+        let Dispatch { to, seq, .. } = dispatch;
+        // The queue may have handled later requests of this client while the delivery waited.
+        let will_be_sent = |event| {
             effects
-                .range(index..)
-                .any(|it| *it == Effect::Notify(to, event))
+                .range(position..)
+                .any(|effect| *effect == Effect::Notify(to, event))
         };
-        let is_recalled = will_be_told(Event::CreditRevoked);
-        let is_released = will_be_told(Event::Reply(Reply::Released));
+        let was_credit_revoked = will_be_sent(Event::CreditRevoked);
+        let has_client_left = will_be_sent(Event::Reply(Reply::Released));
 
-        // A client that has left no longer holds the message, which has gone back into the queue.
-        let is_held = self
+        // If the client has left, the message is no longer unacked: it has been requeued.
+        let was_unacked = self
             .consumers
-            .held_by(to)
-            .is_some_and(|held| held.remove(seq));
-        if is_held {
+            .unacked_mut(to)
+            .is_some_and(|unacked| unacked.remove(seq));
+        if was_unacked {
             self.states.discard_unacked(seq, effects);
         } else if dispatch.settled {
             effects.push_back(Effect::Remove(seq));
         }
-        let is_ended = is_held || dispatch.settled;
+        let is_removed = was_unacked || dispatch.settled;
 
-        if dispatch.remaining.is_none() {
+        let was_get = dispatch.remaining.is_some();
+        if !was_get {
             self.consumers
                 .update_window(to, dispatch.weight_bytes, effects);
-            // The channel writes off all that it has lent when it hears that the loan is repaid.
-            if !is_recalled {
-                self.consumers.restore_credit(to, effects);
+            // When a channel hears of a revocation, it takes back all the credit that it granted.
+            if !was_credit_revoked {
+                self.consumers.refund_credit(to, effects);
             }
-        } else if is_ended && !is_released {
-            // Ahead of any request that is deferred, since the get came before them.
+        } else if is_removed && !has_client_left {
+            // The get is tried again, ahead of the deferred requests, since it came before them.
             let no_ack = dispatch.settled;
             self.deferred.push_front((to, QueueRequest::Get { no_ack }));
         } else {
-            effects.insert(index, reply(to, Reply::Empty));
+            effects.insert(position, Effect::reply(to, Reply::Empty));
         }
-        self.consumers.reconsider(to, effects);
-        is_ended
+        self.consumers.refresh(to, effects);
+        is_removed
     }
 }

@@ -1,5 +1,6 @@
-//! The messages that have died in a queue and whose targets have not yet taken them. Each keeps its record until then,
-//! so a crash may duplicate a dead letter but never loses one.
+//! The messages that have died in a queue, and that their targets do not have yet.
+//!
+//! Each stays in the store until then, so a crash may duplicate a dead letter but never loses one.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU8;
@@ -42,9 +43,9 @@ impl Reason {
         NonZeroU8::new(self as u8)
     }
 
+    /// An unknown number counts as a rejection.
     pub(super) fn from_stored(number: NonZeroU8) -> Self {
-        let known = [Self::Expired, Self::Maxlen, Self::DeliveryLimit];
-        known
+        [Self::Expired, Self::Maxlen, Self::DeliveryLimit]
             .into_iter()
             .find(|&reason| reason as u8 == number.get())
             .unwrap_or(Self::Rejected)
@@ -57,7 +58,7 @@ pub struct DeadMessage<'a> {
     pub seq: Seq,
     pub reason: Reason,
     pub(crate) weight_bytes: u32,
-    /// The targets that took it in earlier tries, sorted.
+    /// The targets that accepted it in earlier attempts, sorted. They must not be sent it again.
     pub(crate) taken_by: &'a [QueueId],
 }
 
@@ -66,57 +67,65 @@ pub struct DeadMessage<'a> {
 pub enum DeadLetterResult {
     /// Its targets have it, or it is to be dropped.
     Finished,
+    /// It must be published again later.
     Blocked(Blockage),
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct DeadLetters {
+pub(super) struct DeadLetters {
     /// The next to be published. It does not change while its body is being read.
     next: Option<(Seq, Reason)>,
-    /// Those that have never been offered, in the order of their deaths.
-    fresh: VecDeque<(Seq, Reason)>,
-    /// Boxed, since few queues ever park a letter.
+    /// Those that have had no attempt yet, in the order of their deaths.
+    unsent: VecDeque<(Seq, Reason)>,
+    /// Those whose attempt was blocked. It is boxed, since few queues ever have any.
     parked: Option<Box<Parked>>,
+    /// This and `body_bytes` also include the dead letters that have been sent and await their
+    /// result.
     count: u64,
     body_bytes: u64,
 }
 
 impl DeadLetters {
-    pub(crate) fn count(&self) -> u64 {
+    pub(super) fn count(&self) -> u64 {
         self.count
     }
 
-    /// How many have been offered, and could not be delivered yet.
-    pub(crate) fn blocked_count(&self) -> u64 {
+    /// How many have had an attempt that was blocked.
+    pub(super) fn blocked_count(&self) -> u64 {
         self.parked.as_ref().map_or(0, |parked| parked.count())
     }
 
-    pub(crate) fn body_bytes(&self) -> u64 {
+    pub(super) fn body_bytes(&self) -> u64 {
         self.body_bytes
     }
 
-    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(super) fn next_timeout(&self) -> Option<SteadyTime> {
         self.parked.as_ref()?.next_timeout()
     }
 
-    pub(crate) fn push(&mut self, seq: Seq, meta: Meta, reason: Reason) {
-        self.fresh.push_back((seq, reason));
+    pub(super) fn push(&mut self, seq: Seq, meta: Meta, reason: Reason) {
+        self.unsent.push_back((seq, reason));
         self.count += 1;
         self.body_bytes += meta.body_bytes();
     }
 
     /// In the order in which they will be published.
-    pub(crate) fn upcoming(&self) -> impl Iterator<Item = Seq> {
+    pub(super) fn upcoming(&self) -> impl Iterator<Item = Seq> {
         let due = self.parked.iter().flat_map(|parked| parked.due());
-        let fresh = self.fresh.iter().map(|&(seq, _)| seq);
+        let unsent = self.unsent.iter().map(|&(seq, _)| seq);
         let next = self.next.map(|(seq, _)| seq);
-        next.into_iter().chain(due).chain(fresh)
+        next.into_iter().chain(due).chain(unsent)
     }
 
-    pub(crate) fn peek(&mut self, meta_of: impl FnOnce(Seq) -> Meta) -> Option<DeadMessage<'_>> {
+    /// Chooses the dead letter to publish next, unless one is already chosen. Retries go before
+    /// first attempts.
+    pub(super) fn select_next(
+        &mut self,
+        meta_of: impl FnOnce(Seq) -> Meta,
+    ) -> Option<DeadMessage<'_>> {
         if self.next.is_none() {
             let retry = self.parked.as_mut().and_then(|parked| parked.pop_due());
-            self.next = retry.or_else(|| self.fresh.pop_front());
+            self.next = retry.or_else(|| self.unsent.pop_front());
         }
         let (seq, reason) = self.next?;
         let taken_by = match &self.parked {
@@ -131,30 +140,30 @@ impl DeadLetters {
         })
     }
 
-    pub(crate) fn mark_sent(&mut self) {
+    pub(super) fn mark_sent(&mut self) {
         debug_assert!(self.next.is_some());
         self.next = None;
     }
 
-    pub(crate) fn retry_due(&mut self, now: SteadyTime, budget: &mut WorkBudget) {
+    pub(super) fn retry_due(&mut self, now: SteadyTime, budget: &mut WorkBudget) {
         if let Some(parked) = &mut self.parked {
             budget.repeat(|| parked.retry_one_group(now));
         }
     }
 
-    pub(crate) fn park(&mut self, seq: Seq, reason: Reason, blockage: Blockage, now: SteadyTime) {
+    pub(super) fn park(&mut self, seq: Seq, reason: Reason, blockage: Blockage, now: SteadyTime) {
         let parked = self.parked.get_or_insert_default();
         parked.handle_result(seq, reason, Some(blockage), now);
     }
 
-    pub(crate) fn finish(&mut self, seq: Seq, reason: Reason, meta: Meta, now: SteadyTime) {
+    pub(super) fn finish(&mut self, seq: Seq, reason: Reason, meta: Meta, now: SteadyTime) {
         if let Some(parked) = &mut self.parked {
             parked.handle_result(seq, reason, None, now);
         }
         self.body_bytes -= meta.body_bytes();
         self.count -= 1;
         if self.count == 0 {
-            // Frees the room that a burst took.
+            // This frees the memory that a burst of dead letters took.
             *self = Self::default();
         }
     }

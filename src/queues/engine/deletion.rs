@@ -1,36 +1,39 @@
 //! The end of a queue.
 //!
-//! A queue decides its own deletion, asks the catalog, and is closed once the catalog has agreed. A
-//! closed queue serves no client. It only drains: it keeps the messages that had died in it until
-//! their targets have them, and discards the others.
+//! A queue decides its own deletion, since only it knows whether it is empty or unused. It asks the
+//! catalog, and is *closed* once the catalog has agreed. A closed queue serves no client. It only
+//! *drains*: it keeps the messages that had died in it until their targets have them, and discards
+//! the others.
 
 use std::mem;
 use std::time::Duration;
 
 use super::bulk::BulkOp;
 use super::index::Detached;
-use super::{Effect, Effects, Queue, WorkBudget, reply};
+use super::{Effect, Effects, Queue, WorkBudget};
 use crate::base::{ConsumerAddress, Now, SteadyTime, Timestamp};
 use crate::message::{Event, QueueKind, Refusal, Reply};
 
 /// How long a queue waits for the catalog before it asks again.
-const ASK_INTERVAL: Duration = Duration::from_secs(1);
+const CATALOG_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub(crate) enum Lifecycle {
+pub(super) enum Lifecycle {
     Open,
     /// The queue has asked the catalog to delete it.
     Deleting {
-        ask_at: SteadyTime,
-        /// They wait for the deletion, so that whoever gets one finds the queue gone.
+        /// When to ask again.
+        retry_at: SteadyTime,
+        /// They wait for the deletion, so that a client which gets one finds the queue gone.
         deferred_replies: Vec<Effect>,
     },
-    /// The queue is closed, and still finding out which of its messages had died by then.
+    /// The queue is closed, and is still finding out which of its messages had died by then.
     Closing {
         deleted_at: Timestamp,
     },
-    /// Only dead letters are left.
+    /// The queue is closed, and keeps only its dead letters.
     Draining {
+        /// The earliest time to tell the catalog that none is left.
         report_at: SteadyTime,
     },
 }
@@ -42,6 +45,7 @@ impl Queue {
         !matches!(self.lifecycle, Lifecycle::Open)
     }
 
+    /// Whether the catalog has deleted the queue.
     #[inline]
     pub(crate) fn is_closed(&self) -> bool {
         matches!(
@@ -53,14 +57,15 @@ impl Queue {
     /// Whether it is closed, and has no dead letter left.
     pub(crate) fn is_drained(&self) -> bool {
         match self.lifecycle {
-            // A deleted exchange can route nothing more.
+            // A delayed exchange that has been deleted can route nothing more.
             Lifecycle::Draining { .. } if self.settings().kind == QueueKind::Delay => true,
             Lifecycle::Draining { .. } => self.states.dead_letters.count() == 0,
             _ => false,
         }
     }
 
-    /// Tells all who wait for the queue that the catalog has deleted it. Closing it again does nothing.
+    /// Call it once the catalog has deleted the queue. It answers every request that waits, and
+    /// cancels the consumers. A second call does nothing.
     pub fn close(&mut self, now: Now, effects: &mut Effects) {
         if self.is_closed() {
             return;
@@ -69,17 +74,20 @@ impl Queue {
         let deleted_at = settings.deleted_at.unwrap_or(now.wall);
         let makes_dead_letters =
             settings.dead_letter.is_some() && settings.kind != QueueKind::Delay;
-        // If the catalog does not keep the queue, nothing could show or end a wait for a route.
+        // If the catalog does not keep the queue while it drains, no operator could see it or
+        // remove it. So it must not wait for ever for a target.
         if settings.deleted_at.is_none()
             && let Some(route) = &mut settings.dead_letter
         {
             route.at_least_once = false;
         }
-        for op in mem::take(&mut self.bulk_ops) {
-            match op {
-                BulkOp::Then(effect) => effects.push_back(effect),
-                BulkOp::Peek(peek) => effects.push_back(reply(peek.client, Reply::Gone)),
-                _ if makes_dead_letters => self.bulk_ops.push_back(op),
+
+        for operation in mem::take(&mut self.bulk_ops) {
+            match operation {
+                BulkOp::Emit(effect) => effects.push_back(effect),
+                BulkOp::Peek(peek) => effects.push_back(Effect::reply(peek.client, Reply::Gone)),
+                // An unfinished rejection or requeue may yet make dead letters.
+                _ if makes_dead_letters => self.bulk_ops.push_back(operation),
                 _ => {}
             }
         }
@@ -90,15 +98,16 @@ impl Queue {
                 report_at: now.steady,
             }
         };
+        let previous = mem::replace(&mut self.lifecycle, closed);
         if let Lifecycle::Deleting {
             deferred_replies, ..
-        } = mem::replace(&mut self.lifecycle, closed)
+        } = previous
         {
             effects.extend(deferred_replies);
         }
-        for (client, op) in self.deferred.drain(..) {
-            if let Some(answer) = op.reply_if_gone() {
-                effects.push_back(Effect::Notify(client, answer));
+        for (client, request) in self.deferred.drain(..) {
+            if let Some(event) = request.reply_if_gone() {
+                effects.push_back(Effect::Notify(client, event));
             }
         }
         for client in self.consumers.subscribed() {
@@ -114,7 +123,8 @@ impl Queue {
     ) {
         self.run_bulk_ops(now, slice, effects);
         if let Lifecycle::Closing { deleted_at } = self.lifecycle {
-            // Expiry leaves no record, so after a restart this finds the expired dead letters again.
+            // Only messages that had expired by the deletion become dead letters. Expiry is not
+            // stored, so after a restart this finds them again.
             let cutoff = Now {
                 steady: SteadyTime(0),
                 wall: deleted_at,
@@ -127,14 +137,14 @@ impl Queue {
             self.lifecycle = Lifecycle::Draining {
                 report_at: now.steady,
             };
-            // A queue that is drained already goes in one piece, which is cheaper.
+            // The shard drops a drained queue as a whole, which is cheaper than one by one.
             if !self.is_drained() {
                 self.discard_live_messages();
             }
         }
-        if self.deletion_due().is_some_and(|due| due <= now.steady) {
+        if self.is_catalog_request_due(now) {
             self.lifecycle = Lifecycle::Draining {
-                report_at: now.steady + ASK_INTERVAL,
+                report_at: now.steady + CATALOG_RETRY_INTERVAL,
             };
             effects.push_back(Effect::Drained);
         }
@@ -148,23 +158,23 @@ impl Queue {
         now: Now,
         effects: &mut Effects,
     ) {
-        let answer = if if_unused && self.consumers.count() > 0 {
+        let reply = if if_unused && self.consumers.count() > 0 {
             Reply::Refused(Refusal::InUse)
         } else if if_empty && self.waiting_count() > 0 {
             Reply::Refused(Refusal::NotEmpty)
         } else {
-            self.ask_for_deletion(now, effects);
+            self.request_deletion(now, effects);
             Reply::Removed(self.waiting_count())
         };
-        self.reply(from, answer, effects);
+        self.reply_in_order(from, reply, effects);
     }
 
     /// When the queue next has to ask the catalog to delete it, or to remove it after draining.
-    pub(super) fn deletion_due(&self) -> Option<SteadyTime> {
+    pub(super) fn next_catalog_request_at(&self) -> Option<SteadyTime> {
         match self.lifecycle {
             Lifecycle::Open if self.consumers.count() > 0 => None,
             Lifecycle::Open => Some(self.last_used.at_least(self.settings().expires?)),
-            Lifecycle::Deleting { ask_at, .. } => Some(ask_at),
+            Lifecycle::Deleting { retry_at, .. } => Some(retry_at),
             Lifecycle::Closing { .. } => None,
             Lifecycle::Draining { report_at } => {
                 let is_in_catalog = self.settings().deleted_at.is_some();
@@ -173,20 +183,26 @@ impl Queue {
         }
     }
 
-    pub(super) fn ask_for_deletion(&mut self, now: Now, effects: &mut Effects) {
+    pub(super) fn is_catalog_request_due(&self, now: Now) -> bool {
+        self.next_catalog_request_at()
+            .is_some_and(|time| time <= now.steady)
+    }
+
+    pub(super) fn request_deletion(&mut self, now: Now, effects: &mut Effects) {
         debug_assert!(!self.is_closed());
-        let next_ask = now.steady + ASK_INTERVAL;
-        if let Lifecycle::Deleting { ask_at, .. } = &mut self.lifecycle {
-            *ask_at = next_ask;
+        let next_retry = now.steady + CATALOG_RETRY_INTERVAL;
+        if let Lifecycle::Deleting { retry_at, .. } = &mut self.lifecycle {
+            *retry_at = next_retry;
         } else {
             self.lifecycle = Lifecycle::Deleting {
-                ask_at: next_ask,
+                retry_at: next_retry,
                 deferred_replies: Vec::new(),
             };
         }
         if self.settings().dead_letter.is_some() {
-            // The request follows the records of all rejections so far, which a draining queue needs.
-            self.after_bulk_ops(Effect::Delete, effects);
+            // Every rejection so far must be stored first, or after a restart the draining queue
+            // would not know those messages to be dead.
+            self.emit_after_bulk_ops(Effect::Delete, effects);
         } else {
             effects.push_back(Effect::Delete);
         }
@@ -194,7 +210,8 @@ impl Queue {
 
     fn discard_live_messages(&mut self) {
         let mut live = self.states.index.take_all();
-        live.extend(self.consumers.release_all().map(Detached::Set));
+        let unacked = self.consumers.take_all_unacked();
+        live.extend(unacked.into_iter().map(Detached::Set));
         self.bulk_ops.extend(live.into_iter().map(BulkOp::Discard));
     }
 }

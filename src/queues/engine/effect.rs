@@ -3,20 +3,22 @@
 use std::collections::VecDeque;
 
 use crate::base::{ConsumerAddress, Seq};
-use crate::message::{DeliveryState, Event};
+use crate::message::{DeliveryState, Event, Reply};
 
+/// The effects that have not been carried out yet, oldest first.
 pub type Effects = VecDeque<Effect>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// Send a client a copy of a message.
     Deliver(Dispatch),
-    /// The message is done with: forget its body.
+    /// Remove the message from the store.
     Remove(Seq),
-    /// Remember this across a restart.
+    /// Store the message's delivery state, so that it outlives a restart.
     SaveDeliveryState(Seq, DeliveryState),
+    /// Send a client an event.
     Notify(ConsumerAddress, Event),
-    /// Tell the client once all earlier effects are on disk.
+    /// Send a client an event, once all earlier effects are on disk.
     NotifyWhenSynced(ConsumerAddress, Event),
     /// Have the catalog delete this queue, and then call `close`.
     Delete,
@@ -24,18 +26,28 @@ pub enum Effect {
     Drained,
 }
 
+impl Effect {
+    pub(super) fn reply(to: ConsumerAddress, reply: Reply) -> Self {
+        Self::Notify(to, Event::Reply(reply))
+    }
+}
+
+/// All that a delivery needs but the body, which the shard reads from the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dispatch {
     pub to: ConsumerAddress,
     pub seq: Seq,
+    /// What it takes from the consumer's window.
     pub weight_bytes: u32,
     pub redelivered: bool,
     /// The value of `x-delivery-count`, or 0 to leave it out.
     pub(crate) delivery_count: u32,
-    /// For a get or a peek, how many messages stay ready.
+    /// For a get or a peek, how many messages stay ready. It is `None` for a delivery to a
+    /// consumer.
     pub remaining: Option<u32>,
     /// The message is only shown, and stays ready.
     pub(crate) is_peek: bool,
-    /// No ack will come, so the body can be forgotten once it is sent.
+    /// No ack will come, so the message must be removed from the store once it is sent. No
+    /// [`Effect::Remove`] follows.
     pub(crate) settled: bool,
 }

@@ -1,7 +1,7 @@
-//! A queue's messages, and the order and deadlines of those that wait.
+//! A queue's messages, and the order and deadlines of those that are ready or delayed.
 //!
-//! A message that is neither ready nor delayed is *checked out*: it is with a client, or on its way
-//! to a dead-letter exchange. It keeps its place for when it comes back.
+//! A message that is neither is *checked out*: it is unacked, or on its way to a dead-letter
+//! exchange. It keeps its sequence number, and so its place for when it comes back.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -16,24 +16,34 @@ use crate::message::{Meta, QueueKind, QueueSettings};
 /// The level of a quorum queue's messages that name no priority.
 const DEFAULT_QUORUM_PRIORITY: u8 = 4;
 
-/// Messages that sit out a retry delay. The key has the time to look at one again, which is early
-/// if it expires first. The value is the end of its delay.
-type Delayed = BTreeMap<(SteadyTime, Seq), SteadyTime>;
+/// The messages that wait out a retry delay, each with the end of that delay.
+type Delayed = BTreeMap<DelayKey, SteadyTime>;
 
-/// After [`reconfigure`](Self::reconfigure), call [`reindex_one`](Self::reindex_one) until it returns
-/// false. Meanwhile messages may be added and counted, but none may be taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct DelayKey {
+    /// When to look at the message again: at the end of its delay, or when it expires if that is
+    /// sooner.
+    check_at: SteadyTime,
+    seq: Seq,
+}
+
+/// If [`reconfigure`](Self::reconfigure) asks for it, call [`reindex_one`](Self::reindex_one) until
+/// it returns false. Meanwhile messages may be added and counted, but none may be taken.
 #[derive(Debug)]
-pub(crate) struct MessageIndex {
+pub(super) struct MessageIndex {
     rules: Rules,
+    /// Every message, whatever its state.
     metas: SeqMap<Meta>,
     arrivals: Arrivals,
     ready: PriorityLevels,
-    /// These two include the messages that are still to be indexed again.
+    /// This and `ready_bytes` include the ready messages in `outdated`.
     ready_count: u64,
     ready_bytes: u64,
-    /// The lowest and the highest level that a message has come in at.
-    levels_seen: (u8, u8),
-    /// For messages with a TTL of their own. The queue's TTL needs no index: it takes the oldest first.
+    /// The extremes of the priority levels that messages have ever come in at.
+    lowest_level_seen: u8,
+    highest_level_seen: u8,
+    /// For messages with a TTL of their own. The queue's TTL needs no index: it takes the oldest
+    /// first.
     deadlines: Deadlines,
     delayed: Delayed,
     /// Messages that were indexed under earlier rules.
@@ -42,9 +52,16 @@ pub(crate) struct MessageIndex {
 
 /// Messages that have been taken out of the index in one piece, to be dealt with one by one.
 #[derive(Debug)]
-pub(crate) enum Detached {
+pub(super) enum Detached {
     Set(SeqSet),
     Delayed(Delayed),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reconfigured {
+    Done,
+    /// The waiting messages must be indexed again under the new settings.
+    NeedsReindex,
 }
 
 /// The settings that give a message its level and its deadline.
@@ -57,7 +74,7 @@ struct Rules {
 }
 
 impl MessageIndex {
-    pub(crate) fn new(settings: &QueueSettings) -> Self {
+    pub(super) fn new(settings: &QueueSettings) -> Self {
         Self {
             rules: Rules::of(settings),
             metas: SeqMap::default(),
@@ -65,7 +82,8 @@ impl MessageIndex {
             ready: PriorityLevels::default(),
             ready_count: 0,
             ready_bytes: 0,
-            levels_seen: (u8::MAX, 0),
+            lowest_level_seen: u8::MAX,
+            highest_level_seen: 0,
             deadlines: Deadlines::default(),
             delayed: Delayed::new(),
             outdated: Vec::new(),
@@ -73,15 +91,15 @@ impl MessageIndex {
     }
 
     #[inline]
-    pub(crate) fn ready_count(&self) -> u64 {
+    pub(super) fn ready_count(&self) -> u64 {
         self.ready_count
     }
 
-    pub(crate) fn ready_bytes(&self) -> u64 {
+    pub(super) fn ready_bytes(&self) -> u64 {
         self.ready_bytes
     }
 
-    pub(crate) fn delayed_count(&self) -> u64 {
+    pub(super) fn delayed_count(&self) -> u64 {
         let mut count = self.delayed.len();
         for messages in &self.outdated {
             if let Detached::Delayed(delayed) = messages {
@@ -91,7 +109,7 @@ impl MessageIndex {
         count as u64
     }
 
-    pub(crate) fn check_invariants(&self, checked_out_count: u64) {
+    pub(super) fn check_invariants(&self, checked_out_count: u64) {
         assert_eq!(
             self.metas.len() as u64,
             self.ready_count + self.delayed_count() + checked_out_count,
@@ -109,59 +127,59 @@ impl MessageIndex {
         );
     }
 
-    pub(crate) fn mixes_priorities(&self) -> bool {
-        self.levels_seen.0 < self.levels_seen.1
+    pub(super) fn mixes_priorities(&self) -> bool {
+        self.lowest_level_seen < self.highest_level_seen
     }
 
-    pub(crate) fn meta(&self, seq: Seq) -> Meta {
+    pub(super) fn meta(&self, seq: Seq) -> Meta {
         self.metas
             .get(seq)
             .expect("a message keeps its entry until it is forgotten")
     }
 
     /// The ready messages in delivery order, from `start` on.
-    pub(crate) fn ready_from(&self, start: Position) -> impl Iterator<Item = Position> {
+    pub(super) fn ready_from(&self, start: Position) -> impl Iterator<Item = Position> {
         self.ready.iter_from(start)
     }
 
-    pub(crate) fn oldest_enqueued_at(&self) -> Option<Timestamp> {
+    pub(super) fn oldest_enqueued_at(&self) -> Option<Timestamp> {
         self.ready.oldest().map(|seq| self.meta(seq).enqueued_at())
     }
 
     /// Adds a message that is checked out. Sequence numbers must rise.
     #[inline]
-    pub(crate) fn add(&mut self, seq: Seq, meta: Meta, now: Now) {
-        self.note_level(meta);
-        self.note_arrival(seq, meta, now);
+    pub(super) fn add(&mut self, seq: Seq, meta: Meta, now: Now) {
+        self.record_level(meta);
+        self.record_arrival(seq, meta, now);
         self.metas.insert(seq, meta);
     }
 
     #[inline]
-    pub(crate) fn note_level(&mut self, meta: Meta) {
-        let (lowest, highest) = self.levels_seen;
+    pub(super) fn record_level(&mut self, meta: Meta) {
         let level = self.rules.level(meta);
-        self.levels_seen = (lowest.min(level), highest.max(level));
+        self.lowest_level_seen = self.lowest_level_seen.min(level);
+        self.highest_level_seen = self.highest_level_seen.max(level);
     }
 
     #[inline]
-    pub(crate) fn note_arrival(&mut self, seq: Seq, meta: Meta, now: Now) {
-        self.arrivals.note(seq, meta, now.steady);
+    pub(super) fn record_arrival(&mut self, seq: Seq, meta: Meta, now: Now) {
+        self.arrivals.record(seq, meta, now.steady);
     }
 
-    /// Takes over the entries of messages whose arrival has been noted. It spares a start-up the
+    /// Takes over the entries of messages whose arrival has been recorded. It spares a start-up the
     /// copy that [`add`](Self::add) would make.
-    pub(crate) fn adopt(&mut self, metas: SeqMap<Meta>) {
+    pub(super) fn adopt(&mut self, metas: SeqMap<Meta>) {
         debug_assert!(self.metas.is_empty());
         self.metas = metas;
     }
 
     /// Drops a message that is checked out.
-    pub(crate) fn forget(&mut self, seq: Seq) -> Meta {
+    pub(super) fn forget(&mut self, seq: Seq) -> Meta {
         self.metas.remove(seq).expect("a message is forgotten once")
     }
 
     /// Puts a message that is checked out in its place among the ready.
-    pub(crate) fn make_ready(&mut self, seq: Seq, meta: Meta) {
+    pub(super) fn make_ready(&mut self, seq: Seq, meta: Meta) {
         self.ready.insert(self.rules.level(meta), seq);
         self.ready_count += 1;
         self.ready_bytes += meta.body_bytes();
@@ -171,20 +189,22 @@ impl MessageIndex {
         }
     }
 
-    /// Keeps a message that is checked out from being ready before `until`, unless it expires first.
-    pub(crate) fn delay(&mut self, seq: Seq, meta: Meta, until: SteadyTime, now: Now) {
+    /// Keeps a message that is checked out from being ready before `until`, unless it expires
+    /// first.
+    pub(super) fn delay(&mut self, seq: Seq, meta: Meta, until: SteadyTime, now: Now) {
         let expiry = self.expiry(seq, meta);
         let expiry_by_wall = expiry.wall.map(|time| now.steady + time.since(now.wall));
         let check_at = until.or_sooner(expiry.steady).or_sooner(expiry_by_wall);
-        self.delayed.insert((check_at, seq), until);
+        self.delayed.insert(DelayKey { check_at, seq }, until);
     }
 
-    /// Looks at one delayed message whose time has come. Returns whether there was one.
-    pub(crate) fn release_delayed(&mut self, now: Now) -> bool {
+    /// Makes one delayed message ready whose delay has ended, or which has expired and is now left
+    /// to the search for those. Returns whether any was due.
+    pub(super) fn release_delayed(&mut self, now: Now) -> bool {
         let Some(entry) = self.delayed.first_entry() else {
             return false;
         };
-        let (check_at, seq) = *entry.key();
+        let DelayKey { check_at, seq } = *entry.key();
         if now.steady < check_at {
             return false;
         }
@@ -201,39 +221,40 @@ impl MessageIndex {
 
     /// Checks out the message that is next to be delivered.
     #[inline]
-    pub(crate) fn take_head(&mut self) -> Option<(Seq, Meta)> {
+    pub(super) fn take_head(&mut self) -> Option<(Seq, Meta)> {
         debug_assert!(self.outdated.is_empty());
         let seq = self.ready.pop_head()?;
-        Some((seq, self.unlist(seq)))
+        Some((seq, self.uncount_ready(seq)))
     }
 
     /// Checks out the oldest message of the lowest level.
-    pub(crate) fn take_lowest(&mut self) -> Option<(Seq, Meta)> {
+    pub(super) fn take_lowest(&mut self) -> Option<(Seq, Meta)> {
         let seq = self.ready.lowest()?;
         Some((seq, self.take(seq)))
     }
 
     /// Checks out a message that is ready.
-    pub(crate) fn take(&mut self, seq: Seq) -> Meta {
+    pub(super) fn take(&mut self, seq: Seq) -> Meta {
         let was_ready = self.ready.remove(self.rules.level(self.meta(seq)), seq);
         debug_assert!(was_ready);
-        self.unlist(seq)
+        self.uncount_ready(seq)
     }
 
     /// Checks out a message if it is ready, and returns whether it was.
-    pub(crate) fn take_if_ready(&mut self, seq: Seq) -> bool {
+    pub(super) fn take_if_ready(&mut self, seq: Seq) -> bool {
         let Some(meta) = self.metas.get(seq) else {
             return false;
         };
         let was_ready = self.ready.remove(self.rules.level(meta), seq);
         if was_ready {
-            self.unlist(seq);
+            self.uncount_ready(seq);
         }
         was_ready
     }
 
-    /// Checks out all that is ready or delayed, without a step for each.
-    pub(crate) fn take_all(&mut self) -> Vec<Detached> {
+    /// Checks out all that is ready or delayed, in a time that does not depend on how many there
+    /// are.
+    pub(super) fn take_all(&mut self) -> Vec<Detached> {
         self.ready_count = 0;
         self.ready_bytes = 0;
         self.deadlines = Deadlines::default();
@@ -244,27 +265,31 @@ impl MessageIndex {
     }
 
     /// Takes one step in the search for a ready message that has expired, wherever it stands.
-    pub(crate) fn search_expired(&mut self, now: Now) -> Search {
+    pub(super) fn search_expired(&mut self, now: Now) -> Search {
         debug_assert!(self.outdated.is_empty());
         let by_own_ttl = self.deadlines.search(now, &self.metas, &self.arrivals);
-        let (own, oldest) = match (by_own_ttl, self.expired_by_queue_ttl(now)) {
-            (Search::Expired(own), Some(oldest)) => (own, oldest),
-            (Search::NothingExpired, Some(oldest)) => return Search::Expired(oldest),
-            (search, _) => return search,
+        let Some(by_queue_ttl) = self.search_by_queue_ttl(now) else {
+            return by_own_ttl;
         };
-        // Dead letters leave in the order of their deadlines.
-        let rank = |seq| (self.expiry(seq, self.meta(seq)).wall, seq);
-        Search::Expired(std::cmp::min_by_key(own, oldest, |&seq| rank(seq)))
+        match by_own_ttl {
+            Search::NothingExpired => Search::Expired(by_queue_ttl),
+            Search::Unfinished => Search::Unfinished,
+            Search::Expired(by_own_ttl) => {
+                // Dead letters leave in the order of their deadlines.
+                let order = |&seq: &Seq| (self.expiry(seq, self.meta(seq)).wall, seq);
+                Search::Expired(std::cmp::min_by_key(by_own_ttl, by_queue_ttl, order))
+            }
+        }
     }
 
     #[inline]
-    pub(crate) fn has_expired(&self, seq: Seq, meta: Meta, now: Now) -> bool {
+    pub(super) fn has_expired(&self, seq: Seq, meta: Meta, now: Now) -> bool {
         self.expiry(seq, meta).is_due(now)
     }
 
     /// When a message may next expire or end its delay.
-    pub(crate) fn next_timeout(&self) -> Deadline {
-        let delayed = self.delayed.keys().next().map(|&(check_at, _)| check_at);
+    pub(super) fn next_timeout(&self) -> Deadline {
+        let delayed = self.delayed.keys().next().map(|key| key.check_at);
         let mut timeout = self.deadlines.next_check().or(Deadline::steady(delayed));
         if self.rules.message_ttl.is_some() {
             for seq in self.oldest_of_each_run() {
@@ -274,8 +299,7 @@ impl MessageIndex {
         timeout
     }
 
-    /// Adopts new settings. Returns whether messages that already wait must be indexed again.
-    pub(crate) fn reconfigure(&mut self, settings: &QueueSettings) -> bool {
+    pub(super) fn reconfigure(&mut self, settings: &QueueSettings) -> Reconfigured {
         let old = mem::replace(&mut self.rules, Rules::of(settings));
         if old.max_priority != self.rules.max_priority {
             let levels = mem::take(&mut self.ready).into_sets();
@@ -285,26 +309,39 @@ impl MessageIndex {
             let delayed = mem::take(&mut self.delayed);
             self.outdated.push(Detached::Delayed(delayed));
         }
-        !self.outdated.is_empty()
+        if self.outdated.is_empty() {
+            Reconfigured::Done
+        } else {
+            Reconfigured::NeedsReindex
+        }
     }
 
-    /// Takes one step of indexing messages under new settings. Returns whether there was one to take.
-    pub(crate) fn reindex_one(&mut self, now: Now) -> bool {
-        match self.outdated.last_mut() {
-            None => return false,
-            Some(Detached::Set(seqs)) => match seqs.pop_first() {
-                Some(seq) => self.ready.insert(self.rules.level(self.meta(seq)), seq),
-                None => drop(self.outdated.pop()),
-            },
-            Some(Detached::Delayed(delayed)) => match delayed.pop_first() {
-                Some(((_, seq), until)) => self.delay(seq, self.meta(seq), until, now),
-                None => drop(self.outdated.pop()),
-            },
+    /// Takes one step of indexing messages under new settings. Returns whether there was one to
+    /// take.
+    pub(super) fn reindex_one(&mut self, now: Now) -> bool {
+        let Some(messages) = self.outdated.last_mut() else {
+            return false;
+        };
+        match messages {
+            Detached::Set(seqs) => {
+                if let Some(seq) = seqs.pop_first() {
+                    self.ready.insert(self.rules.level(self.meta(seq)), seq);
+                    return true;
+                }
+            }
+            Detached::Delayed(delayed) => {
+                if let Some((DelayKey { seq, .. }, until)) = delayed.pop_first() {
+                    self.delay(seq, self.meta(seq), until, now);
+                    return true;
+                }
+            }
         }
+        self.outdated.pop();
         true
     }
 
-    fn expired_by_queue_ttl(&mut self, now: Now) -> Option<Seq> {
+    /// Finds a ready message that has expired, among those that the queue's TTL would take first.
+    fn search_by_queue_ttl(&mut self, now: Now) -> Option<Seq> {
         self.rules.message_ttl?;
         let mut head = None;
         if !self.arrivals.is_one_run() {
@@ -318,7 +355,8 @@ impl MessageIndex {
             .find(|&seq| self.has_expired(seq, self.meta(seq), now))
     }
 
-    /// The ready messages that the queue's TTL may take next.
+    /// The ready messages that the queue's TTL may take next: the oldest of each run of
+    /// [`Arrivals`].
     fn oldest_of_each_run(&self) -> impl Iterator<Item = Seq> {
         let later_runs = self
             .arrivals
@@ -335,8 +373,9 @@ impl MessageIndex {
         }
     }
 
+    /// Finishes checking out a message that has been removed from `self.ready`.
     #[inline]
-    fn unlist(&mut self, seq: Seq) -> Meta {
+    fn uncount_ready(&mut self, seq: Seq) -> Meta {
         let meta = self.meta(seq);
         self.ready_count -= 1;
         self.ready_bytes -= meta.body_bytes();
@@ -348,10 +387,10 @@ impl MessageIndex {
 }
 
 impl Detached {
-    pub(crate) fn pop(&mut self) -> Option<Seq> {
+    pub(super) fn pop(&mut self) -> Option<Seq> {
         match self {
             Self::Set(seqs) => seqs.pop_first(),
-            Self::Delayed(delayed) => delayed.pop_first().map(|((_, seq), _)| seq),
+            Self::Delayed(delayed) => delayed.pop_first().map(|(key, _)| key.seq),
         }
     }
 }
@@ -382,6 +421,7 @@ impl Rules {
         meta.ttl().filter(|_| !self.ignores_own_ttl)
     }
 
+    /// The shorter of the message's TTL and the queue's.
     #[inline]
     fn ttl(self, meta: Meta) -> Option<Duration> {
         match (self.own_ttl(meta), self.message_ttl) {

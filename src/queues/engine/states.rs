@@ -1,4 +1,5 @@
-//! The life of each message in a queue: ready, held, returned, dead and gone. It knows nothing of consumers.
+//! Moves each message of a queue between the states ready, delayed, unacked and dead, and keeps the
+//! counts. It knows nothing of consumers, or of which client has an unacked message.
 
 use std::time::Duration;
 
@@ -16,40 +17,59 @@ use crate::message::{
 #[derive(Debug, Default)]
 pub struct Stored {
     pub(crate) messages: SeqMap<Meta>,
+    /// The delivery state of each message that has been requeued or dead-lettered.
     pub(crate) returns: SeqMap<DeliveryState>,
     /// Messages below this were in the queue at a crash, so they may have been delivered.
     pub(crate) maybe_delivered_below: Seq,
 }
 
+/// Publishes that have been accepted and are not in the queue yet. They count towards its length
+/// limits.
+#[derive(Clone, Copy)]
+pub(super) struct Incoming {
+    pub(super) count: u64,
+    pub(super) body_bytes: u64,
+}
+
+impl Incoming {
+    pub(super) const NONE: Self = Self {
+        count: 0,
+        body_bytes: 0,
+    };
+}
+
 #[derive(Debug)]
-pub(crate) struct MessageStates {
-    pub(crate) settings: QueueSettings,
-    pub(crate) index: MessageIndex,
-    pub(crate) tally: LocalCounters,
-    /// How many passed the delivery limit with no dead-letter exchange, and have yet to be reported.
-    pub(crate) given_up_count: u32,
-    pub(crate) dead_letters: DeadLetters,
-    returns: SeqMap<DeliveryState>,
+pub(super) struct MessageStates {
+    pub(super) settings: QueueSettings,
+    pub(super) index: MessageIndex,
+    /// What has been counted since the last report.
+    pub(super) counters: LocalCounters,
+    /// How many passed the delivery limit with no dead-letter exchange, and have yet to be
+    /// reported.
+    pub(super) over_limit_count: u32,
+    pub(super) dead_letters: DeadLetters,
+    /// Only for the messages that have been delivered before.
+    delivery_states: SeqMap<DeliveryState>,
     maybe_delivered_below: Seq,
     unacked_count: u64,
     unacked_bytes: u64,
 }
 
 impl MessageStates {
-    pub(crate) fn new(settings: QueueSettings, stored: Stored, now: Now) -> Self {
+    pub(super) fn new(settings: QueueSettings, stored: Stored, now: Now) -> Self {
         let mut states = Self {
             index: MessageIndex::new(&settings),
             settings,
-            tally: LocalCounters::default(),
-            given_up_count: 0,
+            counters: LocalCounters::default(),
+            over_limit_count: 0,
             dead_letters: DeadLetters::default(),
-            returns: stored.returns,
+            delivery_states: stored.returns,
             maybe_delivered_below: stored.maybe_delivered_below,
             unacked_count: 0,
             unacked_bytes: 0,
         };
         for (seq, meta) in stored.messages.iter() {
-            states.index.note_arrival(seq, meta, now);
+            states.index.record_arrival(seq, meta, now);
             states.place_stored(seq, meta, now);
         }
         states.index.adopt(stored.messages);
@@ -57,15 +77,15 @@ impl MessageStates {
     }
 
     /// Adds a message that was stored before this queue was made. Sequence numbers must rise.
-    pub(crate) fn restore(
+    pub(super) fn restore(
         &mut self,
         seq: Seq,
         meta: Meta,
-        returns: Option<DeliveryState>,
+        delivery_state: Option<DeliveryState>,
         now: Now,
     ) {
-        if let Some(returns) = returns {
-            self.returns.insert(seq, returns);
+        if let Some(state) = delivery_state {
+            self.delivery_states.insert(seq, state);
         }
         self.index.add(seq, meta, now);
         self.place_stored(seq, meta, now);
@@ -73,25 +93,29 @@ impl MessageStates {
 
     /// Describes a message as a client is to see it.
     #[inline]
-    pub(crate) fn describe_delivery(&self, to: ConsumerAddress, seq: Seq, meta: Meta) -> Dispatch {
-        let returns = self.returns.get(seq);
+    pub(super) fn describe_delivery(&self, to: ConsumerAddress, seq: Seq, meta: Meta) -> Dispatch {
+        let state = self.delivery_states.get(seq);
         let shows_count =
             self.settings.kind == QueueKind::Quorum || self.settings.delivery_limit.is_some();
+        let delivery_count = match state {
+            Some(state) if shows_count => state.count,
+            _ => 0,
+        };
         Dispatch {
             to,
             seq,
             weight_bytes: meta.weight_bytes(),
-            redelivered: returns.is_some() || seq < self.maybe_delivered_below,
-            delivery_count: returns.filter(|_| shows_count).map_or(0, |it| it.count),
+            redelivered: state.is_some() || seq < self.maybe_delivered_below,
+            delivery_count,
             remaining: None,
             is_peek: false,
             settled: false,
         }
     }
 
-    /// Gives a client a message that is checked out. With `no_ack` that is the end of it.
+    /// Delivers a message that has just been checked out. With `no_ack` it is forgotten at once.
     #[inline]
-    pub(crate) fn deliver(
+    pub(super) fn deliver(
         &mut self,
         to: ConsumerAddress,
         seq: Seq,
@@ -102,7 +126,7 @@ impl MessageStates {
             settled: no_ack,
             ..self.describe_delivery(to, seq, meta)
         };
-        self.tally
+        self.counters
             .add(Counter::Redelivered, dispatch.redelivered.into());
         if no_ack {
             self.forget(seq);
@@ -112,9 +136,9 @@ impl MessageStates {
         dispatch
     }
 
-    /// Gives a client a message that has only just come. With `no_ack` it never needs an entry.
+    /// Delivers a message that is not in the index yet. With `no_ack` it is never added.
     #[inline]
-    pub(crate) fn deliver_new(
+    pub(super) fn deliver_new(
         &mut self,
         to: ConsumerAddress,
         seq: Seq,
@@ -123,7 +147,7 @@ impl MessageStates {
         now: Now,
     ) -> Dispatch {
         if no_ack {
-            self.index.note_level(meta);
+            self.index.record_level(meta);
         } else {
             self.index.add(seq, meta, now);
             self.count_unacked(meta);
@@ -141,15 +165,16 @@ impl MessageStates {
         }
     }
 
-    /// Ends the delivery of a message that a client held.
+    /// Ends the delivery of an unacked message.
     #[inline]
-    pub(crate) fn settle(
+    pub(super) fn settle(
         &mut self,
         seq: Seq,
         settlement: Settlement,
         now: Now,
         effects: &mut Effects,
     ) {
+        // Removing returns the entry, which spares an ack a second look-up.
         let meta = if settlement == Settlement::Acked {
             self.discard(seq, effects)
         } else {
@@ -158,12 +183,13 @@ impl MessageStates {
         self.unacked_count -= 1;
         self.unacked_bytes -= meta.body_bytes();
         match settlement {
-            Settlement::Acked => self.tally.add(Counter::Acked, 1),
+            Settlement::Acked => self.counters.add(Counter::Acked, 1),
             Settlement::Rejected => self.dead_letter(seq, meta, Reason::Rejected, effects),
             Settlement::Released => self.index.make_ready(seq, meta),
             Settlement::Unsent => {
-                let returns = self.returns.get(seq).unwrap_or_default();
-                self.returns.insert(seq, returns);
+                // Having a delivery state at all is what flags a message as redelivered.
+                let state = self.delivery_states.get(seq).unwrap_or_default();
+                self.delivery_states.insert(seq, state);
                 self.index.make_ready(seq, meta);
             }
             Settlement::Requeued | Settlement::RequeuedAsFailed => {
@@ -174,60 +200,63 @@ impl MessageStates {
 
     /// Removes a message that is checked out, for good.
     #[inline]
-    pub(crate) fn discard(&mut self, seq: Seq, effects: &mut Effects) -> Meta {
+    pub(super) fn discard(&mut self, seq: Seq, effects: &mut Effects) -> Meta {
         effects.push_back(Effect::Remove(seq));
         self.forget(seq)
     }
 
-    /// Removes a message that counts as delivered, and that its client will never get.
-    pub(crate) fn discard_unacked(&mut self, seq: Seq, effects: &mut Effects) {
+    /// Removes an unacked message that its client will never get.
+    pub(super) fn discard_unacked(&mut self, seq: Seq, effects: &mut Effects) {
         let meta = self.discard(seq, effects);
         self.unacked_count -= 1;
         self.unacked_bytes -= meta.body_bytes();
     }
 
-    /// Dead-letters a message that is checked out, or drops it if the queue has no dead-letter exchange.
-    pub(crate) fn dead_letter(
+    /// Dead-letters a message that is checked out, or drops it if the queue has no dead-letter
+    /// exchange.
+    pub(super) fn dead_letter(
         &mut self,
         seq: Seq,
         meta: Meta,
         reason: Reason,
         effects: &mut Effects,
     ) {
+        // In a delayed exchange's queue, expiry only means that a message is due.
         if self.settings.kind != QueueKind::Delay {
-            self.tally.add(reason.counter(), 1);
+            self.counters.add(reason.counter(), 1);
         }
         if self.settings.dead_letter.is_none() {
-            // A quorum queue has a delivery limit that nobody asked for, so that loss is never silent.
-            self.given_up_count += u32::from(reason == Reason::DeliveryLimit);
+            // A quorum queue has a delivery limit by default, so the operator is told of this loss.
+            if reason == Reason::DeliveryLimit {
+                self.over_limit_count += 1;
+            }
             self.discard(seq, effects);
             return;
         }
         self.dead_letters.push(seq, meta, reason);
         // After a restart an expired message expires again. The other deaths must be remembered.
         if reason != Reason::Expired {
-            effects.push_back(Effect::SaveDeliveryState(
-                seq,
-                DeliveryState {
-                    death: reason.to_stored(),
-                    ..DeliveryState::default()
-                },
-            ));
+            let state = DeliveryState {
+                death: reason.to_stored(),
+                ..DeliveryState::default()
+            };
+            effects.push_back(Effect::SaveDeliveryState(seq, state));
         }
     }
 
-    /// Whether the queue refuses publishes when full, and would be over its limit with this one and the `incoming`.
+    /// Whether the queue refuses publishes when it is full, and would be over a limit with this
+    /// message and the `incoming` ones.
     #[inline]
-    pub(crate) fn refuses(&self, meta: Meta, (incoming_count, incoming_bytes): (u64, u64)) -> bool {
+    pub(super) fn refuses(&self, meta: Meta, incoming: Incoming) -> bool {
         if !matches!(
             self.settings.overflow,
             Overflow::RejectPublish | Overflow::RejectPublishDlx
         ) {
             return false;
         }
-        let mut count = self.index.ready_count() + self.index.delayed_count() + incoming_count + 1;
-        let mut bytes = self.index.ready_bytes() + incoming_bytes + meta.body_bytes();
-        if self.keeps_dead_letters() {
+        let mut count = self.index.ready_count() + self.index.delayed_count() + incoming.count + 1;
+        let mut bytes = self.index.ready_bytes() + incoming.body_bytes + meta.body_bytes();
+        if self.counts_dead_letters_in_length() {
             count += self.dead_letters.count();
             bytes += self.dead_letters.body_bytes();
         }
@@ -236,24 +265,25 @@ impl MessageStates {
 
     /// Drops one message if the queue is over its limit and may drop. Returns whether it did.
     #[inline]
-    pub(crate) fn drop_overflow(&mut self, effects: &mut Effects) -> bool {
+    pub(super) fn drop_overflow(&mut self, effects: &mut Effects) -> bool {
         if !self.exceeds_limits(self.index.ready_count(), self.index.ready_bytes()) {
             return false;
         }
-        let victim = match self.settings.overflow {
+        let dropped = match self.settings.overflow {
             Overflow::DropHead => self.index.take_head(),
             Overflow::DropLowestPriority => self.index.take_lowest(),
             Overflow::RejectPublish | Overflow::RejectPublishDlx => None,
         };
-        let Some((seq, meta)) = victim else {
+        let Some((seq, meta)) = dropped else {
             return false;
         };
         self.dead_letter(seq, meta, Reason::Maxlen, effects);
         true
     }
 
-    /// Takes one step towards ending the messages that have expired. Returns whether there was one to take.
-    pub(crate) fn expire_one(&mut self, now: Now, effects: &mut Effects) -> bool {
+    /// Takes one step of the search for expired messages, and dead-letters the one that it finds.
+    /// Returns whether there may be more to do.
+    pub(super) fn expire_one(&mut self, now: Now, effects: &mut Effects) -> bool {
         match self.index.search_expired(now) {
             Search::Expired(seq) => {
                 let meta = self.index.take(seq);
@@ -265,7 +295,7 @@ impl MessageStates {
         }
     }
 
-    pub(crate) fn handle_dead_letter_result(
+    pub(super) fn handle_dead_letter_result(
         &mut self,
         seq: Seq,
         reason: Reason,
@@ -284,36 +314,41 @@ impl MessageStates {
         }
     }
 
-    /// `held_count` is the number of messages that clients hold.
-    pub(crate) fn check_invariants(&self, held_count: u64) {
+    /// `unacked_count` is the consumers' own count.
+    pub(super) fn check_invariants(&self, unacked_count: u64) {
         assert_eq!(
-            self.unacked_count, held_count,
+            self.unacked_count, unacked_count,
             "unacknowledged messages are miscounted"
         );
         let checked_out_count = self.unacked_count + self.dead_letters.count();
         self.index.check_invariants(checked_out_count);
     }
 
-    pub(crate) fn next_timeout(&self) -> Deadline {
+    pub(super) fn next_timeout(&self) -> Deadline {
         let retry = Deadline::steady(self.dead_letters.next_timeout());
         self.index.next_timeout().or(retry)
     }
 
-    /// Reports all that still concerns a queue once it is closed.
-    pub(crate) fn report_dead_letters(&mut self, metrics: &QueueMetrics, totals: &ShardCounters) {
-        totals.count_queue(&self.settings, &self.tally);
-        metrics.counters.absorb(&std::mem::take(&mut self.tally));
+    /// The part of a report that a closed queue still makes.
+    pub(super) fn report_counters_and_dead_letters(
+        &mut self,
+        metrics: &QueueMetrics,
+        shard_counters: &ShardCounters,
+    ) {
+        shard_counters.count_queue(&self.settings, &self.counters);
+        metrics.counters.absorb(&std::mem::take(&mut self.counters));
         metrics.pending_dead_letters.set(self.dead_letters.count());
     }
 
-    pub(crate) fn report(&mut self, metrics: &QueueMetrics, totals: &ShardCounters) {
-        let (mut ready, mut delayed) = (self.index.ready_count(), self.index.delayed_count());
+    pub(super) fn report(&mut self, metrics: &QueueMetrics, shard_counters: &ShardCounters) {
+        let mut ready = self.index.ready_count();
+        let mut delayed = self.index.delayed_count();
         if self.settings.kind == QueueKind::Delay {
             // A message that is due still waits in the exchange until its targets have it.
             delayed = ready + self.dead_letters.count();
             ready = 0;
         }
-        self.report_dead_letters(metrics, totals);
+        self.report_counters_and_dead_letters(metrics, shard_counters);
         metrics.ready.set(ready);
         metrics.ready_bytes.set(self.index.ready_bytes());
         metrics.unacked.set(self.unacked_count);
@@ -327,26 +362,27 @@ impl MessageStates {
             .set(self.index.oldest_enqueued_at().unwrap_or_default().0);
     }
 
-    /// Puts a stored message among the ready, the delayed or the dead.
+    /// Makes a stored message ready, delayed or dead, as its delivery state says.
     fn place_stored(&mut self, seq: Seq, meta: Meta, now: Now) {
-        let returns = self.returns.get(seq).unwrap_or_default();
-        if let Some(reason) = returns.death
+        let state = self.delivery_states.get(seq).unwrap_or_default();
+        if let Some(reason) = state.death
             && !self.settings.is_salvaged
         {
-            return self
-                .dead_letters
+            self.dead_letters
                 .push(seq, meta, Reason::from_stored(reason));
+        } else if state.not_before <= now.wall {
+            self.index.make_ready(seq, meta);
+        } else {
+            // The stored time may be from a clock that was ahead, but no more than the whole delay
+            // can be left.
+            let stored_end = now.steady + state.not_before.since(now.wall);
+            let latest_end = now.steady.at_least(self.delay_after(state.count));
+            self.index.delay(seq, meta, stored_end.min(latest_end), now);
         }
-        if returns.not_before <= now.wall {
-            return self.index.make_ready(seq, meta);
-        }
-        // The stored time may be from a clock that was ahead. No more than the whole delay can be left.
-        let whole_delay = self.delay_after(returns.count);
-        let until =
-            (now.steady + returns.not_before.since(now.wall)).min(now.steady.at_least(whole_delay));
-        self.index.delay(seq, meta, until, now);
     }
 
+    /// Counts a requeue. The message is then ready or delayed, or dead if it has passed the
+    /// delivery limit.
     fn requeue(
         &mut self,
         seq: Seq,
@@ -355,54 +391,52 @@ impl MessageStates {
         now: Now,
         effects: &mut Effects,
     ) {
-        let count = self
-            .returns
-            .get(seq)
-            .map_or(0, |returns| returns.count)
-            .saturating_add(1);
-        if self
-            .settings
-            .delivery_limit
-            .is_some_and(|limit| count > limit)
+        let previous_count = self.delivery_states.get(seq).map_or(0, |state| state.count);
+        let count = previous_count.saturating_add(1);
+        if let Some(limit) = self.settings.delivery_limit
+            && count > limit
         {
-            return self.dead_letter(seq, meta, Reason::DeliveryLimit, effects);
+            self.dead_letter(seq, meta, Reason::DeliveryLimit, effects);
+            return;
         }
-        let mut returns = DeliveryState {
+        let mut state = DeliveryState {
             count,
             ..DeliveryState::default()
         };
-        match self.retry_delay(settlement, count) {
-            Duration::ZERO => self.index.make_ready(seq, meta),
-            delay => {
-                returns.not_before = now.wall.at_least(delay);
-                self.index.delay(seq, meta, now.steady.at_least(delay), now);
-            }
+        let delay = self.retry_delay(settlement, count);
+        if delay.is_zero() {
+            self.index.make_ready(seq, meta);
+        } else {
+            state.not_before = now.wall.at_least(delay);
+            self.index.delay(seq, meta, now.steady.at_least(delay), now);
         }
-        self.returns.insert(seq, returns);
-        effects.push_back(Effect::SaveDeliveryState(seq, returns));
+        self.delivery_states.insert(seq, state);
+        effects.push_back(Effect::SaveDeliveryState(seq, state));
     }
 
-    fn retry_delay(&self, settlement: Settlement, returns: u32) -> Duration {
+    fn retry_delay(&self, settlement: Settlement, requeue_count: u32) -> Duration {
         let applies = |on| match on {
             RetryOn::All => true,
             RetryOn::Failed => settlement == Settlement::RequeuedAsFailed,
             RetryOn::Returned => settlement == Settlement::Requeued,
         };
         match self.settings.delayed_retry {
-            Some(retry) if applies(retry.on) => self.delay_after(returns),
+            Some(retry) if applies(retry.on) => self.delay_after(requeue_count),
             _ => Duration::ZERO,
         }
     }
 
-    /// The retry delay of a message that has been returned so many times.
-    fn delay_after(&self, returns: u32) -> Duration {
+    /// The retry delay of a message that has been requeued so many times.
+    fn delay_after(&self, requeue_count: u32) -> Duration {
         match self.settings.delayed_retry {
-            Some(retry) => retry.min.saturating_mul(returns).min(retry.max),
+            Some(retry) => retry.min.saturating_mul(requeue_count).min(retry.max),
             None => Duration::ZERO,
         }
     }
 
-    fn keeps_dead_letters(&self) -> bool {
+    /// With at-least-once dead-lettering, dead letters may stay for long, so they count towards the
+    /// length limits.
+    fn counts_dead_letters_in_length(&self) -> bool {
         self.settings
             .dead_letter
             .as_ref()
@@ -411,11 +445,9 @@ impl MessageStates {
 
     #[inline]
     fn exceeds_limits(&self, count: u64, bytes: u64) -> bool {
-        self.settings.max_length.is_some_and(|max| count > max)
-            || self
-                .settings
-                .max_length_bytes
-                .is_some_and(|max| bytes > max)
+        let settings = &self.settings;
+        settings.max_length.is_some_and(|max| count > max)
+            || settings.max_length_bytes.is_some_and(|max| bytes > max)
     }
 
     #[inline]
@@ -426,8 +458,8 @@ impl MessageStates {
 
     #[inline]
     fn forget(&mut self, seq: Seq) -> Meta {
-        if !self.returns.is_empty() {
-            self.returns.remove(seq);
+        if !self.delivery_states.is_empty() {
+            self.delivery_states.remove(seq);
         }
         self.index.forget(seq)
     }

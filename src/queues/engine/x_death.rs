@@ -1,4 +1,5 @@
-//! The story that a dead letter carries in its headers: `x-death`, and the first and last death.
+//! The headers that record a dead letter's history, as RabbitMQ writes them: `x-death`,
+//! `x-first-death-*` and `x-last-death-*`.
 
 use super::Reason;
 use crate::base::Timestamp;
@@ -27,7 +28,7 @@ impl<'a> DeathRecord<'a> {
         scratch: &'a mut Vec<u8>,
     ) -> (Message<'a>, XDeath) {
         let properties = message.decoded_properties();
-        // As in RabbitMQ 4, a history that a client published is not believed, and starts afresh.
+        // As in RabbitMQ 4, an `x-death` header that a client published is not trusted.
         let mut history = if message.is_dead_lettered {
             XDeath::of(&properties)
         } else {
@@ -36,31 +37,16 @@ impl<'a> DeathRecord<'a> {
         self.add_to(&mut history, &message, &properties);
 
         let mut headers = properties.headers.unwrap_or_default().to_table();
-        headers.insert(
-            "x-death",
-            Value::Array(history.0.iter().cloned().map(Value::Table).collect()),
-        );
-        let mut summarise = |names: [&str; 3]| {
-            for (name, fact) in
-                names
-                    .into_iter()
-                    .zip([self.reason.name(), self.queue, message.exchange])
-            {
-                headers.insert(name, fact.into());
-            }
-        };
+        let entries = history.0.iter().cloned().map(Value::Table).collect();
+        headers.insert("x-death", Value::Array(entries));
         if !message.is_dead_lettered {
-            summarise([
-                "x-first-death-reason",
-                "x-first-death-queue",
-                "x-first-death-exchange",
-            ]);
+            headers.insert("x-first-death-reason", self.reason.name().into());
+            headers.insert("x-first-death-queue", self.queue.into());
+            headers.insert("x-first-death-exchange", message.exchange.into());
         }
-        summarise([
-            "x-last-death-reason",
-            "x-last-death-queue",
-            "x-last-death-exchange",
-        ]);
+        headers.insert("x-last-death-reason", self.reason.name().into());
+        headers.insert("x-last-death-queue", self.queue.into());
+        headers.insert("x-last-death-exchange", message.exchange.into());
 
         let mut letter = Message {
             exchange: &self.route.exchange,
@@ -68,47 +54,49 @@ impl<'a> DeathRecord<'a> {
             ..message
         };
         if let Some(key) = &self.route.routing_key {
+            // The queue's dead-letter routing key replaces all of the message's own.
             headers.remove("CC");
-            (letter.routing_key, letter.bcc_keys) = (key.as_bytes(), &[]);
+            letter.routing_key = key.as_bytes();
+            letter.bcc_keys = &[];
         }
-        scratch.clear();
-        Properties {
+        // With its TTL, the dead letter would expire again in its next queue.
+        let properties = Properties {
             expiration: None,
             ..properties
-        }
-        .encode_with_headers(Some(&headers), scratch);
+        };
+        scratch.clear();
+        properties.encode_with_headers(Some(&headers), scratch);
         letter.properties = scratch;
         (letter, history)
     }
 
+    /// Counts this death in the entry for its queue and reason, and moves that entry to the front.
     fn add_to(&self, history: &mut XDeath, message: &Message, properties: &Properties) {
-        let is_repeat = |entry: &Table| {
-            text(entry, "queue") == Some(self.queue)
-                && text(entry, "reason") == Some(self.reason.name())
+        let is_same_queue_and_reason = |entry: &Table| {
+            text_field(entry, "queue") == Some(self.queue)
+                && text_field(entry, "reason") == Some(self.reason.name())
         };
-        let mut entry = match history.0.iter().position(is_repeat) {
+        let mut entry = match history.0.iter().position(is_same_queue_and_reason) {
             Some(index) => history.0.remove(index),
-            None => self.first_entry(message, properties),
+            None => self.new_entry(message, properties),
         };
         let count = entry.get("count").and_then(Value::as_i64).unwrap_or(0);
         entry.insert("count", Value::I64(count.saturating_add(1)));
         history.0.insert(0, entry);
     }
 
-    fn first_entry(&self, message: &Message, properties: &Properties) -> Table {
-        let keys = [message.routing_key]
-            .into_iter()
-            .chain(header_keys(properties, "CC").into_iter().flatten());
+    fn new_entry(&self, message: &Message, properties: &Properties) -> Table {
+        let mut keys = vec![Value::String(message.routing_key.to_vec())];
+        if let Ok(cc_keys) = header_keys(properties, "CC") {
+            keys.extend(cc_keys.map(|key| Value::String(key.to_vec())));
+        }
         let mut entry = Table::from([
             ("count", Value::I64(0)),
             ("reason", self.reason.name().into()),
             ("queue", self.queue.into()),
             ("time", Value::Timestamp(self.time.0 / 1000)),
             ("exchange", message.exchange.into()),
-            (
-                "routing-keys",
-                Value::Array(keys.map(|key| Value::String(key.to_vec())).collect()),
-            ),
+            ("routing-keys", Value::Array(keys)),
         ]);
         if let Some(expiration) = properties.expiration {
             entry.insert("original-expiration", Value::String(expiration.to_vec()));
@@ -118,43 +106,44 @@ impl<'a> DeathRecord<'a> {
 }
 
 impl XDeath {
+    /// Reads the `x-death` header. Whatever in it is not a table is ignored.
     pub(crate) fn of(properties: &Properties) -> Self {
-        let entries = properties
+        let header = properties
             .headers
-            .and_then(|headers| headers.get("x-death")?.as_array());
-        Self(
-            entries
-                .into_iter()
-                .flatten()
-                .filter_map(|entry| Some(entry.as_table()?.to_table()))
-                .collect(),
-        )
+            .and_then(|headers| headers.get("x-death"));
+        let Some(entries) = header.and_then(|header| header.as_array()) else {
+            return Self::default();
+        };
+        let tables = entries.filter_map(|entry| entry.as_table());
+        Self(tables.map(|table| table.to_table()).collect())
     }
 
     pub(crate) fn last_queue(&self) -> Option<&str> {
-        text(self.0.first()?, "queue")
+        text_field(self.0.first()?, "queue")
     }
 
-    /// The exchange and the routing key by which the message came to the queue that it last died in.
+    /// The exchange and the routing key by which the message came to the queue that it last died
+    /// in.
     pub(crate) fn last_address(&self) -> Option<(&str, &[u8])> {
         let entry = self.0.first()?;
-        let (exchange, key) = (
-            text(entry, "exchange")?,
-            entry.get("routing-keys")?.as_array()?.first()?.as_bytes()?,
-        );
-        (exchange.len().max(key.len()) <= MAX_SHORT_STRING_BYTES).then_some((exchange, key))
+        let exchange = text_field(entry, "exchange")?;
+        let key = entry.get("routing-keys")?.as_array()?.first()?.as_bytes()?;
+        let can_be_published = exchange.len().max(key.len()) <= MAX_SHORT_STRING_BYTES;
+        can_be_published.then_some((exchange, key))
     }
 
-    /// The queues that the message has died in since a client last rejected it. To enter one again would be a cycle.
+    /// The queues that the message has died in since a client last rejected it. To enter one again
+    /// would be a cycle.
     pub(crate) fn cycle_queues(&self) -> impl Iterator<Item = &str> {
-        let by_the_broker = |entry: &&Table| text(entry, "reason") != Some(Reason::Rejected.name());
+        let was_not_rejected =
+            |entry: &&Table| text_field(entry, "reason") != Some(Reason::Rejected.name());
         self.0
             .iter()
-            .take_while(by_the_broker)
-            .filter_map(|entry| text(entry, "queue"))
+            .take_while(was_not_rejected)
+            .filter_map(|entry| text_field(entry, "queue"))
     }
 }
 
-fn text<'a>(entry: &'a Table, name: &str) -> Option<&'a str> {
+fn text_field<'a>(entry: &'a Table, name: &str) -> Option<&'a str> {
     entry.get(name)?.as_str()
 }

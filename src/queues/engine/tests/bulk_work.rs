@@ -1,4 +1,5 @@
-//! No call does work that grows with the depth of the queue. These tests count work, and time nothing.
+//! No call does work that grows with the depth of the queue. These tests count work, and time
+//! nothing.
 
 use budget::{MINIMUM_STEPS, TURN_STEPS};
 
@@ -7,33 +8,33 @@ use crate::message::{DelayedRetry, RetryOn};
 
 const DEPTH: usize = 5 * SLICE;
 
-fn deep_queue(settings: QueueSettings) -> Bench {
-    let mut bench = Bench::new(settings);
-    bench.fill(DEPTH, small());
-    bench
+fn deep_queue(settings: QueueSettings) -> Harness {
+    let mut harness = Harness::new(settings);
+    harness.fill(DEPTH, small());
+    harness
 }
 
 fn with_ttl() -> QueueSettings {
     QueueSettings {
         message_ttl: Some(Duration::from_secs(1)),
-        ..<_>::default()
+        ..Default::default()
     }
 }
 
-impl Bench {
+impl Harness {
     /// Makes a request without the `advance` that follows it, and checks that it did little.
-    fn ask_briefly(&mut self, serial: u64, op: QueueRequest) {
+    fn request_without_advance(&mut self, serial: u64, request: QueueRequest) {
         self.queue
-            .handle(client(serial), op, self.now, &mut self.effects);
+            .handle(client(serial), request, self.now, &mut self.effects);
         assert!(self.effects.len() <= MINIMUM_STEPS as usize + 1);
     }
 
     /// Advances the queue until it is idle, checks the effects of each turn, and counts the turns.
     fn count_turns(&mut self) -> usize {
         for turns in 1.. {
-            let before = self.seen.removed.len() + self.seen.handed.len();
+            let before = self.output.removed.len() + self.output.delivered.len();
             self.advance();
-            let done = self.seen.removed.len() + self.seen.handed.len() - before;
+            let done = self.output.removed.len() + self.output.delivered.len() - before;
             assert!(
                 done <= SLICE + 2 * MINIMUM_STEPS as usize,
                 "{done} in a turn"
@@ -48,117 +49,128 @@ impl Bench {
 
 #[test]
 fn a_get_passes_expired_messages_in_slices_and_returns_the_first_live_one() {
-    let mut bench = deep_queue(with_ttl());
-    bench.now = bench.now + Duration::from_millis(900);
-    bench.publish(small());
-    bench.now = bench.now + Duration::from_millis(200);
-    bench.ask_briefly(1, QueueRequest::Get { no_ack: false });
-    assert!(bench.count_turns() >= 5);
-    let handed = bench.take().handed;
-    assert_eq!((handed.len(), handed[0].seq), (1, Seq(DEPTH as u64)));
+    let mut harness = deep_queue(with_ttl());
+    harness.now = harness.now + Duration::from_millis(900);
+    harness.publish(small());
+    harness.now = harness.now + Duration::from_millis(200);
+    harness.request_without_advance(1, QueueRequest::Get { no_ack: false });
+    assert!(harness.count_turns() >= 5);
+    let delivered = harness.take_output().delivered;
+    assert_eq!((delivered.len(), delivered[0].seq), (1, Seq(DEPTH as u64)));
 }
 
 #[test]
 fn publishes_under_a_new_length_limit_each_do_little() {
-    let mut bench = deep_queue(QueueSettings::default());
+    let mut harness = deep_queue(QueueSettings::default());
     let limited = QueueSettings {
         max_length: Some(1),
-        ..<_>::default()
+        ..Default::default()
     };
-    bench.queue.reconfigure(limited, &mut bench.effects);
+    harness.queue.reconfigure(limited, &mut harness.effects);
     for _ in 0..10 {
-        bench.queue.enqueue(small(), bench.now, &mut bench.effects);
+        harness
+            .queue
+            .enqueue(small(), harness.now, &mut harness.effects);
     }
-    assert!(bench.effects.len() <= 10 * MINIMUM_STEPS as usize);
-    bench.effects.clear();
-    bench.ask_briefly(1, QueueRequest::Get { no_ack: true });
-    bench.count_turns();
-    assert_eq!(bench.take().handed[0].seq, Seq(DEPTH as u64 + 9));
+    assert!(harness.effects.len() <= 10 * MINIMUM_STEPS as usize);
+    harness.effects.clear();
+    harness.request_without_advance(1, QueueRequest::Get { no_ack: true });
+    harness.count_turns();
+    assert_eq!(
+        harness.take_output().delivered[0].seq,
+        Seq(DEPTH as u64 + 9)
+    );
 }
 
 #[test]
 fn a_publish_does_not_clear_all_expired_messages_for_a_consumer() {
-    let mut bench = deep_queue(with_ttl());
-    bench.now = bench.now + Duration::from_secs(2);
-    bench.ask_briefly(1, QueueRequest::Consume(ConsumerOptions::default()));
-    bench.queue.enqueue(small(), bench.now, &mut bench.effects);
-    assert!(bench.effects.len() <= 2 * MINIMUM_STEPS as usize + 1);
-    bench.count_turns();
-    assert_eq!(bench.takers(), [1]);
+    let mut harness = deep_queue(with_ttl());
+    harness.now = harness.now + Duration::from_secs(2);
+    harness.request_without_advance(1, QueueRequest::Consume(ConsumerOptions::default()));
+    harness
+        .queue
+        .enqueue(small(), harness.now, &mut harness.effects);
+    assert!(harness.effects.len() <= 2 * MINIMUM_STEPS as usize + 1);
+    harness.count_turns();
+    assert_eq!(harness.recipients(), [1]);
 }
 
 #[test]
 fn new_priority_levels_are_sorted_in_slices_before_anything_is_delivered() {
-    let mut bench = deep_queue(QueueSettings::default());
-    bench.publish(small().with_priority(Some(5)));
+    let mut harness = deep_queue(QueueSettings::default());
+    harness.publish(small().with_priority(Some(5)));
     let prioritised = QueueSettings {
         max_priority: 9,
-        ..<_>::default()
+        ..Default::default()
     };
-    bench.queue.reconfigure(prioritised, &mut bench.effects);
-    assert_eq!(bench.queue.ready_count() as usize, DEPTH + 1);
-    bench.ask_briefly(1, QueueRequest::Get { no_ack: true });
-    assert!(bench.count_turns() >= 5);
-    assert_eq!(bench.take().handed[0].seq, Seq(DEPTH as u64));
+    harness.queue.reconfigure(prioritised, &mut harness.effects);
+    assert_eq!(harness.queue.ready_count() as usize, DEPTH + 1);
+    harness.request_without_advance(1, QueueRequest::Get { no_ack: true });
+    assert!(harness.count_turns() >= 5);
+    assert_eq!(harness.take_output().delivered[0].seq, Seq(DEPTH as u64));
 }
 
 #[test]
 fn a_deep_peek_takes_several_turns_and_shows_the_right_messages() {
-    let mut bench = Bench::new(QueueSettings::default());
+    let mut harness = Harness::new(QueueSettings::default());
     let depth = 3 * 64 * SLICE as u64;
     for _ in 0..depth {
-        bench.queue.enqueue(small(), bench.now, &mut bench.effects);
+        harness
+            .queue
+            .enqueue(small(), harness.now, &mut harness.effects);
     }
-    let (offset, count) = (depth - 3, 2);
-    bench.ask_briefly(1, QueueRequest::Peek { offset, count });
-    assert!(bench.count_turns() >= 3);
-    let seen = bench.take();
-    let shown: Vec<_> = seen
-        .handed
+    let offset = depth - 3;
+    harness.request_without_advance(1, QueueRequest::Peek { offset, count: 2 });
+    assert!(harness.count_turns() >= 3);
+    let output = harness.take_output();
+    let shown: Vec<_> = output
+        .delivered
         .iter()
-        .map(|it| (it.seq.0, it.remaining))
+        .map(|dispatch| (dispatch.seq.0, dispatch.remaining))
         .collect();
     assert_eq!(shown, [(offset, Some(2)), (offset + 1, Some(1))]);
-    assert_eq!(seen.told, [(client(1), Event::Reply(Reply::Done))]);
+    assert_eq!(output.events, [(client(1), Event::Reply(Reply::Done))]);
 }
 
 #[test]
 fn a_mass_ack_and_a_purge_of_delayed_messages_are_done_in_slices() {
     let hour = Duration::from_secs(3600);
-    let mut bench = deep_queue(QueueSettings {
+    let mut harness = deep_queue(QueueSettings {
         delayed_retry: Some(DelayedRetry {
             on: RetryOn::All,
             min: hour,
             max: hour,
         }),
-        ..<_>::default()
+        ..Default::default()
     });
-    (0..DEPTH).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: false }));
+    harness.get_many(1, DEPTH);
     let half = DEPTH as u32 / 2;
     for (first, settlement) in [(0, Settlement::Acked), (half, Settlement::Requeued)] {
-        let (first, count) = (Seq(first.into()), half);
-        bench.ask_briefly(
+        harness.request_without_advance(
             1,
             QueueRequest::Settle {
-                first,
-                count,
+                first: Seq(first.into()),
+                count: half,
                 settlement,
             },
         );
     }
-    bench.ask_briefly(1, QueueRequest::Purge);
-    assert!(bench.count_turns() >= 7);
-    let seen = bench.take();
-    assert_eq!(seen.removed.len(), DEPTH);
-    assert_eq!(seen.told, [(client(1), Event::Reply(Reply::Removed(half)))]);
+    harness.request_without_advance(1, QueueRequest::Purge);
+    assert!(harness.count_turns() >= 7);
+    let output = harness.take_output();
+    assert_eq!(output.removed.len(), DEPTH);
+    assert_eq!(
+        output.events,
+        [(client(1), Event::Reply(Reply::Removed(half)))]
+    );
 }
 
 #[test]
 fn many_queues_share_one_turns_budget_and_each_gets_on() {
-    let mut benches: Vec<_> = (0..20).map(|_| deep_queue(with_ttl())).collect();
+    let mut harnesses: Vec<_> = (0..20).map(|_| deep_queue(with_ttl())).collect();
     let mut budget = WorkBudget::for_turn();
     let mut total = 0;
-    for Bench { queue, effects, .. } in &mut benches {
+    for Harness { queue, effects, .. } in &mut harnesses {
         queue.advance(START + Duration::from_secs(2), &mut budget, effects);
         assert!(effects.len() >= MINIMUM_STEPS as usize);
         total += effects.len() as u32;

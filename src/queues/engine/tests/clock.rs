@@ -10,7 +10,7 @@ const SKEW_MS: u64 = 500_000;
 fn with_queue_ttl() -> QueueSettings {
     QueueSettings {
         message_ttl: Some(TTL),
-        ..<_>::default()
+        ..Default::default()
     }
 }
 
@@ -23,34 +23,34 @@ fn both_kinds_of_ttl() -> [(QueueSettings, Meta); 2] {
 }
 
 /// A queue that finds messages with these stamps at its start.
-fn restarted(settings: QueueSettings, meta: Meta, stamps: &[u64]) -> Bench {
+fn restarted(settings: QueueSettings, meta: Meta, stamps: &[u64]) -> Harness {
     let mut stored = Stored::default();
     for (seq, &stamp) in (0..).zip(stamps) {
         let meta = meta.with_enqueued_at(Timestamp(stamp));
         stored.messages.insert(Seq(seq), meta);
     }
-    let mut bench = Bench::new(settings.clone());
-    bench.queue = Queue::new(settings, stored, Seq(100), START);
-    bench.advance();
-    bench
+    let mut harness = Harness::new(settings.clone());
+    harness.queue = Queue::new(settings, stored, Seq(100), START);
+    harness.advance();
+    harness
 }
 
 #[test]
 fn after_a_step_back_old_and_new_messages_expire_on_time() {
     for (settings, meta) in both_kinds_of_ttl() {
-        let mut bench = Bench::new(settings);
-        bench.publish(meta);
-        bench.wait(4000);
-        bench.now.wall.0 -= SKEW_MS;
-        bench.publish(meta);
-        bench.wait(6000);
-        assert_eq!(bench.take().removed, []);
-        bench.wait(1);
-        assert_eq!(bench.take().removed, [Seq(0)]);
-        bench.wait(3999);
-        assert_eq!(bench.take().removed, []);
-        bench.wait(1);
-        assert_eq!(bench.take().removed, [Seq(1)]);
+        let mut harness = Harness::new(settings);
+        harness.publish(meta);
+        harness.wait(4000);
+        harness.now.wall.0 -= SKEW_MS;
+        harness.publish(meta);
+        harness.wait(6000);
+        assert_eq!(harness.take_output().removed, []);
+        harness.wait(1);
+        assert_eq!(harness.take_output().removed, [Seq(0)]);
+        harness.wait(3999);
+        assert_eq!(harness.take_output().removed, []);
+        harness.wait(1);
+        assert_eq!(harness.take_output().removed, [Seq(1)]);
     }
 }
 
@@ -58,26 +58,26 @@ fn after_a_step_back_old_and_new_messages_expire_on_time() {
 fn a_stored_stamp_from_the_future_counts_as_now_and_holds_up_no_other() {
     let now = START.wall.0;
     for (settings, meta) in both_kinds_of_ttl() {
-        let mut bench = restarted(settings, meta, &[now + SKEW_MS, now - 9000]);
-        bench.wait(1001);
-        assert_eq!(bench.take().removed, [Seq(1)]);
-        bench.publish(meta);
-        bench.wait(8999);
-        assert_eq!(bench.take().removed, []);
-        bench.wait(1);
-        assert_eq!(bench.take().removed, [Seq(0)]);
+        let mut harness = restarted(settings, meta, &[now + SKEW_MS, now - 9000]);
+        harness.wait(1001);
+        assert_eq!(harness.take_output().removed, [Seq(1)]);
+        harness.publish(meta);
+        harness.wait(8999);
+        assert_eq!(harness.take_output().removed, []);
+        harness.wait(1);
+        assert_eq!(harness.take_output().removed, [Seq(0)]);
     }
 }
 
 #[test]
 fn correcting_a_clock_that_was_slow_at_the_start_expires_nothing_early() {
     for (settings, meta) in both_kinds_of_ttl() {
-        let mut bench = restarted(settings, meta, &[START.wall.0 + SKEW_MS]);
-        bench.now.wall.0 += SKEW_MS;
-        bench.wait(10_000);
-        assert_eq!(bench.take().removed, []);
-        bench.wait(1);
-        assert_eq!(bench.take().removed, [Seq(0)]);
+        let mut harness = restarted(settings, meta, &[START.wall.0 + SKEW_MS]);
+        harness.now.wall.0 += SKEW_MS;
+        harness.wait(10_000);
+        assert_eq!(harness.take_output().removed, []);
+        harness.wait(1);
+        assert_eq!(harness.take_output().removed, [Seq(0)]);
     }
 }
 
@@ -85,10 +85,17 @@ fn correcting_a_clock_that_was_slow_at_the_start_expires_nothing_early() {
 fn stamps_in_any_order_never_get_an_expired_message_delivered() {
     let now = START.wall.0;
     let stamps: Vec<_> = (0..100).map(|seq| now - seq % 2 * SKEW_MS).collect();
-    let mut bench = restarted(with_queue_ttl(), small(), &stamps);
-    (0..100).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: true }));
-    let handed = bench.take().handed;
-    assert!(handed.iter().map(|it| it.seq.0).eq((0..100).step_by(2)));
+    let mut harness = restarted(with_queue_ttl(), small(), &stamps);
+    for _ in 0..100 {
+        harness.request(1, QueueRequest::Get { no_ack: true });
+    }
+    let delivered = harness.take_output().delivered;
+    assert!(
+        delivered
+            .iter()
+            .map(|dispatch| dispatch.seq.0)
+            .eq((0..100).step_by(2))
+    );
 }
 
 #[test]
@@ -99,29 +106,29 @@ fn a_retry_delay_is_never_longer_than_its_setting() {
             min: TTL,
             max: TTL,
         }),
-        ..<_>::default()
+        ..Default::default()
     };
-    let mut stepped = Bench::new(settings.clone());
+    let mut stepped = Harness::new(settings.clone());
     stepped.publish(small());
-    stepped.ask(1, QueueRequest::Get { no_ack: false });
-    stepped.ask(1, QueueRequest::Release(Settlement::RequeuedAsFailed));
+    stepped.request(1, QueueRequest::Get { no_ack: false });
+    stepped.request(1, QueueRequest::Release(Settlement::RequeuedAsFailed));
     stepped.now.wall.0 -= SKEW_MS;
 
     let mut stored = Stored::default();
-    let returns = DeliveryState {
+    let delivery_state = DeliveryState {
         count: 1,
         not_before: Timestamp(START.wall.0 + SKEW_MS),
         death: None,
     };
     stored.messages.insert(Seq(0), small());
-    stored.returns.insert(Seq(0), returns);
-    let mut failed_over = Bench::new(settings.clone());
+    stored.returns.insert(Seq(0), delivery_state);
+    let mut failed_over = Harness::new(settings.clone());
     failed_over.queue = Queue::new(settings, stored, Seq(1), START);
 
-    for mut bench in [stepped, failed_over] {
-        bench.wait(10_000);
-        assert_eq!(bench.queue.ready_count(), 0);
-        bench.wait(1);
-        assert_eq!(bench.queue.ready_count(), 1);
+    for mut harness in [stepped, failed_over] {
+        harness.wait(10_000);
+        assert_eq!(harness.queue.ready_count(), 0);
+        harness.wait(1);
+        assert_eq!(harness.queue.ready_count(), 1);
     }
 }

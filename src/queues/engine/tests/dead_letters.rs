@@ -10,54 +10,63 @@ fn blocked_by(target: u64) -> DeadLetterResult {
     })
 }
 
-/// Every message that is published to it dies at once.
-fn lethal_queue() -> Bench {
-    Bench::new(QueueSettings {
+fn queue_that_dead_letters_everything() -> Harness {
+    Harness::new(QueueSettings {
         max_length: Some(0),
         dead_letter: dead_letter(false),
-        ..<_>::default()
+        ..Default::default()
     })
 }
 
 #[test]
 fn any_number_of_dead_letters_wait_cheaply_and_then_leave_in_order() {
-    let mut bench = lethal_queue();
-    bench.forward = Box::new(|_| blocked_by(1));
-    bench.fill(30_000, small());
-    bench.take();
-    (0..5).for_each(|_| bench.wait(1000));
-    let seen = bench.take();
-    assert_eq!((seen.dead.len(), seen.removed.len()), (5, 0));
+    let mut harness = queue_that_dead_letters_everything();
+    harness.dead_letter_result = Box::new(|_| blocked_by(1));
+    harness.fill(30_000, small());
+    harness.take_output();
+    for _ in 0..5 {
+        harness.wait(1000);
+    }
+    let output = harness.take_output();
+    assert_eq!((output.dead.len(), output.removed.len()), (5, 0));
 
-    bench.forward = Box::new(|_| DeadLetterResult::Finished);
-    bench.wait(1000);
-    assert!(bench.take().removed.into_iter().eq((0..30_000).map(Seq)));
+    harness.dead_letter_result = Box::new(|_| DeadLetterResult::Finished);
+    harness.wait(1000);
+    assert!(
+        harness
+            .take_output()
+            .removed
+            .into_iter()
+            .eq((0..30_000).map(Seq))
+    );
 }
 
 #[test]
 fn letters_for_a_target_that_has_recovered_pass_those_that_are_still_blocked() {
-    let mut bench = lethal_queue();
-    bench.forward = Box::new(|seq| blocked_by(seq.0 / 5000));
-    bench.fill(6000, small());
-    bench.forward = Box::new(|seq| match seq.0 {
+    let mut harness = queue_that_dead_letters_everything();
+    harness.dead_letter_result = Box::new(|seq| blocked_by(seq.0 / 5000));
+    harness.fill(6000, small());
+    harness.dead_letter_result = Box::new(|seq| match seq.0 {
         ..5000 => blocked_by(0),
         _ => DeadLetterResult::Finished,
     });
-    bench.wait(1000);
-    assert_eq!(bench.take().removed.len(), 1000);
+    harness.wait(1000);
+    assert_eq!(harness.take_output().removed.len(), 1000);
 }
 
 #[test]
 fn a_letter_that_is_too_large_for_its_target_does_not_block_the_rest_for_ever() {
-    let mut bench = lethal_queue();
-    bench.forward = Box::new(|_| blocked_by(1));
-    bench.fill(100, small());
-    bench.forward = Box::new(|seq| match seq.0 {
+    let mut harness = queue_that_dead_letters_everything();
+    harness.dead_letter_result = Box::new(|_| blocked_by(1));
+    harness.fill(100, small());
+    harness.dead_letter_result = Box::new(|seq| match seq.0 {
         0 => blocked_by(1),
         _ => DeadLetterResult::Finished,
     });
-    (0..20).for_each(|_| bench.wait(1000));
-    assert_eq!(bench.queue.dead_letter_count(), 1);
+    for _ in 0..20 {
+        harness.wait(1000);
+    }
+    assert_eq!(harness.queue.dead_letter_count(), 1);
 }
 
 #[test]
@@ -66,7 +75,7 @@ fn a_deleted_queue_found_at_a_start_keeps_only_what_had_died() {
     let settings = QueueSettings {
         dead_letter: dead_letter(false),
         deleted_at: Some(deleted_at),
-        ..<_>::default()
+        ..Default::default()
     };
     let enqueued = small().with_enqueued_at(Timestamp(deleted_at.0 - 1000));
     let expiring = |ms| enqueued.with_ttl(Some(Duration::from_millis(ms)));
@@ -76,24 +85,24 @@ fn a_deleted_queue_found_at_a_start_keeps_only_what_had_died() {
     }
     let rejected = DeliveryState {
         death: Reason::Rejected.to_stored(),
-        ..<_>::default()
+        ..Default::default()
     };
     stored.returns.insert(Seq(0), rejected);
-    let mut bench = Bench::new(settings.clone());
-    bench.queue = Queue::new(settings, stored, Seq(4), START);
+    let mut harness = Harness::new(settings.clone());
+    harness.queue = Queue::new(settings, stored, Seq(4), START);
 
-    bench.forward = Box::new(|_| blocked_by(1));
-    bench.advance();
-    bench.wait(0);
-    let seen = bench.take();
+    harness.dead_letter_result = Box::new(|_| blocked_by(1));
+    harness.advance();
+    harness.wait(0);
+    let output = harness.take_output();
     assert_eq!(
-        seen.dead,
+        output.dead,
         [(Seq(0), Reason::Rejected), (Seq(1), Reason::Expired)]
     );
-    assert_eq!((seen.removed, seen.drained), (vec![Seq(2), Seq(3)], 0));
+    assert_eq!((output.removed, output.drained), (vec![Seq(2), Seq(3)], 0));
 
-    bench.forward = Box::new(|_| DeadLetterResult::Finished);
-    bench.wait(1000);
-    let seen = bench.take();
-    assert_eq!((seen.removed, seen.drained), (vec![Seq(0), Seq(1)], 1));
+    harness.dead_letter_result = Box::new(|_| DeadLetterResult::Finished);
+    harness.wait(1000);
+    let output = harness.take_output();
+    assert_eq!((output.removed, output.drained), (vec![Seq(0), Seq(1)], 1));
 }

@@ -1,4 +1,4 @@
-//! A queue on a bench: its effects are carried out at once, and time jumps.
+//! Tests of one queue alone. The harness carries out its effects at once, and time jumps.
 
 mod bulk_work;
 mod clock;
@@ -10,29 +10,31 @@ use std::time::Duration;
 
 use super::*;
 use crate::base::{Address, ConnectionId, ShardId};
-use crate::message::{ConsumerOptions, DeadLetter, QueueKind, Refusal};
+use crate::message::{
+    ConsumerOptions, DeadLetter, Overflow, QueueKind, Refusal, Reply, Settlement,
+};
 
 const START: Now = Now::from_millis(1_000_000);
 
 /// What one queue may do in a turn that it has to itself.
 const SLICE: usize = budget::TURN_STEPS as usize / 2;
 
-struct Bench {
+struct Harness {
     queue: Queue,
     now: Now,
     effects: Effects,
     /// What becomes of each dead letter.
-    forward: Box<dyn Fn(Seq) -> DeadLetterResult>,
-    seen: Seen,
+    dead_letter_result: Box<dyn Fn(Seq) -> DeadLetterResult>,
+    output: Output,
 }
 
 /// What has come out of the queue.
 #[derive(Debug, Default)]
-struct Seen {
-    handed: Vec<Dispatch>,
+struct Output {
+    delivered: Vec<Dispatch>,
     dead: Vec<(Seq, Reason)>,
     removed: Vec<Seq>,
-    told: Vec<(ConsumerAddress, Event)>,
+    events: Vec<(ConsumerAddress, Event)>,
     deletions: usize,
     drained: usize,
 }
@@ -60,15 +62,15 @@ fn dead_letter(at_least_once: bool) -> Option<DeadLetter> {
     })
 }
 
-impl Bench {
+impl Harness {
     fn new(settings: QueueSettings) -> Self {
         let queue = Queue::new(settings, Stored::default(), Seq(0), START);
         Self {
             queue,
             now: START,
             effects: Effects::new(),
-            forward: Box::new(|_| DeadLetterResult::Finished),
-            seen: Seen::default(),
+            dead_letter_result: Box::new(|_| DeadLetterResult::Finished),
+            output: Output::default(),
         }
     }
 
@@ -79,13 +81,22 @@ impl Bench {
     }
 
     fn fill(&mut self, count: usize, meta: Meta) {
-        (0..count).for_each(|_| _ = self.publish(meta));
+        for _ in 0..count {
+            self.publish(meta);
+        }
     }
 
-    fn ask(&mut self, serial: u64, op: QueueRequest) {
+    fn request(&mut self, serial: u64, request: QueueRequest) {
         self.queue
-            .handle(client(serial), op, self.now, &mut self.effects);
+            .handle(client(serial), request, self.now, &mut self.effects);
         self.advance();
+    }
+
+    /// Takes messages with `basic.get`, and leaves them unacked.
+    fn get_many(&mut self, serial: u64, count: usize) {
+        for _ in 0..count {
+            self.request(serial, QueueRequest::Get { no_ack: false });
+        }
     }
 
     /// Lets time pass, and wakes the queue only if it asked for that.
@@ -101,37 +112,37 @@ impl Bench {
             .advance(self.now, &mut WorkBudget::for_turn(), &mut self.effects);
         while let Some(DeadMessage { seq, reason, .. }) = self.queue.next_dead_letter() {
             self.queue.mark_dead_letter_sent();
-            self.seen.dead.push((seq, reason));
-            let result = (self.forward)(seq);
+            self.output.dead.push((seq, reason));
+            let result = (self.dead_letter_result)(seq);
             self.queue
                 .handle_dead_letter_result(seq, reason, result, self.now, &mut self.effects);
         }
         while let Some(effect) = self.effects.pop_front() {
             match effect {
                 Effect::Deliver(dispatch) => {
-                    self.seen
-                        .removed
-                        .extend(dispatch.settled.then_some(dispatch.seq));
-                    self.seen.handed.push(dispatch);
+                    if dispatch.settled {
+                        self.output.removed.push(dispatch.seq);
+                    }
+                    self.output.delivered.push(dispatch);
                 }
-                Effect::Remove(seq) => self.seen.removed.push(seq),
+                Effect::Remove(seq) => self.output.removed.push(seq),
                 Effect::SaveDeliveryState(..) => {}
                 Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
-                    self.seen.told.push((to, event))
+                    self.output.events.push((to, event))
                 }
-                Effect::Delete => self.seen.deletions += 1,
-                Effect::Drained => self.seen.drained += 1,
+                Effect::Delete => self.output.deletions += 1,
+                Effect::Drained => self.output.drained += 1,
             }
         }
     }
 
-    fn take(&mut self) -> Seen {
-        std::mem::take(&mut self.seen)
+    fn take_output(&mut self) -> Output {
+        std::mem::take(&mut self.output)
     }
 
-    fn takers(&mut self) -> Vec<u64> {
-        self.take()
-            .handed
+    fn recipients(&mut self) -> Vec<u64> {
+        self.take_output()
+            .delivered
             .iter()
             .map(|dispatch| serial_of(dispatch.to))
             .collect()
@@ -143,46 +154,46 @@ fn small() -> Meta {
 }
 
 #[test]
-fn a_consumer_whose_socket_is_behind_gets_nothing_until_it_is_refilled() {
-    let mut bench = Bench::new(QueueSettings::default());
-    bench.ask(
+fn a_consumer_whose_window_is_full_gets_nothing_until_a_window_update() {
+    let mut harness = Harness::new(QueueSettings::default());
+    harness.request(
         1,
         QueueRequest::Consume(ConsumerOptions {
             no_ack: true,
             ..ConsumerOptions::default()
         }),
     );
-    bench.fill(5, Meta::new(300 << 10, 16));
-    let handed = bench.take().handed;
-    assert_eq!(handed.len(), 2);
-    bench.ask(
+    harness.fill(5, Meta::new(300 << 10, 16));
+    let delivered = harness.take_output().delivered;
+    assert_eq!(delivered.len(), 2);
+    harness.request(
         1,
         QueueRequest::WindowUpdate {
-            bytes: handed[0].weight_bytes,
+            bytes: delivered[0].weight_bytes,
         },
     );
-    assert_eq!(bench.takers(), [1]);
+    assert_eq!(harness.recipients(), [1]);
 }
 
 #[test]
 fn a_higher_priority_takes_over_a_quorum_queue_once_the_active_consumer_has_settled() {
-    let mut bench = Bench::new(QueueSettings {
+    let mut harness = Harness::new(QueueSettings {
         kind: QueueKind::Quorum,
         single_active_consumer: true,
-        ..<_>::default()
+        ..Default::default()
     });
-    bench.ask(1, QueueRequest::Consume(ConsumerOptions::default()));
-    bench.publish(small());
-    bench.ask(
+    harness.request(1, QueueRequest::Consume(ConsumerOptions::default()));
+    harness.publish(small());
+    harness.request(
         2,
         QueueRequest::Consume(ConsumerOptions {
             priority: 5,
             ..ConsumerOptions::default()
         }),
     );
-    bench.publish(small());
-    assert_eq!(bench.takers(), [1]);
-    bench.ask(
+    harness.publish(small());
+    assert_eq!(harness.recipients(), [1]);
+    harness.request(
         1,
         QueueRequest::Settle {
             first: Seq(0),
@@ -190,64 +201,74 @@ fn a_higher_priority_takes_over_a_quorum_queue_once_the_active_consumer_has_sett
             settlement: Settlement::Acked,
         },
     );
-    assert_eq!(bench.takers(), [2]);
+    assert_eq!(harness.recipients(), [2]);
 }
 
 #[test]
-fn a_borrower_asks_once_and_uses_no_more_than_its_loan() {
-    let mut bench = Bench::new(QueueSettings::default());
-    bench.ask(
+fn a_consumer_asks_once_for_credit_and_uses_no_more_than_it_is_granted() {
+    let mut harness = Harness::new(QueueSettings::default());
+    harness.request(
         1,
         QueueRequest::Consume(ConsumerOptions {
             uses_global_prefetch: true,
             ..ConsumerOptions::default()
         }),
     );
-    bench.take();
-    bench.fill(3, small());
-    assert_eq!(bench.take().told, [(client(1), Event::PrefetchWanted)]);
-    bench.ask(1, QueueRequest::GrantCredit { count: 2 });
-    let seen = bench.take();
+    harness.take_output();
+    harness.fill(3, small());
     assert_eq!(
-        (seen.handed.len(), seen.told),
+        harness.take_output().events,
+        [(client(1), Event::PrefetchWanted)]
+    );
+    harness.request(1, QueueRequest::GrantCredit { count: 2 });
+    let output = harness.take_output();
+    assert_eq!(
+        (output.delivered.len(), output.events),
         (2, vec![(client(1), Event::PrefetchWanted)])
     );
 }
 
 #[test]
 fn a_mass_expiry_is_done_in_slices() {
-    let mut bench = Bench::new(QueueSettings {
+    let mut harness = Harness::new(QueueSettings {
         message_ttl: Some(Duration::from_secs(1)),
-        ..<_>::default()
+        ..Default::default()
     });
-    bench.fill(3 * SLICE, small());
-    bench.now = bench.now + Duration::from_secs(2);
-    bench.advance();
-    assert!((1..=SLICE).contains(&bench.take().removed.len()));
-    bench.wait(0);
-    assert_eq!(bench.queue.ready_count(), 0);
+    harness.fill(3 * SLICE, small());
+    harness.now = harness.now + Duration::from_secs(2);
+    harness.advance();
+    assert!((1..=SLICE).contains(&harness.take_output().removed.len()));
+    harness.wait(0);
+    assert_eq!(harness.queue.ready_count(), 0);
 }
 
 #[test]
 fn a_mass_requeue_keeps_the_order_and_is_answered_when_it_is_done() {
-    let mut bench = Bench::new(QueueSettings::default());
-    bench.fill(3 * SLICE + 1, small());
-    (0..3 * SLICE).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: false }));
-    bench.take();
-    bench.ask(1, QueueRequest::Release(Settlement::RequeuedAsFailed));
-    assert_eq!(bench.take().told, []);
-    bench.ask(
+    let mut harness = Harness::new(QueueSettings::default());
+    harness.fill(3 * SLICE + 1, small());
+    harness.get_many(1, 3 * SLICE);
+    harness.take_output();
+    harness.request(1, QueueRequest::Release(Settlement::RequeuedAsFailed));
+    assert_eq!(harness.take_output().events, []);
+    harness.request(
         2,
         QueueRequest::Consume(ConsumerOptions {
             prefetch_count: 3,
             ..ConsumerOptions::default()
         }),
     );
-    bench.wait(0);
-    let seen = bench.take();
-    assert!(seen.handed.iter().map(|dispatch| dispatch.seq.0).eq(0..3));
+    harness.wait(0);
+    let output = harness.take_output();
     assert!(
-        seen.told
+        output
+            .delivered
+            .iter()
+            .map(|dispatch| dispatch.seq.0)
+            .eq(0..3)
+    );
+    assert!(
+        output
+            .events
             .contains(&(client(1), Event::Reply(Reply::Released)))
     );
 }
@@ -257,51 +278,54 @@ fn at_least_once_keeps_a_dead_letter_until_a_target_takes_it() {
     let settings = QueueSettings {
         max_length: Some(0),
         dead_letter: dead_letter(true),
-        ..<_>::default()
+        ..Default::default()
     };
-    let mut bench = Bench::new(settings);
-    bench.forward = Box::new(|_| DeadLetterResult::Blocked(Blockage::default()));
-    bench.publish(small());
-    bench.wait(1000);
-    let seen = bench.take();
-    assert_eq!((seen.dead.len(), seen.removed.len()), (2, 0));
-    bench.forward = Box::new(|_| DeadLetterResult::Finished);
-    bench.wait(1000);
+    let mut harness = Harness::new(settings);
+    harness.dead_letter_result = Box::new(|_| DeadLetterResult::Blocked(Blockage::default()));
+    harness.publish(small());
+    harness.wait(1000);
+    let output = harness.take_output();
+    assert_eq!((output.dead.len(), output.removed.len()), (2, 0));
+    harness.dead_letter_result = Box::new(|_| DeadLetterResult::Finished);
+    harness.wait(1000);
     assert_eq!(
-        (bench.take().removed, bench.queue.next_timeout()),
+        (harness.take_output().removed, harness.queue.next_timeout()),
         (vec![Seq(0)], Deadline::NEVER)
     );
 }
 
 #[test]
 fn the_last_cancel_of_an_auto_delete_queue_is_answered_when_the_queue_is_gone() {
-    let mut bench = Bench::new(QueueSettings {
+    let mut harness = Harness::new(QueueSettings {
         auto_delete: true,
-        ..<_>::default()
+        ..Default::default()
     });
-    bench.ask(1, QueueRequest::Consume(ConsumerOptions::default()));
-    bench.take();
-    bench.ask(1, QueueRequest::Cancel);
-    bench.ask(2, QueueRequest::Describe);
-    bench.wait(1000);
-    let seen = bench.take();
-    assert_eq!((seen.deletions, seen.told.len()), (2, 0));
-    bench.queue.close(bench.now, &mut bench.effects);
+    harness.request(1, QueueRequest::Consume(ConsumerOptions::default()));
+    harness.take_output();
+    harness.request(1, QueueRequest::Cancel);
+    harness.request(2, QueueRequest::Describe);
+    harness.wait(1000);
+    let output = harness.take_output();
+    assert_eq!((output.deletions, output.events.len()), (2, 0));
+    harness.queue.close(harness.now, &mut harness.effects);
     assert_eq!(
-        bench.effects,
-        [reply(client(1), Reply::Done), reply(client(2), Reply::Gone)]
+        harness.effects,
+        [
+            Effect::reply(client(1), Reply::Done),
+            Effect::reply(client(2), Reply::Gone)
+        ]
     );
 }
 
 #[test]
 fn a_deleted_queue_still_sends_on_all_its_dead_letters() {
-    let mut bench = Bench::new(QueueSettings {
+    let mut harness = Harness::new(QueueSettings {
         dead_letter: dead_letter(false),
-        ..<_>::default()
+        ..Default::default()
     });
-    bench.ask(1, QueueRequest::Consume(ConsumerOptions::default()));
-    bench.fill(2 * SLICE, small());
-    bench.ask(
+    harness.request(1, QueueRequest::Consume(ConsumerOptions::default()));
+    harness.fill(2 * SLICE, small());
+    harness.request(
         1,
         QueueRequest::Settle {
             first: Seq(0),
@@ -309,26 +333,28 @@ fn a_deleted_queue_still_sends_on_all_its_dead_letters() {
             settlement: Settlement::Rejected,
         },
     );
-    bench.queue.close(bench.now, &mut bench.effects);
-    assert!(!bench.queue.is_drained());
-    (0..SLICE).for_each(|_| bench.advance());
+    harness.queue.close(harness.now, &mut harness.effects);
+    assert!(!harness.queue.is_drained());
+    for _ in 0..SLICE {
+        harness.advance();
+    }
     assert_eq!(
-        (bench.take().dead.len(), bench.queue.is_drained()),
+        (harness.take_output().dead.len(), harness.queue.is_drained()),
         (2 * SLICE, true)
     );
 }
 
 #[test]
 fn a_request_sees_the_whole_of_a_mass_requeue_that_came_before_it() {
-    let mut bench = Bench::new(QueueSettings::default());
-    bench.fill(2 * SLICE, small());
-    (0..2 * SLICE).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: false }));
+    let mut harness = Harness::new(QueueSettings::default());
+    harness.fill(2 * SLICE, small());
+    harness.get_many(1, 2 * SLICE);
     let requeue = QueueRequest::Settle {
         first: Seq(0),
         count: 2 * SLICE as u32,
         settlement: Settlement::Requeued,
     };
-    for op in [
+    for request in [
         requeue,
         QueueRequest::Delete {
             if_unused: false,
@@ -336,25 +362,25 @@ fn a_request_sees_the_whole_of_a_mass_requeue_that_came_before_it() {
         },
         QueueRequest::Purge,
     ] {
-        bench
+        harness
             .queue
-            .handle(client(1), op, bench.now, &mut bench.effects);
+            .handle(client(1), request, harness.now, &mut harness.effects);
     }
-    bench.wait(0);
+    harness.wait(0);
     let replies = [
         Reply::Refused(Refusal::NotEmpty),
         Reply::Removed(2 * SLICE as u32),
     ];
     assert_eq!(
-        bench.take().told,
+        harness.take_output().events,
         replies.map(|reply| (client(1), Event::Reply(reply)))
     );
 }
 
 #[test]
-fn a_borrower_that_is_at_its_own_prefetch_asks_for_no_loan() {
-    let mut bench = Bench::new(QueueSettings::default());
-    bench.ask(
+fn a_consumer_that_is_at_its_own_prefetch_asks_for_no_credit() {
+    let mut harness = Harness::new(QueueSettings::default());
+    harness.request(
         1,
         QueueRequest::Consume(ConsumerOptions {
             uses_global_prefetch: true,
@@ -362,11 +388,11 @@ fn a_borrower_that_is_at_its_own_prefetch_asks_for_no_loan() {
             ..ConsumerOptions::default()
         }),
     );
-    bench.fill(3, small());
-    bench.take();
-    bench.ask(1, QueueRequest::GrantCredit { count: 1 });
-    assert_eq!(bench.take().told, []);
-    bench.ask(
+    harness.fill(3, small());
+    harness.take_output();
+    harness.request(1, QueueRequest::GrantCredit { count: 1 });
+    assert_eq!(harness.take_output().events, []);
+    harness.request(
         1,
         QueueRequest::Settle {
             first: Seq(0),
@@ -374,7 +400,10 @@ fn a_borrower_that_is_at_its_own_prefetch_asks_for_no_loan() {
             settlement: Settlement::Acked,
         },
     );
-    assert_eq!(bench.take().told, [(client(1), Event::PrefetchWanted)]);
+    assert_eq!(
+        harness.take_output().events,
+        [(client(1), Event::PrefetchWanted)]
+    );
 }
 
 #[test]
@@ -382,29 +411,29 @@ fn a_refused_dead_letter_does_not_hold_up_the_others() {
     let settings = QueueSettings {
         max_length: Some(0),
         dead_letter: dead_letter(true),
-        ..<_>::default()
+        ..Default::default()
     };
-    let mut bench = Bench::new(settings);
-    bench.forward = Box::new(|_| DeadLetterResult::Blocked(Blockage::default()));
-    bench.publish(Meta::new(1 << 20, 16));
-    bench.forward = Box::new(|_| DeadLetterResult::Finished);
-    bench.publish(small());
-    assert_eq!(bench.take().removed, [Seq(1)]);
+    let mut harness = Harness::new(settings);
+    harness.dead_letter_result = Box::new(|_| DeadLetterResult::Blocked(Blockage::default()));
+    harness.publish(Meta::new(1 << 20, 16));
+    harness.dead_letter_result = Box::new(|_| DeadLetterResult::Finished);
+    harness.publish(small());
+    assert_eq!(harness.take_output().removed, [Seq(1)]);
 }
 
 #[test]
 fn a_message_that_was_never_sent_comes_again_flagged_and_uncounted() {
-    let mut bench = Bench::new(QueueSettings {
+    let mut harness = Harness::new(QueueSettings {
         delivery_limit: Some(0),
         ..QueueSettings::default()
     });
-    bench.fill(1, small());
-    bench.ask(1, QueueRequest::Get { no_ack: false });
-    bench.ask(1, QueueRequest::Release(Settlement::Unsent));
-    bench.take();
+    harness.fill(1, small());
+    harness.request(1, QueueRequest::Get { no_ack: false });
+    harness.request(1, QueueRequest::Release(Settlement::Unsent));
+    harness.take_output();
 
-    bench.ask(2, QueueRequest::Get { no_ack: false });
-    let handed = bench.take().handed;
-    assert!(handed[0].redelivered);
-    assert_eq!(handed[0].delivery_count, 0);
+    harness.request(2, QueueRequest::Get { no_ack: false });
+    let delivered = harness.take_output().delivered;
+    assert!(delivered[0].redelivered);
+    assert_eq!(delivered[0].delivery_count, 0);
 }

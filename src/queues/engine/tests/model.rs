@@ -1,4 +1,5 @@
-//! Runs random mixes of operations on a queue and on a naive model of one, which scans a list for everything.
+//! Runs random mixes of operations on a queue and on a naive model of one, which scans a list for
+//! everything.
 
 use std::cmp::Reverse;
 
@@ -9,10 +10,10 @@ const GETTER: u64 = 1;
 const CONSUMER: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Place {
+enum State {
     Ready,
-    Resting(u64),
-    HeldBy(u64),
+    Delayed(u64),
+    UnackedBy(u64),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -22,8 +23,8 @@ struct Entry {
     priority: Option<u8>,
     enqueued_at: u64,
     ttl: Option<u64>,
-    returns: u32,
-    place: Place,
+    requeue_count: u32,
+    state: State,
 }
 
 #[derive(Default)]
@@ -33,7 +34,7 @@ struct Model {
     entries: Vec<Entry>,
     next_seq: u64,
     prefetch_count: Option<usize>,
-    handed: Vec<(u64, u64, bool)>,
+    delivered: Vec<(u64, u64, bool)>,
     dead: Vec<(Seq, Reason)>,
     removed: Vec<Seq>,
 }
@@ -59,16 +60,16 @@ impl Model {
         ttls.any(|ttl| ttl == 0 || self.now > entry.enqueued_at + ttl)
     }
 
-    fn at(&self, place: impl Fn(Place) -> bool) -> Vec<Entry> {
+    fn entries_where(&self, is_wanted: impl Fn(State) -> bool) -> Vec<Entry> {
         self.entries
             .iter()
             .copied()
-            .filter(|entry| place(entry.place))
+            .filter(|entry| is_wanted(entry.state))
             .collect()
     }
 
     fn ready(&self) -> Vec<Entry> {
-        let mut ready = self.at(|place| place == Place::Ready);
+        let mut ready = self.entries_where(|state| state == State::Ready);
         ready.sort_by_key(|entry| (Reverse(self.level(entry)), entry.seq));
         ready
     }
@@ -80,13 +81,10 @@ impl Model {
             .unwrap()
     }
 
-    fn exceeds(&self, more_count: u64, more_bytes: u64) -> bool {
-        let (count, bytes) = self
-            .ready()
-            .iter()
-            .fold((more_count, more_bytes), |sum, e| {
-                (sum.0 + 1, sum.1 + e.bytes)
-            });
+    fn would_exceed_limits(&self, more_count: u64, more_bytes: u64) -> bool {
+        let ready = self.ready();
+        let count = ready.len() as u64 + more_count;
+        let bytes = ready.iter().map(|entry| entry.bytes).sum::<u64>() + more_bytes;
         self.settings.max_length.is_some_and(|max| count > max)
             || self
                 .settings
@@ -97,31 +95,36 @@ impl Model {
     fn remove(&mut self, seq: u64, death: Option<Reason>) {
         self.entries.retain(|entry| entry.seq != seq);
         self.removed.push(Seq(seq));
-        self.dead.extend(
-            death
-                .filter(|_| self.settings.dead_letter.is_some())
-                .map(|reason| (Seq(seq), reason)),
-        );
+        if let Some(reason) = death
+            && self.settings.dead_letter.is_some()
+        {
+            self.dead.push((Seq(seq), reason));
+        }
     }
 
-    fn hand(&mut self, seq: u64, to: u64) {
-        self.entry(seq).place = Place::HeldBy(to);
-        let redelivered = self.entry(seq).returns > 0;
-        self.handed.push((to, seq, redelivered));
+    fn deliver(&mut self, seq: u64, to: u64) {
+        self.entry(seq).state = State::UnackedBy(to);
+        let redelivered = self.entry(seq).requeue_count > 0;
+        self.delivered.push((to, seq, redelivered));
     }
 
     fn consumer_has_room(&self) -> bool {
-        self.prefetch_count
-            .is_some_and(|count| self.at(|place| place == Place::HeldBy(CONSUMER)).len() < count)
+        self.prefetch_count.is_some_and(|count| {
+            self.entries_where(|state| state == State::UnackedBy(CONSUMER))
+                .len()
+                < count
+        })
     }
 
     fn publish(&mut self, bytes: u64, priority: Option<u8>, ttl: Option<u64>) -> bool {
-        let resting_count = self.at(|place| matches!(place, Place::Resting(_))).len() as u64;
+        let delayed_count = self
+            .entries_where(|state| matches!(state, State::Delayed(_)))
+            .len() as u64;
         let may_refuse = matches!(
             self.settings.overflow,
             Overflow::RejectPublish | Overflow::RejectPublishDlx
         );
-        let is_refused = may_refuse && self.exceeds(resting_count + 1, bytes);
+        let is_refused = may_refuse && self.would_exceed_limits(delayed_count + 1, bytes);
         if is_refused && self.settings.overflow == Overflow::RejectPublish {
             return false;
         }
@@ -133,27 +136,27 @@ impl Model {
             priority,
             enqueued_at: self.now,
             ttl,
-            returns: 0,
-            place: Place::Ready,
+            requeue_count: 0,
+            state: State::Ready,
         });
         if is_refused {
             self.remove(seq, Some(Reason::Maxlen));
         } else if self.consumer_has_room() {
-            self.hand(seq, CONSUMER);
+            self.deliver(seq, CONSUMER);
         }
         !is_refused
     }
 
     fn settle(&mut self, seq: u64, settlement: Settlement) {
-        let returns = self.entry(seq).returns + 1;
+        let requeue_count = self.entry(seq).requeue_count + 1;
         match settlement {
             Settlement::Acked => self.remove(seq, None),
             Settlement::Rejected => self.remove(seq, Some(Reason::Rejected)),
-            Settlement::Released => self.entry(seq).place = Place::Ready,
+            Settlement::Released => self.entry(seq).state = State::Ready,
             _ if self
                 .settings
                 .delivery_limit
-                .is_some_and(|limit| returns > limit) =>
+                .is_some_and(|limit| requeue_count > limit) =>
             {
                 self.remove(seq, Some(Reason::DeliveryLimit));
             }
@@ -168,11 +171,11 @@ impl Model {
                     .delayed_retry
                     .filter(|retry| retry.on != exempt);
                 let until = retry.map(|retry| {
-                    self.now + (retry.min * returns).min(retry.max).as_millis() as u64
+                    self.now + (retry.min * requeue_count).min(retry.max).as_millis() as u64
                 });
                 *self.entry(seq) = Entry {
-                    returns,
-                    place: until.map_or(Place::Ready, Place::Resting),
+                    requeue_count,
+                    state: until.map_or(State::Ready, State::Delayed),
                     ..*self.entry(seq)
                 };
             }
@@ -180,23 +183,23 @@ impl Model {
     }
 
     fn advance(&mut self) {
-        for entry in self.at(|place| !matches!(place, Place::HeldBy(_))) {
+        for entry in self.entries_where(|state| !matches!(state, State::UnackedBy(_))) {
             if self.has_expired(&entry) {
                 self.remove(entry.seq, Some(Reason::Expired));
-            } else if matches!(entry.place, Place::Resting(until) if self.now > until) {
-                self.entry(entry.seq).place = Place::Ready;
+            } else if matches!(entry.state, State::Delayed(until) if self.now > until) {
+                self.entry(entry.seq).state = State::Ready;
             }
         }
         while let Some(head) = self.ready().first().filter(|_| self.consumer_has_room()) {
-            self.hand(head.seq, CONSUMER);
+            self.deliver(head.seq, CONSUMER);
         }
-        while self.exceeds(0, 0) {
+        while self.would_exceed_limits(0, 0) {
             let victim = match self.settings.overflow {
                 Overflow::DropHead => self.ready()[0],
                 Overflow::DropLowestPriority => self
                     .ready()
                     .into_iter()
-                    .min_by_key(|e| (self.level(e), e.seq))
+                    .min_by_key(|entry| (self.level(entry), entry.seq))
                     .unwrap(),
                 Overflow::RejectPublish | Overflow::RejectPublishDlx => break,
             };
@@ -243,43 +246,47 @@ fn settings(random: &mut fastrand::Rng, kind: QueueKind) -> QueueSettings {
     }
 }
 
-fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
+fn step(random: &mut fastrand::Rng, harness: &mut Harness, model: &mut Model) {
     use Settlement::*;
     match random.u8(..100) {
         0..40 => {
-            let (bytes, priority) = (random.u64(..100), random.bool().then(|| random.u8(..8)));
+            let bytes = random.u64(..100);
+            let priority = random.bool().then(|| random.u8(..8));
             let ttl = maybe(random, |random| random.u64(..200));
             let meta = Meta::new(bytes as usize, 16)
                 .with_priority(priority)
                 .with_ttl(ttl.map(Duration::from_millis));
             assert_eq!(
-                bench.publish(meta).accepted,
+                harness.publish(meta).accepted,
                 model.publish(bytes, priority, ttl)
             );
         }
         40..52 => {
             let no_ack = random.bool();
-            bench.ask(GETTER, QueueRequest::Get { no_ack });
+            harness.request(GETTER, QueueRequest::Get { no_ack });
             if let Some(head) = model.ready().first() {
-                model.hand(head.seq, GETTER);
-                no_ack.then(|| model.remove(head.seq, None));
+                model.deliver(head.seq, GETTER);
+                if no_ack {
+                    model.remove(head.seq, None);
+                }
             }
         }
         52..75 => {
-            let held = random.choice(model.at(|place| matches!(place, Place::HeldBy(_))));
+            let unacked =
+                random.choice(model.entries_where(|state| matches!(state, State::UnackedBy(_))));
             let Some(Entry {
                 seq,
-                place: Place::HeldBy(holder),
+                state: State::UnackedBy(serial),
                 ..
-            }) = held
+            }) = unacked
             else {
                 return;
             };
             let settlement = random
                 .choice([Acked, Rejected, Requeued, RequeuedAsFailed, Released])
                 .unwrap();
-            bench.ask(
-                holder,
+            harness.request(
+                serial,
                 QueueRequest::Settle {
                     first: Seq(seq),
                     count: 1,
@@ -288,12 +295,13 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
             );
             model.settle(seq, settlement);
         }
-        75..80 if model.prefetch_count.take().is_some() => {
-            bench.ask(CONSUMER, QueueRequest::Cancel)
+        75..80 if model.prefetch_count.is_some() => {
+            model.prefetch_count = None;
+            harness.request(CONSUMER, QueueRequest::Cancel);
         }
         75..80 => {
             let prefetch_count = *model.prefetch_count.insert(random.usize(1..5)) as u16;
-            bench.ask(
+            harness.request(
                 CONSUMER,
                 QueueRequest::Consume(ConsumerOptions {
                     prefetch_count,
@@ -302,31 +310,31 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
             );
         }
         80..83 => {
-            let holder = random.choice([GETTER, CONSUMER]).unwrap();
-            bench.ask(holder, QueueRequest::Release(RequeuedAsFailed));
-            model.prefetch_count.take_if(|_| holder == CONSUMER);
-            model
-                .at(|place| place == Place::HeldBy(holder))
-                .iter()
-                .for_each(|entry| model.settle(entry.seq, RequeuedAsFailed));
+            let serial = random.choice([GETTER, CONSUMER]).unwrap();
+            harness.request(serial, QueueRequest::Release(RequeuedAsFailed));
+            if serial == CONSUMER {
+                model.prefetch_count = None;
+            }
+            for entry in model.entries_where(|state| state == State::UnackedBy(serial)) {
+                model.settle(entry.seq, RequeuedAsFailed);
+            }
         }
         83 => {
-            bench.ask(GETTER, QueueRequest::Purge);
-            model
-                .at(|place| !matches!(place, Place::HeldBy(_)))
-                .iter()
-                .for_each(|entry| model.remove(entry.seq, None));
+            harness.request(GETTER, QueueRequest::Purge);
+            for entry in model.entries_where(|state| !matches!(state, State::UnackedBy(_))) {
+                model.remove(entry.seq, None);
+            }
         }
         84 => {
             model.settings = settings(random, model.settings.kind);
-            bench
+            harness
                 .queue
-                .reconfigure(model.settings.clone(), &mut bench.effects);
-            bench.advance();
+                .reconfigure(model.settings.clone(), &mut harness.effects);
+            harness.advance();
         }
         _ => {
-            bench.wait(random.u64(..40));
-            model.now = bench.now.wall.0;
+            harness.wait(random.u64(..40));
+            model.now = harness.now.wall.0;
         }
     }
 }
@@ -341,30 +349,30 @@ fn run(seed: u64) {
         now: START.wall.0,
         ..Model::default()
     };
-    let mut bench = Bench::new(model.settings.clone());
+    let mut harness = Harness::new(model.settings.clone());
     for number in 0..300 {
-        step(random, &mut bench, &mut model);
+        step(random, &mut harness, &mut model);
         model.advance();
-        let mut seen = bench.take();
-        let handed: Vec<_> = seen
-            .handed
+        let mut output = harness.take_output();
+        let delivered: Vec<_> = output
+            .delivered
             .iter()
-            .map(|h| (serial_of(h.to), h.seq.0, h.redelivered))
+            .map(|dispatch| (serial_of(dispatch.to), dispatch.seq.0, dispatch.redelivered))
             .collect();
-        seen.dead.sort_by_key(|&(seq, _)| seq);
+        output.dead.sort_by_key(|&(seq, _)| seq);
         model.dead.sort_by_key(|&(seq, _)| seq);
-        seen.removed.sort();
+        output.removed.sort();
         model.removed.sort();
-        let ready: Vec<_> = bench.queue.upcoming().map(|seq| seq.0).collect();
+        let ready: Vec<_> = harness.queue.upcoming().map(|seq| seq.0).collect();
         let model_ready: Vec<_> = model.ready().iter().map(|entry| entry.seq).collect();
         let expected = (
-            model.handed.split_off(0),
+            model.delivered.split_off(0),
             model.dead.split_off(0),
             model.removed.split_off(0),
             model_ready,
         );
         assert_eq!(
-            (handed, seen.dead, seen.removed, ready),
+            (delivered, output.dead, output.removed, ready),
             expected,
             "LEPUS_SEED={seed}, step {number}"
         );

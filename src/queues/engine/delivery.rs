@@ -1,0 +1,102 @@
+//! How messages leave a queue: pushed to consumers, or taken by a `basic.get`.
+
+use super::consumers::SelectedConsumer;
+use super::{Dispatch, Effect, Effects, Queue, Reason, WorkBudget};
+use crate::base::{ConsumerAddress, Counter, Now, Seq};
+use crate::message::{Meta, QueueRequest, Reply};
+
+impl Queue {
+    /// Whether a consumer could be given a message now. Nothing is delivered during bulk work,
+    /// which may be putting older messages back.
+    #[inline]
+    pub(super) fn can_deliver(&self) -> bool {
+        self.consumers.has_ready_consumer() && !self.has_bulk_work() && !self.is_ending()
+    }
+
+    /// Whether a new message would be the next to leave, and a consumer has room for it.
+    #[inline(always)]
+    pub(super) fn can_deliver_directly(&self) -> bool {
+        self.states.index.ready_count() == 0 && self.can_deliver()
+    }
+
+    /// Delivers a new message without ever making it ready.
+    #[inline(always)]
+    pub(super) fn deliver_directly(&mut self, seq: Seq, meta: Meta, now: Now) -> Dispatch {
+        let SelectedConsumer { client, no_ack } = self.select_consumer(seq, meta);
+        self.states.deliver_new(client, seq, meta, no_ack, now)
+    }
+
+    /// Delivers while a consumer has room. The consumers' windows bound the deliveries, and
+    /// `budget` bounds the expired messages on the way.
+    pub(super) fn deliver_ready(
+        &mut self,
+        now: Now,
+        budget: &mut WorkBudget,
+        effects: &mut Effects,
+    ) {
+        while self.can_deliver()
+            && let Some((seq, meta)) = self.states.index.take_head()
+        {
+            if self.states.index.has_expired(seq, meta, now) {
+                self.states.dead_letter(seq, meta, Reason::Expired, effects);
+                budget.spend(1);
+                if !budget.has_steps() {
+                    return;
+                }
+            } else {
+                let SelectedConsumer { client, no_ack } = self.select_consumer(seq, meta);
+                let dispatch = self.states.deliver(client, seq, meta, no_ack);
+                effects.push_back(Effect::Deliver(dispatch));
+            }
+        }
+    }
+
+    pub(super) fn get(
+        &mut self,
+        from: ConsumerAddress,
+        no_ack: bool,
+        now: Now,
+        effects: &mut Effects,
+    ) {
+        self.last_used = now.steady;
+        let Some((seq, meta)) = self.states.index.take_head() else {
+            self.states.counters.add(Counter::GetEmpty, 1);
+            effects.push_back(Effect::reply(from, Reply::Empty));
+            return;
+        };
+        if self.states.index.has_expired(seq, meta, now) {
+            // Expiry has just run, but it can miss a message if enqueue times are in great
+            // disorder. The get is tried again.
+            self.states.dead_letter(seq, meta, Reason::Expired, effects);
+            self.deferred
+                .push_front((from, QueueRequest::Get { no_ack }));
+            return;
+        }
+        if no_ack {
+            self.states.counters.add(Counter::GotNoAck, 1);
+        } else {
+            self.states.counters.add(Counter::Got, 1);
+            self.consumers.add_unacked(from, seq);
+        }
+        let dispatch = self.states.deliver(from, seq, meta, no_ack);
+        effects.push_back(Effect::Deliver(Dispatch {
+            remaining: Some(self.ready_count()),
+            ..dispatch
+        }));
+    }
+
+    #[inline(always)]
+    fn select_consumer(&mut self, seq: Seq, meta: Meta) -> SelectedConsumer {
+        let selected = self
+            .consumers
+            .select_consumer(seq, meta.weight_bytes())
+            .expect("a consumer has room");
+        let counter = if selected.no_ack {
+            Counter::DeliveredNoAck
+        } else {
+            Counter::Delivered
+        };
+        self.states.counters.add(counter, 1);
+        selected
+    }
+}

@@ -1,0 +1,127 @@
+//! How a published message enters a queue.
+
+use super::states::Incoming;
+use super::{Dispatch, Effect, Effects, Queue, Reason, WorkBudget};
+use crate::base::{Counter, Now, Seq};
+use crate::message::{Meta, Overflow};
+
+/// What became of a published message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Admission {
+    /// Whether the publisher gets an ack, and not a nack.
+    pub accepted: bool,
+    /// The number to store its body under. A refused message has one if it is to be dead-lettered.
+    pub seq: Option<Seq>,
+}
+
+impl Queue {
+    /// Takes in a message. Its body must be stored before `effects` are carried out.
+    #[inline]
+    pub fn enqueue(&mut self, meta: Meta, now: Now, effects: &mut Effects) -> Admission {
+        if self.is_closed() {
+            // It is as if the message had come just before the deletion, and gone with the queue.
+            return Admission {
+                accepted: true,
+                seq: None,
+            };
+        }
+        let accepted = self.check_length_limits(meta, (0, 0), now, effects);
+        if !accepted && self.states.settings.overflow == Overflow::RejectPublish {
+            return Admission {
+                accepted,
+                seq: None,
+            };
+        }
+        let seq = self.admit(meta.with_enqueued_at(now.wall), accepted, now, effects);
+        Admission {
+            accepted,
+            seq: Some(seq),
+        }
+    }
+
+    /// A short cut for [`enqueue`](Self::enqueue), for a message that a consumer takes at once. The
+    /// caller delivers it, and must have no earlier effects left, which the delivery would
+    /// overtake.
+    ///
+    /// Returns `None`, and changes nothing, if the message would wait or be refused.
+    #[inline(always)]
+    pub(crate) fn try_deliver_directly(&mut self, meta: Meta, now: Now) -> Option<Dispatch> {
+        if !self.can_deliver_directly() || self.states.refuses(meta, Incoming::NONE) {
+            return None;
+        }
+        let seq = self.take_next_seq();
+        Some(self.deliver_directly(seq, meta.with_enqueued_at(now.wall), now))
+    }
+
+    /// Returns whether the length limits let the queue accept a message. It first delivers what it
+    /// can, since that makes room.
+    ///
+    /// The pair is the count and the body bytes of the publishes that have been accepted and not
+    /// yet [admitted](Self::admit), such as those that Raft has yet to commit.
+    #[inline]
+    pub(crate) fn check_length_limits(
+        &mut self,
+        meta: Meta,
+        (count, body_bytes): (u64, u64),
+        now: Now,
+        effects: &mut Effects,
+    ) -> bool {
+        if self.states.index.ready_count() > 0 && self.can_deliver() {
+            self.deliver_ready(now, &mut WorkBudget::for_request(), effects);
+        }
+        !self.states.refuses(meta, Incoming { count, body_bytes })
+    }
+
+    /// Adds a message that has its enqueue time, and returns its sequence number. `accepted` is the
+    /// result of [`check_length_limits`](Self::check_length_limits). A message that was not
+    /// accepted is dead-lettered.
+    #[inline(always)]
+    pub(crate) fn admit(
+        &mut self,
+        meta: Meta,
+        accepted: bool,
+        now: Now,
+        effects: &mut Effects,
+    ) -> Seq {
+        let seq = self.take_next_seq();
+        // This comes before the check for expiry, so a message with a TTL of 0 is delivered if a
+        // consumer is ready for it.
+        if accepted && self.can_deliver_directly() {
+            effects.push_back(Effect::Deliver(self.deliver_directly(seq, meta, now)));
+            return seq;
+        }
+        self.states.index.add(seq, meta, now);
+        if !accepted {
+            self.states.dead_letter(seq, meta, Reason::Maxlen, effects);
+        } else if self.states.index.has_expired(seq, meta, now) {
+            self.states.dead_letter(seq, meta, Reason::Expired, effects);
+        } else {
+            self.states.index.make_ready(seq, meta);
+            self.trim_after_publish(now, effects);
+        }
+        seq
+    }
+
+    #[inline]
+    fn trim_after_publish(&mut self, now: Now, effects: &mut Effects) {
+        if self.is_closed() {
+            return;
+        }
+        let mut budget = WorkBudget::for_request();
+        if self.paused_at.is_some() {
+            // Each publish helps a queue that is behind, so publishers cannot keep it behind for
+            // ever.
+            self.catch_up(now, &mut budget, effects);
+        } else if self.bulk_ops.is_empty() {
+            budget.repeat(|| self.states.drop_overflow(effects));
+        }
+    }
+
+    #[inline(always)]
+    fn take_next_seq(&mut self) -> Seq {
+        let seq = self.next_seq;
+        self.next_seq = seq.next();
+        self.states.counters.add(Counter::Published, 1);
+        seq
+    }
+}
