@@ -1,4 +1,5 @@
-//! The codec's share of a message's way: reading a publish, and writing a delivery and reading its ack.
+//! The codec's share of a message's way: reading a publish, and writing a delivery and reading its
+//! ack.
 
 use std::hint::black_box;
 
@@ -12,9 +13,9 @@ const FRAME_MAX: u32 = 131_072;
 const BATCH: u64 = 100;
 
 fn bare_properties() -> Vec<u8> {
-    let mut out = Vec::new();
-    Properties::default().encode(&mut out);
-    out
+    let mut output = Vec::new();
+    Properties::default().encode(&mut output);
+    output
 }
 
 /// About what a task queue sends.
@@ -33,9 +34,9 @@ fn full_properties() -> Vec<u8> {
         correlation_id: Some(id.as_bytes()),
         ..Properties::default()
     };
-    let mut out = Vec::new();
-    properties.encode_with_headers(Some(&headers), &mut out);
-    out
+    let mut output = Vec::new();
+    properties.encode_with_headers(Some(&headers), &mut output);
+    output
 }
 
 fn read_all(mut input: &[u8]) {
@@ -46,8 +47,12 @@ fn read_all(mut input: &[u8]) {
                     exchange,
                     routing_key,
                     ..
-                } => _ = black_box((exchange, routing_key)),
-                Method::BasicAck { delivery_tag, .. } => _ = black_box(delivery_tag),
+                } => {
+                    black_box((exchange, routing_key));
+                }
+                Method::BasicAck { delivery_tag, .. } => {
+                    black_box(delivery_tag);
+                }
                 other => panic!("unexpected {other:?}"),
             },
             FrameKind::Header => {
@@ -61,7 +66,9 @@ fn read_all(mut input: &[u8]) {
                     properties.headers,
                 ));
             }
-            FrameKind::Body | FrameKind::Heartbeat => _ = black_box(frame.payload),
+            FrameKind::Body | FrameKind::Heartbeat => {
+                black_box(frame.payload);
+            }
         }
         input = &input[used..];
     }
@@ -70,7 +77,8 @@ fn read_all(mut input: &[u8]) {
 fn codec(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("codec");
     group.throughput(Throughput::Elements(BATCH));
-    let (exchange, routing_key) = ("orders", &b"eu.created"[..]);
+    let exchange = "orders";
+    let routing_key = &b"eu.created"[..];
 
     for (name, properties, body) in [
         ("tiny", bare_properties(), vec![0; 24]),
@@ -91,12 +99,12 @@ fn codec(criterion: &mut Criterion) {
             bencher.iter(|| read_all(black_box(&publishes)))
         });
 
-        let mut out = Vec::new();
+        let mut output = Vec::new();
         group.bench_function(format!("write delivery/{name}"), |bencher| {
             bencher.iter(|| {
                 let (consumer_tag, exchange, routing_key) =
                     black_box((&b"worker-1"[..], exchange, routing_key));
-                out.clear();
+                output.clear();
                 for delivery_tag in 1..=BATCH {
                     Method::BasicDeliver {
                         consumer_tag,
@@ -105,22 +113,22 @@ fn codec(criterion: &mut Criterion) {
                         exchange,
                         routing_key,
                     }
-                    .write(1, &mut out);
-                    write_content(1, &properties, &body, FRAME_MAX, &mut out);
+                    .write(1, &mut output);
+                    write_content(1, &properties, &body, FRAME_MAX, &mut output);
                 }
-                black_box(&out);
+                black_box(&output);
             });
         });
     }
 
     let mut acks = Vec::new();
-    (1..=BATCH).for_each(|delivery_tag| {
-        Method::BasicAck {
+    for delivery_tag in 1..=BATCH {
+        let ack = Method::BasicAck {
             delivery_tag,
             multiple: false,
-        }
-        .write(1, &mut acks)
-    });
+        };
+        ack.write(1, &mut acks);
+    }
     group.bench_function("read ack", |bencher| {
         bencher.iter(|| read_all(black_box(&acks)))
     });

@@ -24,9 +24,12 @@ fn binding(queue: usize, key: &str, arguments: Table) -> Binding {
     }
 }
 
-/// A catalog with the exchange `x`, and queues that are each bound to it with `key` if that gives one.
+/// A catalog with the exchange `x`, and queues that are each bound to it with `key` if that gives
+/// one.
 fn catalog(kind: &str, queues: usize, key: impl Fn(usize) -> Option<String>) -> Catalog {
-    let (vhost, durable, auto_delete) = (|| "/".into(), true, false);
+    let vhost = || "/".into();
+    let durable = true;
+    let auto_delete = false;
     let mut commands = vec![
         Command::PutVhost {
             name: vhost(),
@@ -47,19 +50,22 @@ fn catalog(kind: &str, queues: usize, key: impl Fn(usize) -> Option<String>) -> 
         },
     ];
     for queue in 0..queues {
-        let (name, arguments) = (format!("queue-{queue}").into(), Table::new());
         commands.push(Command::DeclareQueue {
             vhost: vhost(),
-            name,
+            name: format!("queue-{queue}").into(),
             durable,
             auto_delete,
             owner: None,
             server_named: false,
-            arguments,
+            arguments: Table::new(),
         });
-        let arguments =
-            Table::from_iter((kind == "headers").then_some(("tenant", Value::I64(queue as i64))));
-        commands.extend(key(queue).map(|key| Command::Bind(binding(queue, &key, arguments))));
+        if let Some(key) = key(queue) {
+            let mut arguments = Table::new();
+            if kind == "headers" {
+                arguments.insert("tenant", Value::I64(queue as i64));
+            }
+            commands.push(Command::Bind(binding(queue, &key, arguments)));
+        }
     }
     let entries = commands.into_iter().map(|command| Entry {
         label: String::new(),
@@ -80,7 +86,8 @@ fn route(criterion: &mut Criterion) {
     };
     let mut measure = |name: &str, catalog: Catalog, exchange: &str, key: fn(usize) -> String| {
         let vhost = catalog.vhost("/").unwrap();
-        let (exchange, mut routes) = (vhost.exchange(exchange).unwrap(), Routes::default());
+        let exchange = vhost.exchange(exchange).unwrap();
+        let mut routes = Routes::default();
         let keys: Vec<_> = (0..50_000).map(key).collect();
         let mut keys = keys.iter().cycle();
         criterion.bench_function(&format!("route/{name}"), |bencher| {

@@ -1,7 +1,8 @@
 //! Shares the large messages that are on their way to consumers, and bounds their memory.
 //!
-//! A consumer's window does not bound large messages, since one may overdraw it and consumers are
-//! many. So each shard has one budget for all that its queues and relays have sent out.
+//! A consumer's window does not bound large messages, since one message may overdraw it and there
+//! may be many consumers. So each shard has one budget for all that its queues and proxies have
+//! sent.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
@@ -16,15 +17,17 @@ use crate::base::{Address, ConsumerAddress, QueueId, QueueRef, SteadyTime};
 
 /// A message of this size is shared by reference. A smaller one is cheaper to copy.
 pub const LARGE_MESSAGE_BYTES: usize = 128 << 10;
-/// Memory is freed on other threads, which wake nobody, so whoever waits for it looks this often.
+/// Memory is freed on other threads, which wake nobody. So a shard that waits for room checks this
+/// often.
 pub(crate) const BUDGET_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 const MIN_LIMIT_BYTES: usize = 48 << 20;
 /// A reservation lapses after this long, since its queue may have been deleted or lost its lead.
 const RESERVATION_LIFETIME: Duration = Duration::from_secs(5);
-/// For how long after someone last waited for room the budget counts as contended.
+/// For how long the budget counts as contended after a delivery last had to wait for room.
 const CONTENTION_HOLD: Duration = Duration::from_millis(100);
-/// How much of each end of a message goes into the key under which its twins are looked for.
+/// How much of each end of a message is hashed, to look for an equal message that is already
+/// shared.
 const SAMPLE_BYTES: usize = 1024;
 
 /// One shard's budget.
@@ -35,22 +38,32 @@ const SAMPLE_BYTES: usize = 1024;
 #[derive(Debug)]
 pub(crate) struct DeliveryBudget {
     limit_bytes: usize,
-
     usage: Arc<Usage>,
     reservations: BTreeMap<QueueId, Reservation>,
-    waiting: VecDeque<(QueueRef, usize)>,
+    waiting: VecDeque<Waiter>,
+    /// The queues in `waiting`.
     waiting_ids: HashSet<QueueId>,
+    /// The shared messages, by the hash of their length and their two ends.
     by_sample: HashMap<u64, Weak<Content>>,
     /// The size of `by_sample` at which its dead entries are next removed.
     prune_at_len: usize,
 }
 
+/// The part of a budget that other threads update, as they drop messages.
 #[derive(Debug, Default)]
 struct Usage {
+    /// The size of all shared messages.
     held_bytes: AtomicUsize,
+    /// The size of the copies that links carry to other nodes.
     in_transit_bytes: AtomicUsize,
     /// A [`SteadyTime`].
     contended_until: AtomicU64,
+}
+
+#[derive(Debug)]
+struct Waiter {
+    queue: QueueRef,
+    bytes: usize,
 }
 
 #[derive(Debug)]
@@ -59,7 +72,8 @@ struct Reservation {
     expires_at: SteadyTime,
 }
 
-/// A large message in its stored form. It counts against the budget until its last clone is dropped.
+/// A large message in its stored form. It counts against the budget until its last clone is
+/// dropped.
 #[derive(Clone, Debug)]
 pub(crate) struct SharedMessage {
     content: Arc<Content>,
@@ -89,7 +103,6 @@ impl DeliveryBudget {
     pub(crate) fn new(limit_bytes: usize) -> Self {
         Self {
             limit_bytes: limit_bytes.max(MIN_LIMIT_BYTES),
-
             usage: Arc::default(),
             reservations: BTreeMap::new(),
             waiting: VecDeque::new(),
@@ -99,7 +112,7 @@ impl DeliveryBudget {
         }
     }
 
-    /// Whether a large message may be sent now, without passing a queue that waits.
+    /// Whether a large message may be sent now, without overtaking a queue that waits.
     pub(crate) fn has_room(&self) -> bool {
         self.waiting.is_empty() && !self.is_full()
     }
@@ -113,7 +126,8 @@ impl DeliveryBudget {
         !self.waiting.is_empty()
     }
 
-    /// Returns whether `queue` may read and send a message of this size. If not, it joins the line.
+    /// Returns whether `queue` may read and send a message of this size. If not, the queue now
+    /// waits for its turn.
     #[inline]
     pub(crate) fn reserve(&mut self, queue: QueueRef, weight_bytes: u32, now: SteadyTime) -> bool {
         let bytes = weight_bytes as usize;
@@ -136,39 +150,39 @@ impl DeliveryBudget {
         self.reservations
             .retain(|_, reservation| now < reservation.expires_at);
         if self.is_full() {
-            self.note_contention(now);
+            self.record_contention(now);
             return None;
         }
-        let (queue, bytes) = self.waiting.pop_front()?;
+        let Waiter { queue, bytes } = self.waiting.pop_front()?;
         self.waiting_ids.remove(&queue.id);
         self.add_reservation(queue.id, bytes, now);
         Some(queue)
     }
 
-    /// Returns whether a relay may ask for more large messages.
+    /// Returns whether a proxy may ask for more large messages.
     ///
     /// What is in transit to other nodes does not count here. If it did, two nodes that were full
     /// of messages for each other would wait for ever.
     pub(crate) fn admit_proxy(&mut self, now: SteadyTime) -> bool {
         let has_room = self.usage.held_bytes.load(Relaxed) < self.limit_bytes;
         if !has_room {
-            self.note_contention(now);
+            self.record_contention(now);
         }
         has_room
     }
 
-    /// Returns the shared copy of `message`, and makes one if none is on its way.
+    /// Returns the shared copy of `message`, and makes one if there is none.
     ///
-    /// Twins are found by content. The queues of a fan-out read the same message from the store at
-    /// different times, or from different records.
+    /// Equal messages are found by their content, because the queues of a fan-out read the same
+    /// message from the store at different times, or from different records.
     pub(super) fn share(&mut self, message: &[u8]) -> SharedMessage {
         debug_assert!(message.len() >= LARGE_MESSAGE_BYTES);
         let head = &message[..SAMPLE_BYTES];
         let tail = &message[message.len() - SAMPLE_BYTES..];
         let sample = FixedState::default().hash_one((message.len(), head, tail));
-        let twin = self.by_sample.get(&sample).and_then(Weak::upgrade);
-        let content = match twin {
-            Some(twin) if twin.bytes == message => twin,
+        let known = self.by_sample.get(&sample).and_then(Weak::upgrade);
+        let content = match known {
+            Some(known) if known.bytes == message => known,
             _ => self.add_content(sample, message),
         };
         SharedMessage {
@@ -178,15 +192,19 @@ impl DeliveryBudget {
     }
 
     /// A reference to `message` for one client. If that is on another node, the link needs a copy.
-    pub(super) fn address(&self, message: &SharedMessage, to: ConsumerAddress) -> SharedMessage {
-        let mut addressed = message.clone();
+    pub(super) fn reference_for(
+        &self,
+        message: &SharedMessage,
+        to: ConsumerAddress,
+    ) -> SharedMessage {
+        let mut reference = message.clone();
         if matches!(to.owner, Address::Proxy { .. }) {
             let bytes = message.bytes().len();
             self.usage.in_transit_bytes.fetch_add(bytes, Relaxed);
             let usage = self.usage.clone();
-            addressed.transit_charge = Some(Arc::new(TransitCharge { bytes, usage }));
+            reference.transit_charge = Some(Arc::new(TransitCharge { bytes, usage }));
         }
-        addressed
+        reference
     }
 
     fn add_content(&mut self, sample: u64, message: &[u8]) -> Arc<Content> {
@@ -212,7 +230,7 @@ impl DeliveryBudget {
             return true;
         }
         if self.waiting_ids.insert(queue.id) {
-            self.waiting.push_back((queue, bytes));
+            self.waiting.push_back(Waiter { queue, bytes });
         }
         false
     }
@@ -225,13 +243,17 @@ impl DeliveryBudget {
 
     /// The last message to be admitted may overdraw the limit, so one of any size gets through.
     fn is_full(&self) -> bool {
-        let reserved_bytes: usize = self.reservations.values().map(|it| it.bytes).sum();
+        let reserved_bytes: usize = self
+            .reservations
+            .values()
+            .map(|reservation| reservation.bytes)
+            .sum();
         let held_bytes = self.usage.held_bytes.load(Relaxed);
         let in_transit_bytes = self.usage.in_transit_bytes.load(Relaxed);
         reserved_bytes + held_bytes + in_transit_bytes >= self.limit_bytes
     }
 
-    fn note_contention(&self, now: SteadyTime) {
+    fn record_contention(&self, now: SteadyTime) {
         let until = now + CONTENTION_HOLD;
         self.usage.contended_until.store(until.0, Relaxed);
     }
@@ -247,7 +269,7 @@ impl SharedMessage {
         now.0 < self.content.usage.contended_until.load(Relaxed)
     }
 
-    /// What to keep until the addressee's node has taken the message, if that is another node.
+    /// If the message is for another node, the charge to keep until that node has taken it.
     pub(crate) fn transit_charge(&self) -> Option<Arc<TransitCharge>> {
         self.transit_charge.clone()
     }

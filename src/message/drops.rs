@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::base::{AtomicCounter, Name, SteadyTime};
 
-/// How many sources a shard remembers.
+/// How many causes of drops a shard remembers.
 const MAX_RECENT: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,7 +75,7 @@ impl Dropped {
     }
 }
 
-/// It outlives the queues and exchanges that it tells of.
+/// One shard's drops. They are kept here because they outlive the queues and exchanges concerned.
 #[derive(Debug, Default)]
 pub(crate) struct Drops {
     by_reason: [AtomicCounter; DropReason::ALL.len()],
@@ -84,10 +84,13 @@ pub(crate) struct Drops {
 }
 
 impl Drops {
+    /// Counts the drops, and merges them into any recent ones with the same cause.
     pub(crate) fn add(&self, dropped: &Dropped) {
         self.by_reason[dropped.reason as usize].add(dropped.count);
         let mut recent = self.lock();
-        let position = recent.iter().position(|it| it.has_same_cause(dropped));
+        let position = recent
+            .iter()
+            .position(|earlier| earlier.has_same_cause(dropped));
         let earlier = position.and_then(|position| recent.remove(position));
         recent.truncate(MAX_RECENT - 1);
         recent.push_front(Dropped {

@@ -1,16 +1,20 @@
-//! A message as bytes: the form in which it crosses shards and lies in the log. Properties and body stay as they came.
+//! A message as bytes: the form in which it passes between shards and is stored in the log. Its
+//! properties and body stay exactly as they were published.
 
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
-use super::{Meta, Properties, Value, ValueView};
+use super::{ArrayView, Meta, Properties, Value, ValueView};
 use crate::base::{Error, ErrorKind};
 
 /// RabbitMQ's limit on a TTL: ten years.
 const MAX_EXPIRATION_MS: u64 = 315_360_000_000;
+/// The flags and the four lengths.
 const FIXED_BYTES: usize = 11;
-const HAS_DIED: u8 = 1;
+const FLAG_DEAD_LETTERED: u8 = 1;
+/// The `delivery-mode` of a persistent message.
+const PERSISTENT: u8 = 2;
 
 /// A view of one message. Its stored form is part of the data format:
 ///
@@ -25,7 +29,8 @@ pub struct Message<'a> {
     pub routing_key: &'a [u8],
     /// In wire form, without the `BCC` header.
     pub properties: &'a [u8],
-    /// The keys of the `BCC` header, each after a length byte. Consumers never see them, but dead-lettering uses them.
+    /// The keys of the `BCC` header, each after a length byte. Consumers never see them, but
+    /// dead-lettering uses them.
     pub bcc_keys: &'a [u8],
     pub body: &'a [u8],
     /// Whether its `x-death` header is the broker's own, and not something that a publisher sent.
@@ -36,55 +41,55 @@ pub struct Message<'a> {
 pub(crate) type RoutingKeys<'a> = smallvec::SmallVec<[&'a [u8]; 2]>;
 
 impl<'a> Message<'a> {
-    /// Reads what [`write`](Self::write) wrote. The log's checksums vouch for bytes that come from disk.
+    /// Reads what [`write`](Self::write) wrote, and may panic on anything else. Bytes from the disk
+    /// have passed the log's checksum.
     #[inline(always)]
     pub fn read(bytes: &'a [u8]) -> Self {
         let (mut fixed, rest) = bytes.split_at(FIXED_BYTES);
-        let has_died = fixed.get_u8() & HAS_DIED != 0;
+        let is_dead_lettered = fixed.get_u8() & FLAG_DEAD_LETTERED != 0;
         let (exchange, rest) = rest.split_at(fixed.get_u8().into());
         let (routing_key, rest) = rest.split_at(fixed.get_u8().into());
         let (properties, rest) = rest.split_at(fixed.get_u32_le() as usize);
-        let (blind_keys, body) = rest.split_at(fixed.get_u32_le() as usize);
+        let (bcc_keys, body) = rest.split_at(fixed.get_u32_le() as usize);
         let exchange = str::from_utf8(exchange).expect("an exchange's name is text");
         Self {
             exchange,
             routing_key,
             properties,
-            bcc_keys: blind_keys,
+            bcc_keys,
             body,
-            is_dead_lettered: has_died,
+            is_dead_lettered,
         }
     }
 
-    /// [`has_died`](Self::has_died) of a message in its stored form, at the cost of reading one byte.
+    /// [`is_dead_lettered`](Self::is_dead_lettered) of a message in its stored form, at the cost of
+    /// reading one byte.
     #[inline]
     pub(crate) fn is_dead_letter(stored: &[u8]) -> bool {
-        stored.first().is_some_and(|flags| flags & HAS_DIED != 0)
+        stored
+            .first()
+            .is_some_and(|flags| flags & FLAG_DEAD_LETTERED != 0)
     }
 
     /// Appends the stored form, and returns its size.
     #[inline(always)]
-    pub fn write(&self, out: &mut Vec<u8>) -> u32 {
+    pub fn write(&self, output: &mut Vec<u8>) -> u32 {
         let size = self.envelope_bytes() + self.body.len();
-        out.reserve(size);
+        output.reserve(size);
         let mut fixed = [0; FIXED_BYTES];
         let mut fields = &mut fixed[..];
-        fields.put_u8(if self.is_dead_lettered { HAS_DIED } else { 0 });
-        fields.put_u8(
-            self.exchange
-                .len()
-                .try_into()
-                .expect("an exchange's name is a short string"),
-        );
-        fields.put_u8(
-            self.routing_key
-                .len()
-                .try_into()
-                .expect("a routing key is a short string"),
-        );
+        fields.put_u8(if self.is_dead_lettered {
+            FLAG_DEAD_LETTERED
+        } else {
+            0
+        });
+        let exchange_bytes = u8::try_from(self.exchange.len());
+        let key_bytes = u8::try_from(self.routing_key.len());
+        fields.put_u8(exchange_bytes.expect("an exchange's name is a short string"));
+        fields.put_u8(key_bytes.expect("a routing key is a short string"));
         fields.put_u32_le(self.properties.len() as u32);
         fields.put_u32_le(self.bcc_keys.len() as u32);
-        out.extend_from_slice(&fixed);
+        output.extend_from_slice(&fixed);
         for part in [
             self.exchange.as_bytes(),
             self.routing_key,
@@ -93,13 +98,13 @@ impl<'a> Message<'a> {
             self.body,
         ] {
             if !part.is_empty() {
-                out.extend_from_slice(part);
+                output.extend_from_slice(part);
             }
         }
         size as u32
     }
 
-    /// The properties of a message that the broker has accepted, and so has checked.
+    /// The broker checked the properties when it accepted the message, so this cannot fail.
     pub(crate) fn decoded_properties(&self) -> Properties<'a> {
         Properties::parse(self.properties).unwrap_or_default()
     }
@@ -108,7 +113,7 @@ impl<'a> Message<'a> {
     #[inline]
     pub(crate) fn meta(&self, properties: &Properties) -> Result<Meta, Error> {
         Ok(Meta::new(self.body.len(), self.envelope_bytes())
-            .with_persistent(properties.delivery_mode == Some(2))
+            .with_persistent(properties.delivery_mode == Some(PERSISTENT))
             .with_priority(properties.priority)
             .with_ttl(properties.expiration.map(parse_expiration).transpose()?))
     }
@@ -124,16 +129,17 @@ impl<'a> Message<'a> {
         if properties.headers.is_some() {
             keys.extend(header_keys(properties, "CC")?);
         }
-        let mut blind = self.bcc_keys;
-        while let [length, rest @ ..] = blind {
+        let mut encoded = self.bcc_keys;
+        while let [length, rest @ ..] = encoded {
             let (key, rest) = rest.split_at((*length).into());
             keys.push(key);
-            blind = rest;
+            encoded = rest;
         }
         Ok(keys)
     }
 
-    /// Moves a `BCC` header out of sight. The message then borrows its properties from `scratch`.
+    /// Moves the keys of a `BCC` header to `bcc_keys`, where consumers cannot see them. The message
+    /// then borrows both those and its properties from `scratch`, which must be empty.
     pub(crate) fn hide_bcc(&mut self, scratch: &'a mut Vec<u8>) -> Result<(), Error> {
         let properties = &self.decoded_properties();
         let Some(headers) = properties
@@ -155,7 +161,8 @@ impl<'a> Message<'a> {
         Ok(())
     }
 
-    /// Sets one header. The message then borrows its properties from `scratch`.
+    /// Sets one header. The message then borrows its properties from `scratch`, which must be
+    /// empty.
     pub(crate) fn set_header(&mut self, name: &str, value: Value, scratch: &'a mut Vec<u8>) {
         let properties = self.decoded_properties();
         let mut headers = properties.headers.unwrap_or_default().to_table();
@@ -164,6 +171,7 @@ impl<'a> Message<'a> {
         self.properties = scratch;
     }
 
+    /// The size of the stored form without the body.
     fn envelope_bytes(&self) -> usize {
         FIXED_BYTES
             + self.exchange.len()
@@ -173,40 +181,34 @@ impl<'a> Message<'a> {
     }
 }
 
-/// The strings in the header `CC` or `BCC`. As in RabbitMQ, its other items are passed over.
+/// The strings in the header `CC` or `BCC`. As in RabbitMQ, its other items are ignored.
 pub(crate) fn header_keys<'a>(
     properties: &Properties<'a>,
     header: &str,
 ) -> Result<impl Iterator<Item = &'a [u8]> + use<'a>, Error> {
-    let not_an_array = || {
-        Error::new(
-            ErrorKind::PreconditionFailed,
-            format!("invalid message: the header '{header}' must be an array"),
-        )
+    let items = match properties.headers.and_then(|headers| headers.get(header)) {
+        None => ArrayView::EMPTY,
+        Some(ValueView::Array(items)) => items,
+        Some(_) => {
+            let text = format!("invalid message: the header '{header}' must be an array");
+            return Err(Error::new(ErrorKind::PreconditionFailed, text));
+        }
     };
-    let value = properties.headers.and_then(|headers| headers.get(header));
-    let array = value
-        .map(|value| value.as_array().ok_or_else(not_an_array))
-        .transpose()?;
-    Ok(array
-        .into_iter()
-        .flat_map(|array| array.iter())
-        .filter_map(|item: ValueView<'a>| item.as_bytes()))
+    Ok(items.filter_map(ValueView::as_bytes))
 }
 
 fn parse_expiration(text: &[u8]) -> Result<Duration, Error> {
     let text = String::from_utf8_lossy(text);
-    text.parse()
-        .ok()
-        .filter(|&ms| ms <= MAX_EXPIRATION_MS)
-        .map(Duration::from_millis)
-        .ok_or_else(|| {
-            let allowed = format!("a whole number of milliseconds from 0 to {MAX_EXPIRATION_MS}");
-            Error::new(
-                ErrorKind::PreconditionFailed,
-                format!("invalid expiration '{text}': it must be {allowed}"),
-            )
-        })
+    if let Ok(ms) = text.parse::<u64>()
+        && ms <= MAX_EXPIRATION_MS
+    {
+        return Ok(Duration::from_millis(ms));
+    }
+    let allowed = format!("a whole number of milliseconds from 0 to {MAX_EXPIRATION_MS}");
+    Err(Error::new(
+        ErrorKind::PreconditionFailed,
+        format!("invalid expiration '{text}': it must be {allowed}"),
+    ))
 }
 
 #[cfg(test)]
@@ -232,7 +234,9 @@ mod tests {
 
     #[test]
     fn bcc_keys_route_but_leave_the_headers() {
-        let (mut headers, mut encoded, mut scratch) = (Table::default(), Vec::new(), Vec::new());
+        let mut headers = Table::default();
+        let mut encoded = Vec::new();
+        let mut scratch = Vec::new();
         headers.insert("CC", Value::Array(vec!["seen".into()]));
         headers.insert("BCC", Value::Array(vec!["unseen".into(), Value::Void]));
         Properties::default().encode_with_headers(Some(&headers), &mut encoded);

@@ -1,4 +1,7 @@
-//! What queues tell connections. Events from one queue arrive in the order they happened.
+//! What queues tell connections. Events from one queue arrive in the order in which they happened.
+//!
+//! Events also travel between nodes, encoded by position. So their variants and fields must keep
+//! their order.
 
 use std::time::Duration;
 
@@ -11,47 +14,47 @@ use crate::base::{Address, ConsumerAddress, Error, ErrorKind, Seq};
 pub enum Event {
     /// A message for a consumer. Its bytes travel beside it, in the batch.
     Deliver(Delivery),
-    /// A message that was asked for, and how many stay ready.
+    /// A message for a get or a peek, and how many stay ready.
     GetOk(Delivery, u32),
+    /// The reply to a [`QueueRequest`](super::QueueRequest).
     Reply(Reply),
-    /// One log's verdict on `count` publishes with consecutive receipts.
+    /// One log's confirm of `count` publishes with consecutive sequence numbers.
     Confirmed {
         first: u64,
         count: u32,
         accepted: bool,
     },
-    /// Gives back what publishes cost.
-    Credit {
-        bytes: u64,
-    },
+    /// Gives a publisher back the flow-control credit that its publishes cost.
+    Credit { bytes: u64 },
     /// The consumer's queue has been deleted.
     ConsumerCancelled,
-    /// Whether it is this consumer's turn, on a queue with a single active consumer.
+    /// Whether this consumer is now the active one, on a queue with a single active consumer.
     Active(bool),
     /// A policy has changed the queue's consumer timeout.
     ConsumerTimeout(Option<Duration>),
-    /// The consumer has messages waiting, and none of its channel's prefetch.
+    /// The consumer has messages waiting, and needs credit from its channel's global prefetch.
     PrefetchWanted,
-    /// All that the consumer was lent has been used, or is hereby given back.
+    /// The consumer has no credit any more. What it did not use is the channel's again.
     CreditRevoked,
-    /// The queue's node or leader was lost. What the client holds will be delivered again, whatever it makes of it, and
-    /// what it has lately settled may be.
+    /// The queue's node or leader was lost. The client's unacked messages will be delivered again,
+    /// however it settles them, and so may those that it has lately settled.
     DeliveriesRequeued,
-    /// The refusal of this publish, which follows, is only because a queue's node is down.
-    TargetUnreachable {
-        publish_seq: u64,
-    },
+    /// The nack of this publish, which follows, is only because a queue's node is down.
+    TargetUnreachable { publish_seq: u64 },
 }
 
+/// Describes a message that is being delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Delivery {
     pub seq: Seq,
+    /// The size of its stored form.
     pub message_bytes: u32,
     /// What it took from the consumer's window.
     pub weight_bytes: u32,
     pub redelivered: bool,
 }
 
+/// Each [`QueueRequest`](super::QueueRequest) says which of these it gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
@@ -75,7 +78,8 @@ pub enum Refusal {
     NotEmpty,
     /// The node that the queue lives on is down.
     Unreachable,
-    /// The request was withdrawn while its quorum queue had no leader. It will never be carried out.
+    /// The request was withdrawn while its quorum queue had no leader. It will never be carried
+    /// out.
     NoMajority,
     /// The queue's leader was lost while it had the request, so the outcome is unknown.
     Interrupted,
@@ -84,29 +88,8 @@ pub enum Refusal {
 impl Reply {
     /// The reply, or the error that it amounts to for the queue that it came from.
     pub(crate) fn into_result(self, queue: &str, vhost: &str) -> Result<Self, Error> {
-        let refusal = |code, state| {
-            Err(Error::new(
-                code,
-                format!("queue '{queue}' in vhost '{vhost}' {state}"),
-            ))
-        };
         match self {
-            Self::Refused(Refusal::InExclusiveUse) => {
-                refusal(ErrorKind::AccessRefused, "in exclusive use")
-            }
-            Self::Refused(Refusal::InUse) => refusal(ErrorKind::PreconditionFailed, "in use"),
-            Self::Refused(Refusal::NotEmpty) => refusal(ErrorKind::PreconditionFailed, "not empty"),
-            Self::Refused(Refusal::Unreachable) => {
-                refusal(ErrorKind::NotFound, "is on a node that is down")
-            }
-            Self::Refused(Refusal::NoMajority) => refusal(
-                ErrorKind::Unavailable,
-                "cannot reach a majority of its replicas, so the request was not carried out",
-            ),
-            Self::Refused(Refusal::Interrupted) => refusal(
-                ErrorKind::PreconditionFailed,
-                "lost its leader during the request, which may or may not take effect",
-            ),
+            Self::Refused(refusal) => Err(refusal.to_error(queue, vhost)),
             Self::Gone => Err(Error::new(
                 ErrorKind::NotFound,
                 format!("no queue '{queue}' in vhost '{vhost}'"),
@@ -116,28 +99,58 @@ impl Reply {
     }
 }
 
-/// Events for the connections of one shard.
+impl Refusal {
+    fn to_error(self, queue: &str, vhost: &str) -> Error {
+        let (kind, problem) = match self {
+            Self::InExclusiveUse => (ErrorKind::AccessRefused, "in exclusive use"),
+            Self::InUse => (ErrorKind::PreconditionFailed, "in use"),
+            Self::NotEmpty => (ErrorKind::PreconditionFailed, "not empty"),
+            Self::Unreachable => (ErrorKind::NotFound, "is on a node that is down"),
+            Self::NoMajority => (
+                ErrorKind::Unavailable,
+                "cannot reach a majority of its replicas, so the request was not carried out",
+            ),
+            Self::Interrupted => (
+                ErrorKind::PreconditionFailed,
+                "lost its leader during the request, which may or may not take effect",
+            ),
+        };
+        Error::new(
+            kind,
+            format!("queue '{queue}' in vhost '{vhost}' {problem}"),
+        )
+    }
+}
+
+/// A batch of events for one shard, or for another destination of an [`Outbox`](super::Outbox).
 #[derive(Debug, Default)]
 pub struct Events {
-    /// Each with the place of its message: an index into `large` for a large one, and otherwise
-    /// its start in `bytes`. The deliveries of a fan-out share one copy.
-    pub(super) items: Vec<(ConsumerAddress, Event, usize)>,
+    pub(super) items: Vec<EventItem>,
+    /// The small messages. The deliveries of a fan-out share one copy.
     pub(super) bytes: Vec<u8>,
     pub(super) large: Vec<SharedMessage>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct EventItem {
+    to: ConsumerAddress,
+    event: Event,
+    /// Where the event's message is, if it has one: an index into [`Events::large`] for a large
+    /// message, and an offset into [`Events::bytes`] for any other.
+    position: usize,
 }
 
 /// Consecutive events of a batch that go to the same [`Address`]. A run is never empty.
 #[derive(Clone, Copy, Debug)]
 pub struct EventRun<'a> {
     batch: &'a Events,
-    items: &'a [(ConsumerAddress, Event, usize)],
+    items: &'a [EventItem],
 }
 
 impl<'a> EventRun<'a> {
     #[inline]
     pub(crate) fn owner(self) -> Address {
-        let (to, ..) = &self.items[0];
-        to.owner
+        self.items[0].to.owner
     }
 
     #[inline]
@@ -181,18 +194,29 @@ impl Events {
     #[inline]
     pub fn runs(&self) -> impl Iterator<Item = EventRun<'_>> {
         self.items
-            .chunk_by(|(a, ..), (b, ..)| a.owner == b.owner)
+            .chunk_by(|item, next| item.to.owner == next.to.owner)
             .map(|items| EventRun { batch: self, items })
     }
 
     #[inline(always)]
-    fn resolve(
-        &self,
-        &(to, event, place): &(ConsumerAddress, Event, usize),
-    ) -> (ConsumerAddress, Event, Payload<'_>) {
+    pub(super) fn push(&mut self, to: ConsumerAddress, event: Event, position: usize) {
+        self.items.push(EventItem {
+            to,
+            event,
+            position,
+        });
+    }
+
+    #[inline(always)]
+    fn resolve(&self, item: &EventItem) -> (ConsumerAddress, Event, Payload<'_>) {
+        let EventItem {
+            to,
+            event,
+            position,
+        } = *item;
         let payload = match event {
             Event::Deliver(delivery) | Event::GetOk(delivery, _) => {
-                self.payload(place, delivery.message_bytes as usize)
+                self.payload(position, delivery.message_bytes as usize)
             }
             _ => Payload::default(),
         };
@@ -200,11 +224,11 @@ impl Events {
     }
 
     #[inline]
-    fn payload(&self, place: usize, message_bytes: usize) -> Payload<'_> {
+    fn payload(&self, position: usize, message_bytes: usize) -> Payload<'_> {
         if message_bytes < LARGE_MESSAGE_BYTES {
-            return Payload::from(&self.bytes[place..][..message_bytes]);
+            return Payload::from(&self.bytes[position..][..message_bytes]);
         }
-        let shared = &self.large[place];
+        let shared = &self.large[position];
         Payload {
             bytes: shared.bytes(),
             shared: Some(shared),

@@ -1,4 +1,5 @@
-//! What a queue knows of a message without its body. The values are raw, since a policy can change what they mean.
+//! What a queue knows of a message without its body. The values are as they were published, since a
+//! policy can change what they mean.
 
 use std::time::Duration;
 
@@ -7,63 +8,76 @@ use serde::{Deserialize, Serialize};
 use crate::base::Timestamp;
 
 /// A message's index entry, packed into 16 bytes because a deep queue keeps one for each message.
+/// The layout is part of the data format.
 ///
-/// | word | bits, lowest first |
-/// |---|---|
-/// | 0 | enqueue time (43), priority (8), has priority (1), persistent (1), envelope size class (5), TTL's top (6) |
-/// | 1 | body bytes (30), rest of the TTL (34) |
+/// | Word | Bits | Field |
+/// |---|---|---|
+/// | 0 | 0 to 42 | Enqueue time, in milliseconds |
+/// | 0 | 43 to 50 | Priority |
+/// | 0 | 51 | Whether it has a priority |
+/// | 0 | 52 | Whether it is persistent |
+/// | 0 | 53 to 57 | Size without the body, rounded up to a power of two, as the exponent |
+/// | 0 | 58 to 63 | The high 6 bits of the TTL |
+/// | 1 | 0 to 29 | Size of the body |
+/// | 1 | 30 to 63 | The low 34 bits of the TTL |
+///
+/// The TTL is stored as its milliseconds plus one, and 0 means that there is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Meta([u64; 2]);
 
 const TIME_MASK: u64 = (1 << 43) - 1;
 const PRIORITY_SHIFT: u32 = 43;
+const PRIORITY_MASK: u64 = 0xff << PRIORITY_SHIFT;
 const HAS_PRIORITY: u64 = 1 << 51;
 const PERSISTENT: u64 = 1 << 52;
 const ENVELOPE_SHIFT: u32 = 53;
-const TTL_TOP_SHIFT: u32 = 58;
+const MAX_ENVELOPE_EXPONENT: u32 = 31;
+const TTL_HIGH_SHIFT: u32 = 58;
+const TTL_HIGH_MASK: u64 = u64::MAX << TTL_HIGH_SHIFT;
 const BODY_BITS: u32 = 30;
 const TTL_LOW_BITS: u32 = 34;
 const MAX_TTL_MS: u64 = (1 << 40) - 2;
 
 impl Meta {
-    /// Describes a transient message with no priority and no TTL. `envelope_bytes` is its size without the body.
+    /// Describes a transient message with no priority and no TTL. `envelope_bytes` is its size
+    /// without the body.
     pub fn new(body_bytes: usize, envelope_bytes: usize) -> Self {
         assert!(
             body_bytes < 1 << BODY_BITS,
             "max_message_size keeps bodies below 1 GiB"
         );
-        let size_class = u64::from(envelope_bytes.next_power_of_two().ilog2().min(31));
-        Self([size_class << ENVELOPE_SHIFT, body_bytes as u64])
+        let exponent = envelope_bytes.next_power_of_two().ilog2();
+        let envelope_exponent = u64::from(exponent.min(MAX_ENVELOPE_EXPONENT));
+        Self([envelope_exponent << ENVELOPE_SHIFT, body_bytes as u64])
     }
 
     #[must_use]
-    pub(crate) fn with_enqueued_at(mut self, time: Timestamp) -> Self {
-        self.0[0] = self.0[0] & !TIME_MASK | time.0 & TIME_MASK;
-        self
+    pub(crate) fn with_enqueued_at(self, time: Timestamp) -> Self {
+        self.with_bits(TIME_MASK, time.0 & TIME_MASK)
     }
 
     #[must_use]
-    pub fn with_priority(mut self, priority: Option<u8>) -> Self {
-        self.0[0] &= !(0xff << PRIORITY_SHIFT | HAS_PRIORITY);
-        self.0[0] |= priority.map_or(0, |priority| {
-            u64::from(priority) << PRIORITY_SHIFT | HAS_PRIORITY
-        });
-        self
+    pub fn with_priority(self, priority: Option<u8>) -> Self {
+        let bits = match priority {
+            Some(priority) => (u64::from(priority) << PRIORITY_SHIFT) | HAS_PRIORITY,
+            None => 0,
+        };
+        self.with_bits(PRIORITY_MASK | HAS_PRIORITY, bits)
     }
 
     #[must_use]
-    pub(crate) fn with_persistent(mut self, persistent: bool) -> Self {
-        self.0[0] = self.0[0] & !PERSISTENT | if persistent { PERSISTENT } else { 0 };
-        self
+    pub(crate) fn with_persistent(self, persistent: bool) -> Self {
+        self.with_bits(PERSISTENT, if persistent { PERSISTENT } else { 0 })
     }
 
     #[must_use]
     pub fn with_ttl(mut self, ttl: Option<Duration>) -> Self {
-        let stored = ttl.map_or(0, |ttl| ttl.as_millis().min(MAX_TTL_MS.into()) as u64 + 1);
-        self.0[0] =
-            self.0[0] & ((1 << TTL_TOP_SHIFT) - 1) | (stored >> TTL_LOW_BITS) << TTL_TOP_SHIFT;
-        self.0[1] = self.body_bytes() | stored << BODY_BITS;
-        self
+        let stored = match ttl {
+            Some(ttl) => ttl.as_millis().min(MAX_TTL_MS.into()) as u64 + 1,
+            None => 0,
+        };
+        self.0[1] = self.body_bytes() | (stored << BODY_BITS);
+        self.with_bits(TTL_HIGH_MASK, (stored >> TTL_LOW_BITS) << TTL_HIGH_SHIFT)
     }
 
     pub(crate) fn enqueued_at(self) -> Timestamp {
@@ -80,7 +94,9 @@ impl Meta {
 
     /// The message's own `expiration`, or its delay while it waits in a delayed exchange.
     pub(crate) fn ttl(self) -> Option<Duration> {
-        let stored = (self.0[0] >> TTL_TOP_SHIFT) << TTL_LOW_BITS | self.0[1] >> BODY_BITS;
+        let high = self.0[0] >> TTL_HIGH_SHIFT;
+        let low = self.0[1] >> BODY_BITS;
+        let stored = (high << TTL_LOW_BITS) | low;
         stored.checked_sub(1).map(Duration::from_millis)
     }
 
@@ -91,7 +107,8 @@ impl Meta {
     /// An upper estimate of the memory that a copy in transit takes, for flow control.
     pub(crate) fn weight_bytes(self) -> u32 {
         const BOOKKEEPING_BYTES: u32 = 64;
-        self.body_bytes() as u32 + (1 << (self.0[0] >> ENVELOPE_SHIFT & 31)) + BOOKKEEPING_BYTES
+        let envelope_exponent = (self.0[0] >> ENVELOPE_SHIFT) as u32 & MAX_ENVELOPE_EXPONENT;
+        self.body_bytes() as u32 + (1 << envelope_exponent) + BOOKKEEPING_BYTES
     }
 
     /// The stored form. It is part of the data format.
@@ -102,14 +119,24 @@ impl Meta {
     pub(crate) fn from_words(words: [u64; 2]) -> Self {
         Self(words)
     }
+
+    /// Replaces the bits of `mask` in the first word.
+    #[inline(always)]
+    fn with_bits(mut self, mask: u64, bits: u64) -> Self {
+        self.0[0] = (self.0[0] & !mask) | bits;
+        self
+    }
 }
 
-/// How often a message has come back to its queue, and when it may next go out.
+/// What a queue must remember about a message that has been requeued or dead-lettered. A message
+/// that has one is flagged as redelivered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeliveryState {
+    /// How often it has been requeued.
     pub count: u32,
+    /// The end of its retry delay.
     pub not_before: Timestamp,
-    /// Why the message died, if it has, in the queue's own numbering. It then waits only to be dead-lettered.
+    /// If the message has died, the number of the reason. It then waits only to be dead-lettered.
     pub death: Option<std::num::NonZeroU8>,
 }
 
@@ -122,15 +149,26 @@ mod tests {
     proptest! {
         #[test]
         fn fields_do_not_disturb_each_other(
-            body in 0..1usize << 30, envelope in 0..1usize << 20, time in 0..TIME_MASK,
-            priority: Option<u8>, persistent: bool, ttl in proptest::option::of(0..MAX_TTL_MS),
+            body in 0..1usize << 30,
+            envelope in 0..1usize << 20,
+            time in 0..TIME_MASK,
+            priority: Option<u8>,
+            persistent: bool,
+            ttl in proptest::option::of(0..MAX_TTL_MS),
         ) {
             let ttl = ttl.map(Duration::from_millis);
-            let meta = Meta::new(body, envelope).with_ttl(Some(Duration::MAX)).with_priority(Some(255));
-            let meta = meta.with_enqueued_at(Timestamp(time)).with_priority(priority).with_persistent(persistent);
-            let meta = meta.with_ttl(ttl);
-            prop_assert_eq!((meta.body_bytes(), meta.enqueued_at()), (body as u64, Timestamp(time)));
-            prop_assert_eq!((meta.priority(), meta.is_persistent(), meta.ttl()), (priority, persistent, ttl));
+            let meta = Meta::new(body, envelope)
+                .with_ttl(Some(Duration::MAX))
+                .with_priority(Some(255))
+                .with_enqueued_at(Timestamp(time))
+                .with_priority(priority)
+                .with_persistent(persistent)
+                .with_ttl(ttl);
+            prop_assert_eq!(meta.body_bytes(), body as u64);
+            prop_assert_eq!(meta.enqueued_at(), Timestamp(time));
+            prop_assert_eq!(meta.priority(), priority);
+            prop_assert_eq!(meta.is_persistent(), persistent);
+            prop_assert_eq!(meta.ttl(), ttl);
             prop_assert!(meta.weight_bytes() as usize >= body + envelope);
         }
     }

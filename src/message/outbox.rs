@@ -1,4 +1,5 @@
-//! Gathers requests and events into batches, one for each destination. It merges what it can and never reorders.
+//! Gathers a shard's requests and events into batches, one for each destination. It merges what it
+//! can, and must never reorder what goes to one destination.
 
 use std::mem;
 use std::num::NonZeroU64;
@@ -9,42 +10,74 @@ use super::{
 };
 use crate::base::{Address, ConsumerAddress, LogId, QueueRef, ShardId};
 
-/// A batch whose buffer grew past this is not kept for reuse.
+/// A batch whose buffers grew past this is not kept for reuse.
 const MAX_SPARE_BYTES: usize = 2 << 20;
 
+/// What a shard has yet to send.
+///
+/// Add to it at any time in a turn. Nothing leaves until the shard takes the batches with the
+/// `take_` methods. A shard that has dealt with a batch gives it to its own outbox to recycle, so
+/// that steady traffic allocates nothing.
+///
+/// To send one message to many consumers with few copies, call
+/// [`begin_fan_out`](Self::begin_fan_out), and then [`can_fan_out`](Self::can_fan_out) and
+/// [`fan_out`](Self::fan_out) for each.
 #[derive(Debug, Default)]
 pub struct Outbox {
     /// Accounts for the large messages that leave through this outbox.
     pub(crate) budget: DeliveryBudget,
-    /// By log, each with the number of the last publish that it got.
-    requests: Vec<(Requests, u64)>,
+    /// Indexed by log.
+    requests: Vec<RequestBatch>,
     events: EventBatches,
-    publish_count: u64,
-    fan_out_count: u64,
-    /// The message of the latest large fan-out, with that run's number, until its batches are taken.
-    large_fan_out: Option<(u64, SharedMessage)>,
+    /// The number of the current publish. They start at 1.
+    publish_number: u64,
+    /// The number of the current fan-out. They start at 1.
+    fan_out_number: u64,
+    /// The latest fan-out of a large message, until its batches are taken.
+    large_fan_out: Option<LargeFanOut>,
     spare_requests: Option<Requests>,
     spare_events: Option<Events>,
 }
 
-/// A batch of events for each place that they can go to, each with the last fan-out that it got.
+#[derive(Debug, Default)]
+struct RequestBatch {
+    requests: Requests,
+    /// The number of the last publish whose message was copied into it.
+    last_publish: u64,
+}
+
+#[derive(Debug, Default)]
+struct EventBatch {
+    events: Events,
+    /// The number of the last fan-out whose message was copied into it, and where that copy is.
+    last_fan_out: u64,
+    last_fan_out_start: usize,
+}
+
+#[derive(Debug)]
+struct LargeFanOut {
+    number: u64,
+    message: SharedMessage,
+}
+
+/// A batch for each place that events can go to.
 #[derive(Debug, Default)]
 struct EventBatches {
-    by_shard: Vec<(Events, FanOut)>,
-    management: (Events, FanOut),
+    by_shard: Vec<EventBatch>,
+    management: EventBatch,
     /// For the clients of other nodes, by the log of their queue.
-    by_proxied_log: Vec<(Events, FanOut)>,
+    by_proxied_log: Vec<EventBatch>,
 }
 
 impl EventBatches {
     #[inline(always)]
-    fn of(&mut self, to: ConsumerAddress) -> &mut (Events, FanOut) {
+    fn batch_for(&mut self, to: ConsumerAddress) -> &mut EventBatch {
         match to.owner {
             Address::Connection { shard, .. } | Address::DeadLetters(shard) => {
-                grown_to(&mut self.by_shard, shard.0)
+                get_or_grow(&mut self.by_shard, shard.0)
             }
             Address::Management { .. } => &mut self.management,
-            Address::Proxy { log, .. } => grown_to(&mut self.by_proxied_log, log.0),
+            Address::Proxy { log, .. } => get_or_grow(&mut self.by_proxied_log, log.0),
             Address::Nobody => unreachable!("nobody subscribes without an address"),
         }
     }
@@ -52,28 +85,22 @@ impl EventBatches {
     fn is_empty(&self) -> bool {
         let batches = self.by_shard.iter().chain(&self.by_proxied_log);
         let mut batches = batches.chain([&self.management]);
-        batches.all(|(batch, _)| batch.items.is_empty())
+        batches.all(|batch| batch.events.items.is_empty())
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-struct FanOut {
-    number: u64,
-    /// Where its message is among the batch's bytes.
-    start: usize,
-}
-
-/// What a publish has set in motion.
+/// What a publisher must expect back for one publish.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sent {
-    /// How many logs it went to. Each will confirm it, if it has a receipt.
+    /// How many logs it went to. Each will confirm it, if it has a sequence number.
     pub(crate) log_count: u16,
     /// The credit that will come back.
     pub(crate) cost_bytes: u64,
 }
 
 impl Outbox {
-    /// Sends a message to `queues`, as one copy for each log.
+    /// Sends a message to `queues`, as one copy for each log. A `publish_seq` of 0 asks for no
+    /// confirm.
     #[inline]
     pub(crate) fn publish(
         &mut self,
@@ -83,70 +110,70 @@ impl Outbox {
         queues: &[QueueRef],
         publish_seq: u64,
     ) -> Sent {
-        self.publish_count += 1;
+        self.publish_number += 1;
         let mut sent = Sent::default();
         for queue in queues {
-            let (batch, last_publish) = grown_to(&mut self.requests, queue.log.0);
-            batch.targets.push(queue.id);
-            if mem::replace(last_publish, self.publish_count) == self.publish_count
-                && let Some((_, Request::Publish(publish))) = batch.items.last_mut()
-            {
+            let batch = get_or_grow(&mut self.requests, queue.log.0);
+            let has_message = batch.last_publish == self.publish_number;
+            batch.last_publish = self.publish_number;
+            let requests = &mut batch.requests;
+            requests.targets.push(queue.id);
+            if has_message && let Some((_, Request::Publish(publish))) = requests.items.last_mut() {
                 publish.target_count += 1;
                 sent.cost_bytes += Publish::TARGET_COST_BYTES;
                 continue;
             }
-            let message_bytes = message.write(&mut batch.bytes);
+            let message_bytes = message.write(&mut requests.bytes);
             let publish = Publish {
                 meta,
                 message_bytes,
                 target_count: 1,
                 publish_seq: NonZeroU64::new(publish_seq),
             };
-            batch.items.push((from, Request::Publish(publish)));
+            requests.items.push((from, Request::Publish(publish)));
             sent.log_count += 1;
             sent.cost_bytes += publish.cost_bytes();
         }
         sent
     }
 
+    /// A settlement that continues the last request in the batch is merged into it, so a run of
+    /// acks travels as one.
     #[inline(always)]
     pub(crate) fn send_request(
         &mut self,
         from: ConsumerAddress,
         queue: QueueRef,
-        op: QueueRequest,
+        request: QueueRequest,
     ) {
-        let items = &mut grown_to(&mut self.requests, queue.log.0).0.items;
+        let items = &mut get_or_grow(&mut self.requests, queue.log.0).requests.items;
         if let QueueRequest::Settle {
-            first: next,
-            count: more,
-            settlement: same,
-        } = op
-            && let Some((
-                client,
-                Request::Queue(
-                    id,
-                    QueueRequest::Settle {
-                        first,
-                        count,
-                        settlement,
-                    },
-                ),
-            )) = items.last_mut()
-            && (*client, *id, *settlement, first.0 + u64::from(*count))
-                == (from, queue.id, same, next.0)
+            first,
+            count,
+            settlement,
+        } = request
+            && let Some((last_from, Request::Queue(last_queue, last_request))) = items.last_mut()
+            && let QueueRequest::Settle {
+                first: last_first,
+                count: last_count,
+                settlement: last_settlement,
+            } = last_request
+            && *last_from == from
+            && *last_queue == queue.id
+            && *last_settlement == settlement
+            && last_first.0 + u64::from(*last_count) == first.0
         {
-            *count += more;
+            *last_count += count;
         } else {
-            items.push((from, Request::Queue(queue.id, op)));
+            items.push((from, Request::Queue(queue.id, request)));
         }
     }
 
+    /// Sends an event that has no message.
     #[inline]
     pub fn send_event(&mut self, to: ConsumerAddress, event: Event) {
         if to.owner != Address::Nobody {
-            let (batch, _) = self.events.of(to);
-            batch.items.push((to, event, 0));
+            self.events.batch_for(to).events.push(to, event, 0);
         }
     }
 
@@ -154,14 +181,15 @@ impl Outbox {
     /// bytes, and returns the event that describes them.
     #[inline(always)]
     pub fn deliver(&mut self, to: ConsumerAddress, write: impl FnOnce(&mut Vec<u8>) -> Event) {
-        let (batch, _) = self.events.of(to);
-        let start = batch.bytes.len();
-        let event = write(&mut batch.bytes);
-        if batch.bytes.len() - start < LARGE_MESSAGE_BYTES {
-            return batch.items.push((to, event, start));
+        let events = &mut self.events.batch_for(to).events;
+        let start = events.bytes.len();
+        let event = write(&mut events.bytes);
+        if events.bytes.len() - start < LARGE_MESSAGE_BYTES {
+            events.push(to, event, start);
+            return;
         }
-        let shared = self.budget.share(&batch.bytes[start..]);
-        batch.bytes.truncate(start);
+        let shared = self.budget.share(&events.bytes[start..]);
+        events.bytes.truncate(start);
         self.deliver_shared(to, event, &shared);
     }
 
@@ -170,43 +198,48 @@ impl Outbox {
     pub(crate) fn deliver_stored(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
         if message.len() >= LARGE_MESSAGE_BYTES {
             let shared = self.budget.share(message);
-            return self.deliver_shared(to, event, &shared);
+            self.deliver_shared(to, event, &shared);
+            return;
         }
-        let (batch, _) = self.events.of(to);
-        batch.items.push((to, event, batch.bytes.len()));
-        batch.bytes.extend_from_slice(message);
+        let events = &mut self.events.batch_for(to).events;
+        events.push(to, event, events.bytes.len());
+        events.bytes.extend_from_slice(message);
     }
 
-    /// Starts a run of [`fan_out`](Self::fan_out) calls for one message. No batch may be taken during the run.
+    /// Starts the [`fan_out`](Self::fan_out) calls for one message. No batch may be taken until the
+    /// last of them.
     #[inline]
     pub(crate) fn begin_fan_out(&mut self) {
-        self.fan_out_count += 1;
+        self.fan_out_number += 1;
     }
 
-    /// Whether the budget lets the message of the current run go to `to` now.
+    /// Whether the budget lets the message of the current fan-out go to `to` now.
     #[inline(always)]
     pub(crate) fn can_fan_out(&self, to: ConsumerAddress, message: &[u8]) -> bool {
-        let costs_nothing =
-            || self.current_large_fan_out().is_some() && !matches!(to.owner, Address::Proxy { .. });
-        message.len() < LARGE_MESSAGE_BYTES || costs_nothing() || self.budget.has_room()
+        if message.len() < LARGE_MESSAGE_BYTES {
+            return true;
+        }
+        // One more reference to a shared message costs nothing, but another node needs a copy.
+        let is_local = !matches!(to.owner, Address::Proxy { .. });
+        let costs_nothing = is_local && self.current_large_fan_out().is_some();
+        costs_nothing || self.budget.has_room()
     }
 
-    /// Sends an event with the message of the current run. A small one is copied once for each
-    /// shard, and a large one once.
+    /// Sends an event with the message of the current fan-out. A small message is copied once for
+    /// each shard, and a large one once in all.
     #[inline(always)]
     pub(crate) fn fan_out(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
         if message.len() >= LARGE_MESSAGE_BYTES {
-            return self.fan_out_large(to, event, message);
+            self.fan_out_large(to, event, message);
+            return;
         }
-        let (batch, last) = self.events.of(to);
-        if last.number != self.fan_out_count {
-            *last = FanOut {
-                number: self.fan_out_count,
-                start: batch.bytes.len(),
-            };
-            batch.bytes.extend_from_slice(message);
+        let batch = self.events.batch_for(to);
+        if batch.last_fan_out != self.fan_out_number {
+            batch.last_fan_out = self.fan_out_number;
+            batch.last_fan_out_start = batch.events.bytes.len();
+            batch.events.bytes.extend_from_slice(message);
         }
-        batch.items.push((to, event, last.start));
+        batch.events.push(to, event, batch.last_fan_out_start);
     }
 
     #[inline(never)]
@@ -216,69 +249,61 @@ impl Outbox {
             None => self.budget.share(message),
         };
         self.deliver_shared(to, event, &shared);
-        self.large_fan_out = Some((self.fan_out_count, shared));
+        self.large_fan_out = Some(LargeFanOut {
+            number: self.fan_out_number,
+            message: shared,
+        });
     }
 
     fn current_large_fan_out(&self) -> Option<&SharedMessage> {
-        let (number, shared) = self.large_fan_out.as_ref()?;
-        (*number == self.fan_out_count).then_some(shared)
+        let latest = self.large_fan_out.as_ref()?;
+        (latest.number == self.fan_out_number).then_some(&latest.message)
     }
 
     fn deliver_shared(&mut self, to: ConsumerAddress, event: Event, message: &SharedMessage) {
-        let (batch, _) = self.events.of(to);
-        batch.items.push((to, event, batch.large.len()));
-        batch.large.push(self.budget.address(message, to));
+        let events = &mut self.events.batch_for(to).events;
+        events.push(to, event, events.large.len());
+        events.large.push(self.budget.reference_for(message, to));
     }
 
     /// The bytes of the messages that wait to be published.
     pub(crate) fn publish_bytes(&self) -> usize {
         self.requests
             .iter()
-            .map(|(batch, _)| batch.bytes.len())
+            .map(|batch| batch.requests.bytes.len())
             .sum()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.requests
-            .iter()
-            .all(|(batch, _)| batch.items.is_empty())
-            && self.events.is_empty()
+        let mut batches = self.requests.iter();
+        batches.all(|batch| batch.requests.items.is_empty()) && self.events.is_empty()
     }
 
+    /// Takes each log's batch of requests, if it has any.
     pub fn take_requests(&mut self) -> impl Iterator<Item = (LogId, Requests)> {
-        let filled = (0..)
+        let spare = &mut self.spare_requests;
+        (0..)
             .zip(&mut self.requests)
-            .filter(|(_, (batch, _))| !batch.items.is_empty());
-        filled.map(|(log, (batch, _))| {
-            (
-                LogId(log),
-                mem::replace(batch, self.spare_requests.take().unwrap_or_default()),
-            )
-        })
+            .filter_map(move |(log, batch)| Some((LogId(log), batch.take(spare)?)))
     }
 
+    /// Takes each shard's batch of events, if it has any.
     pub fn take_events(&mut self) -> impl Iterator<Item = (ShardId, Events)> {
         self.large_fan_out = None;
-        let filled = (0..)
+        let spare = &mut self.spare_events;
+        (0..)
             .zip(&mut self.events.by_shard)
-            .filter(|(_, (batch, _))| !batch.items.is_empty());
-        filled.map(|(shard, (batch, _))| {
-            (
-                ShardId(shard),
-                mem::replace(batch, self.spare_events.take().unwrap_or_default()),
-            )
-        })
+            .filter_map(move |(shard, batch)| Some((ShardId(shard), batch.take(spare)?)))
     }
 
     pub(crate) fn take_management_events(&mut self) -> Option<Events> {
-        let (batch, _) = &mut self.events.management;
-        take_if_filled(batch, &mut self.spare_events)
+        self.events.management.take(&mut self.spare_events)
     }
 
     /// The events for the clients that other nodes have on the queues of `log`.
     pub(crate) fn take_proxy_events(&mut self, log: LogId) -> Option<Events> {
-        let (batch, _) = self.events.by_proxied_log.get_mut(usize::from(log.0))?;
-        take_if_filled(batch, &mut self.spare_events)
+        let batch = self.events.by_proxied_log.get_mut(usize::from(log.0))?;
+        batch.take(&mut self.spare_events)
     }
 
     /// Keeps the buffers of a batch that has been dealt with, for a later one.
@@ -305,15 +330,30 @@ impl Outbox {
     }
 }
 
-fn take_if_filled(batch: &mut Events, spare: &mut Option<Events>) -> Option<Events> {
-    if batch.items.is_empty() {
-        return None;
+impl RequestBatch {
+    /// Takes the requests, if there are any, and puts the spare buffers in their place.
+    fn take(&mut self, spare: &mut Option<Requests>) -> Option<Requests> {
+        if self.requests.items.is_empty() {
+            return None;
+        }
+        let empty = spare.take().unwrap_or_default();
+        Some(mem::replace(&mut self.requests, empty))
     }
-    Some(mem::replace(batch, spare.take().unwrap_or_default()))
+}
+
+impl EventBatch {
+    /// Takes the events, if there are any, and puts the spare buffers in their place.
+    fn take(&mut self, spare: &mut Option<Events>) -> Option<Events> {
+        if self.events.items.is_empty() {
+            return None;
+        }
+        let empty = spare.take().unwrap_or_default();
+        Some(mem::replace(&mut self.events, empty))
+    }
 }
 
 #[inline]
-fn grown_to<T: Default>(batches: &mut Vec<T>, index: u16) -> &mut T {
+fn get_or_grow<T: Default>(batches: &mut Vec<T>, index: u16) -> &mut T {
     let index = usize::from(index);
     if batches.len() <= index {
         batches.resize_with(index + 1, T::default);
@@ -352,7 +392,8 @@ mod tests {
         let queues = [queue(0, 1), queue(2, 2), queue(0, 3)];
         let sent = outbox.publish(client(), &message, Meta::new(4, 11), &queues, 7);
 
-        let (mut seen, mut cost_bytes) = (Vec::new(), 0);
+        let mut seen = Vec::new();
+        let mut cost_bytes = 0;
         for (log, batch) in outbox.take_requests() {
             for (_, request, payload) in batch.iter() {
                 let Request::Publish(publish) = request else {
@@ -381,7 +422,8 @@ mod tests {
         });
         for message in [b"one", b"two"] {
             outbox.begin_fan_out();
-            (0..2).for_each(|_| outbox.fan_out(client(), event, message));
+            outbox.fan_out(client(), event, message);
+            outbox.fan_out(client(), event, message);
         }
         let (_, batch) = outbox.take_events().next().unwrap();
         assert!(
@@ -419,7 +461,7 @@ mod tests {
             batch
                 .iter()
                 .map(|(_, request, _)| request)
-                .eq(expected.map(|op| Request::Queue(QueueId(1), op)))
+                .eq(expected.map(|request| Request::Queue(QueueId(1), request)))
         );
     }
 }

@@ -3,6 +3,8 @@
 use super::{Fault, Reader, Table, TableView, Writer};
 use crate::base::Error;
 
+/// Defines [`Properties`] with its decoder and encoder. Each line gives a property's bit in the
+/// flags, its name, its type, and the method of [`Reader`] and [`Writer`] for it.
 macro_rules! properties {
     ($($(#[$doc:meta])* $bit:literal $field:ident: $type:ty = $kind:ident,)*) => {
         /// A message's properties, borrowed from their wire form.
@@ -29,8 +31,8 @@ macro_rules! properties {
             }
 
             /// Appends the flags and the properties.
-            pub fn encode(&self, out: &mut Vec<u8>) {
-                let mut writer = Writer::new(out);
+            pub fn encode(&self, output: &mut Vec<u8>) {
+                let mut writer = Writer::new(output);
                 writer.short(0 $(| (u16::from(self.$field.is_some()) << $bit))*);
                 $(if let Some(value) = self.$field {
                     writer.$kind(value);
@@ -69,12 +71,12 @@ impl<'a> Properties<'a> {
     }
 
     /// Like [`encode`](Self::encode), with `headers` in place of its own.
-    pub fn encode_with_headers(&self, headers: Option<&Table>, out: &mut Vec<u8>) {
+    pub fn encode_with_headers(&self, headers: Option<&Table>, output: &mut Vec<u8>) {
         let headers = headers.map(Table::encoded);
         Properties {
             headers: headers.as_ref().map(|headers| headers.view()),
             ..*self
         }
-        .encode(out);
+        .encode(output);
     }
 }

@@ -20,29 +20,36 @@ pub struct QueueMetrics {
     pub consumers: Gauge,
     /// 1 once the queue has been given messages of different priority levels.
     pub(crate) mixes_priorities: Gauge,
-    /// When the oldest ready message was enqueued, as a [`Timestamp`](crate::base::Timestamp). Zero if there is none.
+    /// When the oldest ready message was enqueued, as a [`Timestamp`](crate::base::Timestamp). Zero
+    /// if there is none.
     pub(crate) oldest_enqueued_at: Gauge,
     /// For a classic queue on this node, the [`Seq`] that its next message was to get when it was
     /// last served under the lease. Zero for any other queue.
     pub(crate) next_seq_under_lease: Gauge,
-    /// In a cluster, the [`NodeId`](crate::base::NodeId) of the node that serves the queue. Zero if this one knows of none.
+    /// In a cluster, the [`NodeId`](crate::base::NodeId) of the node that serves the queue. Zero if
+    /// this one knows of none.
     pub leader: Gauge,
-    /// In a cluster, how many of the nodes that are to hold the queue this one can reach.
+    /// In a cluster, how many of the nodes in the queue's placement this node can reach.
     pub(crate) online: Gauge,
     /// At a quorum queue's leader, how many of those nodes vote and have caught up. Zero elsewhere.
     pub in_sync: Gauge,
-    /// A quorum queue's Raft configuration, as last heard. It follows the nodes that are to hold it, a step at a time.
+    /// A quorum queue's Raft configuration, as last heard. It moves towards the queue's placement
+    /// one step at a time.
     pub members: ArcSwapOption<GroupMembers>,
-    /// 1 once this node has known of no leader for a quorum queue for longer than an election takes.
+    /// 1 once this node has known of no leader for a quorum queue for longer than an election
+    /// takes.
     pub is_leaderless: Gauge,
-    /// While a quorum queue has no leader, what the replicas that this node reaches have on their disks.
+    /// While a quorum queue has no leader, what the replicas that this node reaches have on their
+    /// disks.
     pub(crate) reports: ArcSwapOption<Vec<ReplicaReport>>,
 }
 
 impl QueueMetrics {
     /// Whether the message was in a classic queue of this node while the node still had its lease.
-    /// No revocation that the node has missed was acknowledged by then, so the permissions that it
-    /// knows are good enough for this message. That is what lets a node left alone be drained.
+    ///
+    /// A revocation of permissions that this node has missed was not yet acknowledged then. So the
+    /// permissions that it knows are current enough for this message, which lets consumers drain a
+    /// node that is cut off.
     pub(crate) fn predates_lease_loss(&self, seq: Seq) -> bool {
         seq.0 < self.next_seq_under_lease.get()
     }

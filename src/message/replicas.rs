@@ -1,10 +1,12 @@
-//! What the shards know of a quorum queue's Raft group, in the form that they tell each other and management.
+//! What the shards know of a quorum queue's Raft group, in the form that they tell each other and
+//! management.
 
 use serde::{Deserialize, Serialize};
 
 use crate::base::NodeId;
 
-/// A group's configuration, as Raft has applied it. Each list is sorted. This is part of the data format.
+/// A group's configuration, as Raft has applied it. Each list is sorted. This is part of the data
+/// format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GroupMembers {
     pub voters: Vec<NodeId>,
@@ -15,7 +17,8 @@ pub struct GroupMembers {
     pub(crate) learners_next: Vec<NodeId>,
 }
 
-/// An entry of a Raft log. Of two logs, the one whose last entry has the greater position is the more up to date.
+/// An entry of a Raft log. Of two logs, the one whose last entry has the greater position is the
+/// more up to date.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct LogPosition {
     pub(crate) term: u64,
@@ -38,7 +41,8 @@ pub(crate) struct ReplicaReport {
     pub(crate) members: GroupMembers,
     /// As of `applied_index`. Later entries may hold more.
     pub(crate) message_count: u64,
-    /// Whatever was committed after `applied_index` was stored by a majority of one of these. `None` if unknown.
+    /// The sets of voters that have been in force since `applied_index`. Whatever was committed
+    /// after it was stored by a majority of one of them. `None` if they are unknown.
     pub(crate) deciding_sets: Option<Vec<Vec<NodeId>>>,
 }
 
@@ -47,7 +51,7 @@ impl GroupMembers {
         !self.outgoing.is_empty()
     }
 
-    /// In either half of a joint configuration.
+    /// Whether the node votes in either half of a joint configuration.
     pub(crate) fn is_voter(&self, node: NodeId) -> bool {
         self.voters.contains(&node) || self.outgoing.contains(&node)
     }
@@ -65,14 +69,14 @@ impl GroupMembers {
         self.voters.iter().chain(leaving).copied()
     }
 
-    /// Whether the nodes that `counts` picks could elect a leader and commit.
-    pub(crate) fn has_quorum(&self, counts: impl Fn(NodeId) -> bool) -> bool {
-        is_majority(&self.voters, &counts)
-            && (!self.is_joint() || is_majority(&self.outgoing, &counts))
+    /// Whether the nodes for which `is_counted` is true could elect a leader and commit.
+    pub(crate) fn has_quorum(&self, is_counted: impl Fn(NodeId) -> bool) -> bool {
+        is_majority(&self.voters, &is_counted)
+            && (!self.is_joint() || is_majority(&self.outgoing, &is_counted))
     }
 }
 
-/// Whether `counts` picks more than half of `voters`.
-pub(crate) fn is_majority(voters: &[NodeId], counts: impl Fn(NodeId) -> bool) -> bool {
-    voters.iter().filter(|&&node| counts(node)).count() > voters.len() / 2
+/// Whether `is_counted` is true for more than half of `voters`.
+pub(crate) fn is_majority(voters: &[NodeId], is_counted: impl Fn(NodeId) -> bool) -> bool {
+    voters.iter().filter(|&&node| is_counted(node)).count() > voters.len() / 2
 }

@@ -1,4 +1,7 @@
 //! What connections ask of queues. It is plain data, the same whichever shard the queue is on.
+//!
+//! Requests also travel between nodes, encoded by position. So their variants and fields must keep
+//! their order.
 
 use std::num::NonZeroU64;
 
@@ -12,7 +15,8 @@ pub(crate) const WINDOW_BYTES: u32 = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
-    /// A message for some of one log's queues. Its bytes and targets travel beside it, in the batch.
+    /// A message for some of one log's queues. Its bytes and targets travel beside it, in the
+    /// batch.
     Publish(Publish),
     Queue(QueueId, QueueRequest),
 }
@@ -20,38 +24,44 @@ pub enum Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Publish {
     pub meta: Meta,
+    /// The size of the message's stored form.
     pub(crate) message_bytes: u32,
     pub(crate) target_count: u32,
-    /// The number to confirm it by, if the publisher wants to know.
+    /// The number to confirm it by, if the publisher wants a confirm.
     pub publish_seq: Option<NonZeroU64>,
 }
 
 impl Publish {
-    /// What it takes from the publisher's credit. Each further queue costs a little, which bounds the work of a batch.
+    /// The cost of each target after the first.
+    pub(super) const TARGET_COST_BYTES: u64 = 64;
+
+    /// What it takes from the publisher's credit. Each further queue costs a little, which bounds
+    /// the work of a batch.
     pub fn cost_bytes(&self) -> u64 {
         u64::from(self.meta.weight_bytes())
             + u64::from(self.target_count - 1) * Self::TARGET_COST_BYTES
     }
-
-    pub(super) const TARGET_COST_BYTES: u64 = 64;
 }
 
-/// Something that a [`Client`] asks of one queue.
+/// A request to one queue. It comes from a *client*: the [`ConsumerAddress`] of a consumer, or of a
+/// channel that gets, declares or purges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QueueRequest {
     /// Counts as a use of the queue. The reply is `Counts`.
     Describe,
     /// The reply is `Done` or `Refused`.
     Consume(ConsumerOptions),
-    /// Stops deliveries, and leaves what the client holds with it. `Done` follows the last delivery.
+    /// Stops deliveries. The client keeps its unacked messages. `Done` follows the last delivery.
     Cancel,
-    /// Cancels, and takes back all that the client holds. The reply is `Released`.
+    /// Cancels, and settles all of the client's unacked messages in this way. The reply is
+    /// `Released`.
     Release(Settlement),
-    /// Releases every client of the channel, whose node can no longer be reached.
+    /// Releases every client of a channel whose node can no longer be reached. There is no reply.
     Leave,
-    /// Answered by `Event::Got`, or the reply `Empty`.
+    /// Answered by [`Event::GetOk`], or by the reply `Empty`.
     Get { no_ack: bool },
-    /// Shows ready messages in delivery order, as `Event::Got`, and changes nothing. `Done` follows the last.
+    /// Shows ready messages in delivery order, each as an [`Event::GetOk`], and changes nothing.
+    /// `Done` follows the last.
     Peek { offset: u64, count: u32 },
     /// Settles `count` messages with consecutive sequence numbers.
     Settle {
@@ -67,13 +77,15 @@ pub enum QueueRequest {
     Sync,
     /// These bytes of deliveries have left for the consumer, so as many more may follow.
     WindowUpdate { bytes: u32 },
-    /// Lends some of the channel's prefetch.
+    /// Gives the consumer credit for `count` more messages, out of its channel's global prefetch.
     GrantCredit { count: u32 },
-    /// Takes the loan back: the consumer gets nothing until the next one. Answered by `Event::Repaid`.
+    /// Takes back the consumer's credit, so that it gets nothing until the next grant. Answered by
+    /// [`Event::CreditRevoked`].
     RevokeCredit,
-    /// The channel no longer has a prefetch of its own.
+    /// The channel no longer has a global prefetch, so the consumer needs no credit.
     RemoveLimit,
-    /// Replaces [`Subscription::window_bytes`]. What is on its way still counts against the window.
+    /// Replaces [`ConsumerOptions::window_bytes`]. What is on its way still counts against the
+    /// window.
     ResizeWindow { bytes: u32 },
 }
 
@@ -105,11 +117,12 @@ pub struct ConsumerOptions {
     pub(crate) no_ack: bool,
     pub(crate) exclusive: bool,
     pub(crate) priority: i32,
-    /// How many messages it may hold, or 0 for any number.
+    /// How many unacked messages it may have, or 0 for any number.
     pub(crate) prefetch_count: u16,
-    /// Whether it also needs a loan of its channel's prefetch.
+    /// Whether it also needs credit from its channel's global prefetch.
     pub(crate) uses_global_prefetch: bool,
-    /// How many bytes of deliveries may be on their way to its socket. One message may overdraw that.
+    /// How many bytes of deliveries may be on their way to its socket. One message may overdraw
+    /// that.
     pub(crate) window_bytes: u32,
 }
 
@@ -138,8 +151,8 @@ pub enum Settlement {
     RequeuedAsFailed,
     /// Put back as if it had never left.
     Released,
-    /// Put back before the client got it. That is not counted as a return. It is still flagged as
-    /// redelivered, since later messages may have gone to other consumers meanwhile.
+    /// Put back before the client got it. That does not count as a requeue. The message is still
+    /// flagged as redelivered, since later ones may have gone to other consumers meanwhile.
     Unsent,
 }
 
@@ -147,7 +160,9 @@ pub enum Settlement {
 #[derive(Debug, Default)]
 pub struct Requests {
     pub(super) items: Vec<(ConsumerAddress, Request)>,
+    /// The targets of all publishes, one after the other.
     pub(super) targets: Vec<QueueId>,
+    /// The stored forms of all published messages, one after the other.
     pub(super) bytes: Vec<u8>,
 }
 

@@ -1,4 +1,5 @@
-//! How a queue behaves, parsed once from its arguments and policies. Nothing later looks in a field table.
+//! How a queue behaves, parsed once from its arguments and policies. Nothing later looks in a field
+//! table.
 
 use std::time::Duration;
 
@@ -9,11 +10,12 @@ use crate::base::{Name, Timestamp};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct QueueSettings {
     pub kind: QueueKind,
-    /// Whether the queue, and the persistent messages in it, outlive a restart. An exclusive queue never does.
+    /// Whether the queue, and the persistent messages in it, outlive a restart. An exclusive queue
+    /// never does.
     pub survives_restart: bool,
     pub auto_delete: bool,
     pub single_active_consumer: bool,
-    /// The highest level: 0 without priorities, 31 on a quorum queue.
+    /// The highest priority: 0 for a queue without priorities, and 31 for a quorum queue.
     pub max_priority: u8,
     pub message_ttl: Option<Duration>,
     /// How long the queue may go unused.
@@ -22,14 +24,15 @@ pub struct QueueSettings {
     pub max_length_bytes: Option<u64>,
     pub overflow: Overflow,
     pub dead_letter: Option<DeadLetter>,
-    /// How many returns a message survives.
+    /// How often a message may be requeued. One more time dead-letters it.
     pub delivery_limit: Option<u32>,
     pub delayed_retry: Option<DelayedRetry>,
     pub consumer_timeout: Option<Duration>,
     /// When the queue was deleted, if the catalog keeps it only until its dead letters have left.
     pub deleted_at: Option<Timestamp>,
-    /// Whether it holds the messages of a queue whose declaration was lost. They may have been delayed
-    /// or dead, and now have nowhere to go. So all are ready, and none expires by its own TTL.
+    /// Whether it holds the messages of a queue whose declaration was lost. They may have been
+    /// delayed or dead, and now have nowhere to go. So all are ready, and none expires by its own
+    /// TTL.
     pub is_salvaged: bool,
 }
 
@@ -61,15 +64,18 @@ pub enum Overflow {
     RejectPublishDlx,
 }
 
+/// Where a queue's dead letters are published.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeadLetter {
     pub exchange: Name,
+    /// If set, it replaces the message's own routing keys.
     pub routing_key: Option<Name>,
     /// Keep a dead letter, and try again, while its target is missing or refuses it.
     pub at_least_once: bool,
 }
 
-/// A returned message waits `min` × its returns so far, and at most `max`.
+/// A requeued message waits for `min` times the number of its requeues so far, and at most for
+/// `max`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DelayedRetry {
     pub(crate) on: RetryOn,
@@ -77,6 +83,7 @@ pub struct DelayedRetry {
     pub(crate) max: Duration,
 }
 
+/// Which requeues are delayed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RetryOn {
     All,

@@ -1,16 +1,17 @@
-//! What one shard has counted since the start, over all its channels and queues. It outlives them, so a metric that is
-//! read from here never goes down.
+//! What one shard has counted since the start, over all its channels and queues. The counts outlive
+//! those, so a metric that is read from here never goes down.
 
 use super::{Drops, QueueKind, QueueSettings};
 use crate::base::{Gauge, LocalCounters, SharedCounters};
 
-/// Only its shard writes to it.
+/// Only its shard writes to it. The alignment keeps two shards' counters out of one cache line.
 #[derive(Debug, Default)]
 #[repr(align(128))]
 pub struct ShardCounters {
     /// Each published body is in the first bucket that holds it. The last has no bound.
     bodies_by_size: [Gauge; Self::BODY_BUCKETS.len() + 1],
     body_bytes: Gauge,
+    /// Indexed by [`QueueKind`], and then by [`DeadLetterStrategy`].
     by_queue: [[SharedCounters; DeadLetterStrategy::ALL.len()]; QueueKind::Reply as usize + 1],
     pub(crate) drops: Drops,
 }
@@ -42,23 +43,22 @@ impl ShardCounters {
 
     #[inline]
     pub(crate) fn count_body(&self, bytes: u64) {
-        // With one writer a load and a store do, which spares each message two locked instructions.
-        let bucket = &self.bodies_by_size[Self::BODY_BUCKETS
-            .iter()
-            .take_while(|&&bound| bound < bytes)
-            .count()];
+        let bounds = Self::BODY_BUCKETS.iter();
+        let bucket = &self.bodies_by_size[bounds.take_while(|&&bound| bound < bytes).count()];
+        // With one writer, a load and a store are enough. That spares each message two locked
+        // instructions.
         bucket.set(bucket.get() + 1);
         self.body_bytes.set(self.body_bytes.get() + bytes);
     }
 
     /// Adds what a queue has counted in one batch.
-    pub(crate) fn count_queue(&self, settings: &QueueSettings, fresh: &LocalCounters) {
+    pub(crate) fn count_queue(&self, settings: &QueueSettings, batch: &LocalCounters) {
         let strategy = match &settings.dead_letter {
             None => DeadLetterStrategy::Disabled,
             Some(target) if target.at_least_once => DeadLetterStrategy::AtLeastOnce,
             Some(_) => DeadLetterStrategy::AtMostOnce,
         };
-        self.of_queues(settings.kind, strategy).absorb(fresh);
+        self.of_queues(settings.kind, strategy).absorb(batch);
     }
 
     pub(crate) fn bodies_by_size(&self) -> impl Iterator<Item = u64> {

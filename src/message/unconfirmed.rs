@@ -1,21 +1,26 @@
-//! A publisher's account of its unconfirmed messages. Logs answer in any order; verdicts come out in publishing order.
+//! Tracks a publisher's unconfirmed messages. Logs confirm them in any order, and the publisher's
+//! confirms come out in the order of publishing.
 
 use std::collections::VecDeque;
 
+/// [`push`](Self::push) each publish, pass on each log's confirm to
+/// [`handle_confirmed`](Self::handle_confirmed), and then call [`pop_confirm`](Self::pop_confirm)
+/// until it returns `None`.
 #[derive(Debug, Default)]
 pub(crate) struct Unconfirmed {
-    /// How many have come out. The first one in `open` has the next number.
-    closed: u64,
-    open: VecDeque<PendingPublish>,
+    /// How many publishes have been popped. The first in `pending` has the next sequence number.
+    confirmed_count: u64,
+    pending: VecDeque<PendingPublish>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct PendingPublish {
+    /// How many logs have yet to confirm it.
     awaited_logs: u16,
     accepted: bool,
 }
 
-/// The verdict on `count` publishes, up to and including the one numbered `last`.
+/// An ack or a nack of `count` publishes, up to and including the one numbered `last`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Confirm {
     pub(crate) last: u64,
@@ -26,48 +31,54 @@ pub(crate) struct Confirm {
 impl Unconfirmed {
     /// The number that the next publish will have. The first is 1.
     pub(crate) fn next_number(&self) -> u64 {
-        self.closed + self.open.len() as u64 + 1
+        self.confirmed_count + self.pending.len() as u64 + 1
     }
 
     pub(crate) fn open_count(&self) -> usize {
-        self.open.len()
+        self.pending.len()
     }
 
+    /// Whether every log has confirmed every publish. It checks the newest first, as the likeliest
+    /// not to be.
     pub(crate) fn are_all_answered(&self) -> bool {
-        self.open
+        self.pending
             .iter()
             .rev()
-            .all(|publish_seq| publish_seq.awaited_logs == 0)
+            .all(|publish| publish.awaited_logs == 0)
     }
 
     /// Records a publish that went to `log_count` logs. With none, it is accepted at once.
     pub(crate) fn push(&mut self, log_count: u16) {
-        self.open.push_back(PendingPublish {
+        self.pending.push_back(PendingPublish {
             awaited_logs: log_count,
             accepted: true,
         });
     }
 
-    /// Takes one log's answer. One refusal is enough to refuse a publish.
+    /// Takes one log's confirm. A nack from any log makes the publish a nack.
     pub(crate) fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
-        let start = (first - self.closed - 1) as usize;
-        for publish_seq in self.open.range_mut(start..start + count as usize) {
-            publish_seq.awaited_logs -= 1;
-            publish_seq.accepted &= accepted;
+        let start = (first - self.confirmed_count - 1) as usize;
+        for publish in self.pending.range_mut(start..start + count as usize) {
+            publish.awaited_logs -= 1;
+            publish.accepted &= accepted;
         }
     }
 
+    /// Takes the oldest publishes that are complete and have the same result.
     pub(crate) fn pop_confirm(&mut self) -> Option<Confirm> {
-        let accepted = self.open.front()?.accepted;
+        let accepted = self.pending.front()?.accepted;
         let count = self
-            .open
+            .pending
             .iter()
             .take_while(|next| next.awaited_logs == 0 && next.accepted == accepted)
             .count();
-        self.open.drain(..count);
-        self.closed += count as u64;
-        (count > 0).then_some(Confirm {
-            last: self.closed,
+        if count == 0 {
+            return None;
+        }
+        self.pending.drain(..count);
+        self.confirmed_count += count as u64;
+        Some(Confirm {
+            last: self.confirmed_count,
             count: count as u64,
             accepted,
         })
@@ -79,11 +90,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_verdict_waits_for_every_log_and_every_earlier_publish() {
+    fn a_confirm_waits_for_every_log_and_every_earlier_publish() {
         let mut unconfirmed = Unconfirmed::default();
-        [2, 1, 0, 1]
-            .into_iter()
-            .for_each(|log_count| unconfirmed.push(log_count));
+        for log_count in [2, 1, 0, 1] {
+            unconfirmed.push(log_count);
+        }
         unconfirmed.handle_confirmed(1, 2, true);
         unconfirmed.handle_confirmed(4, 1, true);
         assert_eq!(unconfirmed.pop_confirm(), None);

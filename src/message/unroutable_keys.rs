@@ -1,4 +1,5 @@
-//! Remembers why an exchange's messages reach no queue, for the console.
+//! Remembers the routing keys of an exchange's unroutable messages, so that the console can show
+//! why they reach no queue.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -10,7 +11,7 @@ pub(crate) struct UnroutableKeys(Mutex<VecDeque<String>>);
 impl UnroutableKeys {
     pub(crate) const KEPT: usize = 5;
 
-    /// Skips the key if another thread is here, so that a shard never waits.
+    /// Records a key. It is skipped if another thread has the lock, so that a shard never waits.
     pub(crate) fn note(&self, key: &[u8]) {
         if let Ok(mut keys) = self.0.try_lock() {
             let key = String::from_utf8_lossy(key);

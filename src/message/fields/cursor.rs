@@ -1,5 +1,6 @@
-//! The primitive field types, named as the specification names them, and a cursor each for reading and writing them.
-//! A failure here is a plain `Fault`; its text is made only once it leaves the codec.
+//! The primitive field types, named as the specification names them, and a cursor each for reading
+//! and writing them. A failure here is a plain `Fault`; its text is made only once it leaves the
+//! codec.
 
 use std::fmt::Display;
 
@@ -33,6 +34,7 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
+    /// The error for this fault in a `subject`, such as a "content header".
     #[cold]
     pub(crate) fn in_a(self, subject: impl Display) -> Error {
         Error::new(ErrorKind::Malformed, format!("malformed {subject}: {self}"))
@@ -43,7 +45,8 @@ impl Fault {
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a> {
     pub(crate) rest: &'a [u8],
-    /// Adjacent bit fields share an octet, lowest bit first. No method has more than eight, or two runs of them.
+    /// Adjacent bit fields share an octet, lowest bit first. No method has more than eight, or two
+    /// runs of them.
     bits: Option<u8>,
 }
 
@@ -119,13 +122,15 @@ impl<'a> Reader<'a> {
     #[inline]
     pub(crate) fn name(&mut self) -> Result<&'a str, Fault> {
         match self.shortstr()? {
-            // SAFETY: ASCII is valid UTF-8. Nearly every name is ASCII, and only this check is inlined.
+            // SAFETY: ASCII is valid UTF-8. Nearly every name is ASCII, and only this check is
+            // inlined.
             bytes if bytes.is_ascii() => Ok(unsafe { str::from_utf8_unchecked(bytes) }),
             bytes => str::from_utf8(bytes).map_err(|_| Fault::NotUtf8),
         }
     }
 
-    /// A short string that is only for people to read. A peer that cut it inside a character still gets to close.
+    /// A short string that is only for people to read, such as a reply text. It ends at the first
+    /// invalid byte, so a peer that cut it inside a character can still close its connection.
     pub(crate) fn prose(&mut self) -> Result<&'a str, Fault> {
         Ok(self
             .shortstr()?
@@ -139,6 +144,7 @@ impl<'a> Reader<'a> {
         TableView::validate(self.longstr()?, MAX_TABLE_DEPTH)
     }
 
+    /// Checks that nothing is left to read.
     #[inline]
     pub(crate) fn end(self) -> Result<(), Fault> {
         if self.rest.is_empty() {
@@ -152,6 +158,7 @@ impl<'a> Reader<'a> {
 /// Appends fields to a buffer. It mirrors [`Reader`], and cannot fail.
 pub(crate) struct Writer<'a> {
     pub(crate) out: &'a mut Vec<u8>,
+    /// How many bit fields have been written into the last octet.
     bit_count: u8,
 }
 
@@ -232,10 +239,12 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// The longest prefix that fits a short string. Text stays text.
+/// The longest prefix that fits a short string. Valid UTF-8 is cut between characters.
 #[cold]
 fn cut_short(value: &[u8]) -> &[u8] {
-    &value[..str::from_utf8(value).map_or(MAX_SHORT_STRING_BYTES, |text| {
-        text.floor_char_boundary(MAX_SHORT_STRING_BYTES)
-    })]
+    let end = match str::from_utf8(value) {
+        Ok(text) => text.floor_char_boundary(MAX_SHORT_STRING_BYTES),
+        Err(_) => MAX_SHORT_STRING_BYTES,
+    };
+    &value[..end]
 }

@@ -1,5 +1,6 @@
-//! The input that nom's parsers run on: a byte slice whose every operation inlines. With a plain `&[u8]`, nom makes a
-//! call for each number it reads, and a publish takes several times as long to parse.
+//! The input that nom's parsers run on: a byte slice whose every operation inlines. With a plain
+//! `&[u8]`, nom makes a call for each number it reads, and a publish takes several times as long to
+//! parse.
 
 use std::iter::{Copied, Enumerate};
 use std::slice::Iter;

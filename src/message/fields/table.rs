@@ -10,7 +10,8 @@ use super::cursor::{MAX_SHORT_STRING_BYTES, Writer};
 use super::view::{MAX_TABLE_DEPTH, TableView};
 use crate::base::{Error, ErrorKind};
 
-/// Named values in the order they were given. Names are bytes, and may repeat if a peer repeated them.
+/// Named values in the order they were given. Names are bytes, and may repeat if a peer repeated
+/// them.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Table(Vec<(Box<[u8]>, Value)>);
 
@@ -33,8 +34,8 @@ impl Table {
             .map(|index| &mut self.0[index].1)
     }
 
-    /// Makes `value` the only one of that name, in the old one's place or else last. This searches the table, so
-    /// `collect` a large one instead.
+    /// Makes `value` the only one of that name, in the old one's place or else last. This searches
+    /// the table, so `collect` a large one instead.
     pub fn insert(&mut self, name: impl AsRef<[u8]>, value: Value) {
         let name = name.as_ref();
         let index = self.position(name).unwrap_or(self.0.len());
@@ -68,13 +69,14 @@ impl Table {
         EncodedTable(entries)
     }
 
-    /// Refuses a table that did not come off the wire, such as one made from JSON, if it could not have.
+    /// Holds a table that was not decoded from the wire, such as one made from JSON, to the wire's
+    /// limits on names and nesting.
     pub(crate) fn check_limits(&self) -> Result<(), Error> {
-        self.fits(MAX_TABLE_DEPTH)
+        self.check_entries(MAX_TABLE_DEPTH)
             .map_err(|text| Error::new(ErrorKind::PreconditionFailed, text))
     }
 
-    fn fits(&self, depth_left: usize) -> Result<(), String> {
+    fn check_entries(&self, depth_left: usize) -> Result<(), String> {
         if let Some((name, _)) = self
             .iter()
             .find(|(name, _)| name.len() > MAX_SHORT_STRING_BYTES)
@@ -84,7 +86,7 @@ impl Table {
                 name.len()
             ));
         }
-        Value::all_fit(self.iter().map(|(_, value)| value), depth_left)
+        Value::check_nested(self.iter().map(|(_, value)| value), depth_left)
     }
 
     fn position(&self, name: &[u8]) -> Option<usize> {
@@ -136,7 +138,8 @@ impl Serialize for Table {
 
 impl<'de> Deserialize<'de> for Table {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // What was stored must load again, even if it was built in memory past the limit that peers are held to.
+        // What was stored must load again, even if it was built in memory past the limit that peers
+        // are held to.
         const STORED_DEPTH: usize = 4 * MAX_TABLE_DEPTH;
         let entries = Vec::<u8>::deserialize(deserializer)?;
         TableView::validate(&entries, STORED_DEPTH)
@@ -155,8 +158,8 @@ impl EncodedTable {
     }
 }
 
-/// One value of a table or an array. Values are equal if type and bits are, so a NaN equals itself and
-/// `I8(1)` is not `I32(1)`.
+/// One value of a table or an array. Values are equal if type and bits are, so a NaN equals itself
+/// and `I8(1)` is not `I32(1)`.
 #[derive(Clone, Debug)]
 pub enum Value {
     Bool(bool),
@@ -250,30 +253,31 @@ impl Value {
         }
     }
 
-    fn wire_type(&self) -> (u8, &'static str) {
+    /// The byte that precedes the value on the wire.
+    fn type_tag(&self) -> u8 {
         match self {
-            Self::Bool(_) => (b't', "bool"),
-            Self::I8(_) => (b'b', "byte"),
-            Self::U8(_) => (b'B', "unsignedbyte"),
-            Self::I16(_) => (b's', "short"),
-            Self::U16(_) => (b'u', "unsignedshort"),
-            Self::I32(_) => (b'I', "signedint"),
-            Self::U32(_) => (b'i', "unsignedint"),
-            Self::I64(_) => (b'l', "long"),
-            Self::F32(_) => (b'f', "float"),
-            Self::F64(_) => (b'd', "double"),
-            Self::Decimal { .. } => (b'D', "decimal"),
-            Self::String(_) => (b'S', "longstr"),
-            Self::Bytes(_) => (b'x', "binary"),
-            Self::Timestamp(_) => (b'T', "timestamp"),
-            Self::Array(_) => (b'A', "array"),
-            Self::Table(_) => (b'F', "table"),
-            Self::Void => (b'V', "void"),
+            Self::Bool(_) => b't',
+            Self::I8(_) => b'b',
+            Self::U8(_) => b'B',
+            Self::I16(_) => b's',
+            Self::U16(_) => b'u',
+            Self::I32(_) => b'I',
+            Self::U32(_) => b'i',
+            Self::I64(_) => b'l',
+            Self::F32(_) => b'f',
+            Self::F64(_) => b'd',
+            Self::Decimal { .. } => b'D',
+            Self::String(_) => b'S',
+            Self::Bytes(_) => b'x',
+            Self::Timestamp(_) => b'T',
+            Self::Array(_) => b'A',
+            Self::Table(_) => b'F',
+            Self::Void => b'V',
         }
     }
 
     fn write(&self, writer: &mut Writer) {
-        writer.octet(self.wire_type().0);
+        writer.octet(self.type_tag());
         match self {
             Self::Bool(value) => writer.octet((*value).into()),
             Self::I8(number) => writer.out.put_i8(*number),
@@ -291,34 +295,37 @@ impl Value {
             }
             Self::String(bytes) | Self::Bytes(bytes) => writer.longstr(bytes),
             Self::Timestamp(seconds) => writer.longlong(*seconds),
-            Self::Array(values) => {
-                writer.sized(|writer| values.iter().for_each(|value| value.write(writer)))
-            }
+            Self::Array(values) => writer.sized(|writer| {
+                for value in values {
+                    value.write(writer);
+                }
+            }),
             Self::Table(table) => writer.sized(|writer| table.write_entries(writer)),
             Self::Void => {}
         }
     }
 
-    fn all_fit<'a>(
+    fn check_nested<'a>(
         mut values: impl Iterator<Item = &'a Self>,
         depth_left: usize,
     ) -> Result<(), String> {
         let too_deep = || format!("tables and arrays are nested more than {MAX_TABLE_DEPTH} deep");
         let depth_left = depth_left.checked_sub(1).ok_or_else(too_deep)?;
         values.try_for_each(|value| match value {
-            Self::Array(values) => Self::all_fit(values.iter(), depth_left),
-            Self::Table(table) => table.fits(depth_left),
+            Self::Array(values) => Self::check_nested(values.iter(), depth_left),
+            Self::Table(table) => table.check_entries(depth_left),
             _ => Ok(()),
         })
     }
 
+    /// What equality and hashing compare: the type's tag, and the contents.
     fn identity(&self) -> (u8, Identity<'_>) {
         let identity = match self {
             Self::Bool(value) => Identity::Bits((*value).into()),
             Self::F32(number) => Identity::Bits(number.to_bits().into()),
             Self::F64(number) => Identity::Bits(number.to_bits()),
             Self::Decimal { scale, value } => {
-                Identity::Bits(u64::from(*scale) << 32 | u64::from(*value))
+                Identity::Bits((u64::from(*scale) << 32) | u64::from(*value))
             }
             Self::Timestamp(seconds) => Identity::Bits(*seconds),
             Self::String(bytes) | Self::Bytes(bytes) => Identity::Bytes(bytes),
@@ -328,7 +335,7 @@ impl Value {
                 Identity::Bits(integer_or_void.as_i64().unwrap_or(0).cast_unsigned())
             }
         };
-        (self.wire_type().0, identity)
+        (self.type_tag(), identity)
     }
 }
 
@@ -346,7 +353,8 @@ impl Hash for Value {
     }
 }
 
-/// Only the types that every client can read convert implicitly, and a double for numbers that come from JSON.
+/// Only the types that every client can read convert implicitly, and a double for numbers that come
+/// from JSON.
 macro_rules! value_from {
     ($($type:ty => $variant:ident,)*) => {$(
         impl From<$type> for Value {

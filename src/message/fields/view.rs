@@ -1,4 +1,5 @@
-//! Field tables read in place. A view is checked once, when it is made; looking into it never fails or allocates.
+//! Field tables read in place. A view is checked once, when it is made; looking into it never fails
+//! or allocates.
 
 use std::{fmt, iter};
 
@@ -6,7 +7,8 @@ use super::cursor::{Fault, Reader};
 use super::table::{Table, Value};
 use crate::base::Error;
 
-/// How deep tables and arrays may nest, the outermost table included. It bounds every recursion over them.
+/// How deep tables and arrays may nest, the outermost table included. It bounds every recursion
+/// over them.
 pub(crate) const MAX_TABLE_DEPTH: usize = 64;
 
 /// A well-formed field table in wire form. Two views are equal if their bytes are.
@@ -16,7 +18,8 @@ pub struct TableView<'a>(pub(super) &'a [u8]);
 impl<'a> TableView<'a> {
     pub const EMPTY: Self = Self(&[]);
 
-    /// Checks a table's entries, without the length that precedes them in a frame. An AMQPLAIN response has this form.
+    /// Checks a table's entries, without the length that precedes them in a frame. An AMQPLAIN
+    /// response has this form.
     pub(crate) fn parse(entries: &'a [u8]) -> Result<Self, Error> {
         Self::validate(entries, MAX_TABLE_DEPTH).map_err(|fault| fault.in_a("field table"))
     }
@@ -44,7 +47,12 @@ impl<'a> TableView<'a> {
     #[inline]
     pub(crate) fn iter(self) -> impl Iterator<Item = (&'a [u8], ValueView<'a>)> + Clone {
         let mut reader = Reader::new(self.0);
-        iter::from_fn(move || Some((reader.shortstr().ok()?, ValueView::read(&mut reader).ok()?)))
+        // The table is well-formed, so reading fails only at its end.
+        iter::from_fn(move || {
+            let name = reader.shortstr().ok()?;
+            let value = ValueView::read(&mut reader).ok()?;
+            Some((name, value))
+        })
     }
 
     pub(crate) fn to_table(self) -> Table {
@@ -59,9 +67,7 @@ impl<'a> TableView<'a> {
 pub struct ArrayView<'a>(&'a [u8]);
 
 impl<'a> ArrayView<'a> {
-    pub(crate) fn iter(self) -> Self {
-        self
-    }
+    pub(crate) const EMPTY: Self = Self(&[]);
 }
 
 impl<'a> Iterator for ArrayView<'a> {
@@ -105,7 +111,8 @@ impl<'a> ValueView<'a> {
             b't' => Self::Bool(reader.octet()? != 0),
             b'b' => Self::I8(reader.octet()?.cast_signed()),
             b'B' => Self::U8(reader.octet()?),
-            // The specification has `s` for a short string and `l` as unsigned. RabbitMQ and its clients do not.
+            // The specification has `s` for a short string and `l` as unsigned. RabbitMQ and its
+            // clients do not.
             b's' => Self::I16(reader.short()?.cast_signed()),
             b'u' => Self::U16(reader.short()?),
             b'I' => Self::I32(reader.long()?.cast_signed()),
@@ -211,11 +218,11 @@ impl fmt::Debug for ArrayView<'_> {
 }
 
 /// Walks the entries of a table, which have names, or of an array, which do not.
-fn validate(entries: &[u8], named: bool, depth_left: usize) -> Result<(), Fault> {
+fn validate(entries: &[u8], has_names: bool, depth_left: usize) -> Result<(), Fault> {
     let depth_left = depth_left.checked_sub(1).ok_or(Fault::TooDeep)?;
     let mut reader = Reader::new(entries);
     while !reader.rest.is_empty() {
-        if named {
+        if has_names {
             reader.shortstr()?;
         }
         match ValueView::read(&mut reader)? {
