@@ -1,5 +1,7 @@
-//! The vocabulary that connections, queues, the store and the catalog share. It holds plain data and no behaviour of
-//! any one of them.
+//! The vocabulary that connections, queues, the store and the catalog share: messages, the requests
+//! that go to queues, the events that come back, and the batches that carry both.
+//!
+//! It must hold no behaviour that belongs to only one of them.
 
 mod delivery_budget;
 mod drops;
