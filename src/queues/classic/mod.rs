@@ -21,8 +21,7 @@ use crate::base::{ConsumerAddress, Deadline, NodeId, Now, Seq, SteadyTime};
 use crate::catalog::QueueDef;
 use crate::message::{Delivery, Event, Message, Meta, Outbox, QueueRequest};
 use crate::runtime::disk::Disk;
-use crate::storage::format::notes::Target;
-use crate::storage::{Store, TransientRoom};
+use crate::storage::{Store, Target, TransientRoom};
 
 /// Its end has two steps. [`close`](Self::close) ends the service to clients, after which the
 /// queue only sends its dead letters. [`remove`](Self::remove) follows once the catalog has

@@ -24,8 +24,7 @@ use crate::catalog::Catalog;
 use crate::cluster::links::PeerBatch;
 use crate::message::{Outbox, Request, Requests};
 use crate::runtime::disk::Disk;
-use crate::storage::format::notes::Target;
-use crate::storage::{self, Options, Store};
+use crate::storage::{self, Options, Store, Target};
 
 /// The shard [opens](Self::open) it, and gives it to `ShardQueues`, whose calling contract holds
 /// for each partition too.

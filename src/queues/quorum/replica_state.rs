@@ -17,8 +17,7 @@ use crate::base::{NodeId, QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};
 use crate::queues::wire;
 use crate::runtime::disk::Disk;
-use crate::storage::format::notes::Target;
-use crate::storage::{Recovered, Store};
+use crate::storage::{Recovered, Store, Target};
 
 /// The head of one frame of an entry. This is part of the data format.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -1,15 +1,15 @@
 //! The bytes of data format 1. Nothing here does I/O, and no input may make it panic.
 //!
 //! From the outside in: a [`segment`] file is a series of [`frame`]s, and a frame holds message
-//! bodies and the [index records](notes) that describe them. `docs/storage.md` has the layout.
+//! bodies and the [`index_records`] that describe them. `docs/storage.md` has the layout.
 
 pub mod correction;
 pub mod frame;
-pub mod notes;
+pub mod index_records;
 pub(crate) mod scan;
 pub mod segment;
 
-pub use self::notes::Target;
+pub use self::index_records::Target;
 
 /// Synced bytes of a file that are missing or fail a check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

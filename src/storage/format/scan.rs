@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 
 use super::Corruption;
 use super::frame::{self, BLOCK_BYTES, Header, IndexRecords, Kind};
-use super::notes::EntryReader;
+use super::index_records::EntryReader;
 use super::segment::Index;
 
 /// The result of the walk.

@@ -7,7 +7,7 @@
 use bytes::{Buf, BufMut};
 
 use super::frame::{self, BLOCK_BYTES, Frame, Header, IndexRecords, Kind};
-use super::notes::EntryReader;
+use super::index_records::EntryReader;
 
 /// Identifies one of a log's files.
 pub type Slot = u32;

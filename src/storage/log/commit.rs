@@ -19,7 +19,7 @@ use crate::message::{DeliveryState, Meta};
 use crate::runtime::AlignedBuf;
 use crate::storage::Target;
 use crate::storage::format::frame::{BLOCK_BYTES, CHECKSUM_BYTES, Frame, IndexRecords, Kind};
-use crate::storage::format::notes::{
+use crate::storage::format::index_records::{
     Change, EntryWriter, MAX_CHANGE_BYTES, MAX_ENTRIES, MAX_TARGETS, MessageRecord,
 };
 use crate::storage::format::segment::{Index, Slot};

@@ -16,7 +16,7 @@ use super::segments::SegmentId;
 use crate::message::Meta;
 use crate::runtime::disk::Disk;
 use crate::storage::format::frame::{self, whole_blocks};
-use crate::storage::format::notes::EntryReader;
+use crate::storage::format::index_records::EntryReader;
 use crate::storage::format::segment::{self, Index, IntactCommits};
 use crate::storage::format::{Corruption, correction};
 use crate::storage::{Error, Target};

@@ -54,7 +54,7 @@ pub use self::scrub::ScrubOptions;
 use self::set_aside::SetAsideFiles;
 use self::state::State;
 use self::writer::HeadSegment;
-use super::format::notes::{MAX_BODY_OFFSET, MAX_TARGETS};
+use super::format::index_records::{MAX_BODY_OFFSET, MAX_TARGETS};
 use super::{Error, LogEnd, Target};
 use crate::base::{QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};

@@ -14,7 +14,7 @@ use super::location::Location;
 use super::tombstones::{TombstoneKey, TombstoneLocation, Tombstones};
 use crate::message::DeliveryState;
 use crate::storage::format::frame::CHECKSUM_BYTES;
-use crate::storage::format::notes::Change;
+use crate::storage::format::index_records::Change;
 use crate::storage::format::segment::Slot;
 
 /// About what one change record takes on disk: once in its commit, and again in the index.

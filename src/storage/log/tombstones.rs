@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use crate::message::DeliveryState;
-use crate::storage::format::notes::{Change, ENTRIES_PER_WORD};
+use crate::storage::format::index_records::{Change, ENTRIES_PER_WORD};
 use crate::storage::format::segment::Slot;
 
 /// What one change record is about. Only the latest record with each key matters.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use crate::storage::format::Corruption;
 use crate::storage::format::frame::{self, BLOCK_BYTES, Header, Kind};
-use crate::storage::format::notes::{Change, EntryReader, Malformed, MessageRecord};
+use crate::storage::format::index_records::{Change, EntryReader, Malformed, MessageRecord};
 use crate::storage::format::scan::Scan;
 use crate::storage::format::segment::{Index, Seal, Start};
 

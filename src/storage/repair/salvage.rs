@@ -16,7 +16,7 @@ use crate::base::{QueueId, Seq, SeqSet};
 use crate::message::DeliveryState;
 use crate::runtime::disk::DirectDisk;
 use crate::storage::format::Corruption;
-use crate::storage::format::notes::{Change, ENTRIES_PER_WORD, EntryReader, MessageRecord};
+use crate::storage::format::index_records::{Change, ENTRIES_PER_WORD, EntryReader, MessageRecord};
 use crate::storage::format::segment::{self, Slot};
 use crate::storage::{Error, Options, Store, Target};
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::{DamagedSegment, Fault};
 use crate::storage::format::Corruption;
-use crate::storage::format::notes::Change;
+use crate::storage::format::index_records::Change;
 use crate::storage::format::segment::{self, STARTED_NAME, Slot, Start};
 
 /// The segments that a log needs, and what is wrong with them.

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use lepus::storage::format::frame::{BLOCK_BYTES, HEADER_BYTES, Header, Kind};
-use lepus::storage::format::notes::EntryReader;
+use lepus::storage::format::index_records::EntryReader;
 use lepus::storage::format::segment::slot_of;
 
 use crate::fake_disk::Device;

@@ -23,8 +23,7 @@ use crate::message::{LogPosition, Meta};
 use crate::queues::wire;
 use crate::raft::{Entry, HardState, InitialState, Log, RaftGroup, Snapshot};
 use crate::runtime::disk::Disk;
-use crate::storage::format::notes::Target;
-use crate::storage::{Lsn, Store};
+use crate::storage::{Lsn, Store, Target};
 
 /// Set in the id of each hidden queue.
 const HIDDEN_BIT: u64 = 1 << 63;

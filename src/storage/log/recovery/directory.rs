@@ -9,7 +9,7 @@ use crate::storage::Error;
 use crate::storage::format::Corruption;
 use crate::storage::format::correction::{correct_commits, correct_start};
 use crate::storage::format::frame::{self, BLOCK_BYTES, Frame, Header};
-use crate::storage::format::notes::{Change, EntryReader};
+use crate::storage::format::index_records::{Change, EntryReader};
 use crate::storage::format::scan::Scan;
 use crate::storage::format::segment::{
     self, Index, IntactCommits, STARTED_NAME, Seal, Slot, Start,

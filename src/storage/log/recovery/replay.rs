@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use super::StoredSegment;
 use crate::base::QueueId;
-use crate::storage::format::notes::{Change, EntryReader, Malformed, MessageRecord};
+use crate::storage::format::index_records::{Change, EntryReader, Malformed, MessageRecord};
 use crate::storage::format::segment::Slot;
 use crate::storage::log::Recovered;
 use crate::storage::log::location::{Location, QueueIndex, QueueIndexes};
