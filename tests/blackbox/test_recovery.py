@@ -166,8 +166,11 @@ def test_forgotten_node_serves_its_messages_and_leaves_its_cluster_running(clust
     cluster.await_running([a, b])
 
 
+@pytest.mark.timeout(240)  # It may have to wait for another run, which uses the same addresses.
 @pytest.mark.parametrize("syscall", ["fdatasync:when=1", "fdatasync:when=3", "rename,renameat,renameat2", "exit_group"])
 def test_recovery_that_is_killed_can_be_repeated(new_cluster, syscall):
+    # The recovered node calls the archive's old members and tells them to stop, so no other test may be running them.
+    new_cluster("killed", kind=stored_data.FixedAddressCluster)
     node = new_cluster().nodes[0]
     stored_data.unpack("format-1-cluster-killed", [node])
     calls, _, when = syscall.partition(":")
