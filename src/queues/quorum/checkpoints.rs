@@ -62,16 +62,16 @@ impl Checkpoints {
         log: &mut RaftLog,
         state: &mut ReplicaState,
         is_quiescent: bool,
-        cx: &ReplicaContext<D>,
+        context: &ReplicaContext<D>,
     ) {
-        let store = cx.store;
+        let store = context.store;
         // Purge first, or checkpoints that follow each other closely would each put it off again.
         log.purge_obsolete_records(store);
         // The log is whole in memory, so a checkpoint can take the place of its damaged records.
         let mut has_damage = !log.awaits_purge()
             && self.flushed.is_none()
             && log.has_damage_up_to(state.meta.index, store);
-        let interval_bytes = INTERVAL_BYTES.min(cx.limits.held_bytes / 4);
+        let interval_bytes = INTERVAL_BYTES.min(context.limits.held_bytes / 4);
         loop {
             if let Some(synced) = self.flushed.take_if(|it| it.lsn <= store.synced()) {
                 log.save_checkpoint(synced.checkpoint, store);
@@ -80,7 +80,7 @@ impl Checkpoints {
                 break;
             }
             let is_urgent = is_quiescent
-                || cx.is_over_soft_limit()
+                || context.is_over_soft_limit()
                 || log.snapshot_meta().index < self.membership_index;
             let has_applied_more = self.applied_bytes > 0 || self.marked.is_some();
             let to_flush = if has_damage || (is_urgent && has_applied_more) {

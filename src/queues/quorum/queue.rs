@@ -313,8 +313,13 @@ impl QuorumQueue {
         }
         let is_loaded = unopened.raft_log.advance(context.store);
         if is_loaded && let Some(unopened) = self.unopened.take() {
-            let stored = (unopened.raft_log, unopened.messages);
-            let replica = Replica::new(def.queue.id, stored, &unopened.initial_members, context);
+            let replica = Replica::new(
+                def.queue.id,
+                unopened.raft_log,
+                unopened.messages,
+                &unopened.initial_members,
+                context,
+            );
             self.replica = Some(Box::new(replica));
         }
     }

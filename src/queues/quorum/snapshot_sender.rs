@@ -41,14 +41,14 @@ impl SnapshotSender {
         &mut self,
         queue: QueueId,
         followers: &[NodeId],
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         self.transfers.retain(|node, _| followers.contains(node));
         for &follower in followers {
             let transfer = self.transfers.entry(follower).or_default();
             if transfer.request.is_none() {
                 let number = transfer.offer;
-                cx.send(follower, queue, ReplicaMessage::SnapshotOffer { number });
+                context.send(follower, queue, ReplicaMessage::SnapshotOffer { number });
             }
         }
     }
@@ -77,10 +77,10 @@ impl SnapshotSender {
         queue: QueueId,
         term: u64,
         state: &ReplicaState,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         for (&follower, transfer) in &mut self.transfers {
-            transfer.advance(follower, queue, term, state, cx);
+            transfer.advance(follower, queue, term, state, context);
         }
     }
 }
@@ -92,19 +92,19 @@ impl Transfer {
         queue: QueueId,
         term: u64,
         state: &ReplicaState,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         let Some(request) = &mut self.request else {
             return;
         };
-        let store = cx.store;
+        let store = context.store;
         for (seq, meta) in state.applied_from(request.next_seq) {
             if request.room_bytes == 0 {
                 self.request = None;
                 let number = self.offer;
-                return cx.send(follower, queue, ReplicaMessage::SnapshotOffer { number });
+                return context.send(follower, queue, ReplicaMessage::SnapshotOffer { number });
             }
-            if *cx.rate_budget_bytes == 0 {
+            if *context.rate_budget_bytes == 0 {
                 return;
             }
             let chunk = ReplicaMessage::SnapshotChunk {
@@ -113,7 +113,7 @@ impl Transfer {
                 meta,
             };
             let sent = state.read(store, seq, |message| {
-                cx.send_payload(follower, queue, chunk, message);
+                context.send_payload(follower, queue, chunk, message);
             });
             if sent.is_none() {
                 // The queue is advanced again when the store has loaded the message.
@@ -122,11 +122,11 @@ impl Transfer {
             let bytes = meta.weight_bytes() as usize;
             request.next_seq = seq.next();
             request.room_bytes = request.room_bytes.saturating_sub(bytes);
-            *cx.rate_budget_bytes = cx.rate_budget_bytes.saturating_sub(bytes);
+            *context.rate_budget_bytes = context.rate_budget_bytes.saturating_sub(bytes);
         }
         let done = ReplicaMessage::SnapshotDone { term };
-        let done = PeerMessage::Replica(cx.generation.number, done);
-        cx.peers.send_with(follower, queue, done, |payload| {
+        let done = PeerMessage::Replica(context.generation.number, done);
+        context.peers.send_with(follower, queue, done, |payload| {
             wire::encode(payload, &state.snapshot_index());
         });
         self.request = None;

@@ -94,17 +94,17 @@ impl Survey {
         def: &QueueDef,
         has_leader: bool,
         replica: Option<&Replica>,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) -> Option<Command> {
-        if has_leader && !cx.generation.is_sealed {
+        if has_leader && !context.generation.is_sealed {
             self.end_outage(def);
-            return self.confirm_founding(def, replica, cx);
+            return self.confirm_founding(def, replica, context);
         }
-        let now = cx.now.steady;
+        let now = context.now.steady;
         let outage = self
             .outage
-            .get_or_insert_with(|| Box::new(Outage::new(cx.generation, now)));
-        outage.follow_generation(cx.generation, now);
+            .get_or_insert_with(|| Box::new(Outage::new(context.generation, now)));
+        outage.follow_generation(context.generation, now);
         if now < outage.report_at {
             return None;
         }
@@ -112,20 +112,20 @@ impl Survey {
         let is_past_grace = outage.since + ELECTION_GRACE <= now;
         def.metrics.is_leaderless.set(is_past_grace.into());
 
-        if let Some(report) = replica.and_then(|replica| replica.report(cx)) {
+        if let Some(report) = replica.and_then(|replica| replica.report(context)) {
             let mut payload = Vec::new();
             wire::encode(&mut payload, &report);
-            cx.broadcast(def.queue.id, ReplicaMessage::Report, &payload);
+            context.broadcast(def.queue.id, ReplicaMessage::Report, &payload);
             outage.add_report(report, now);
         }
         outage.reports.retain(|&node, received| {
-            cx.peers.reaches(node) && now < received.arrived_at + REPORT_LIFETIME
+            context.peers.reaches(node) && now < received.arrived_at + REPORT_LIFETIME
         });
         let received = outage.reports.values();
         let reports: Vec<_> = received.map(|received| received.report.clone()).collect();
         let mut command = None;
         if outage.submit_at <= now {
-            command = next_command(def, &reports, cx);
+            command = next_command(def, &reports, context);
         }
         if command.is_some() {
             outage.submit_at = now + RETRY_INTERVAL;
@@ -148,14 +148,14 @@ impl Survey {
         &mut self,
         def: &QueueDef,
         replica: Option<&Replica>,
-        cx: &ReplicaContext<D>,
+        context: &ReplicaContext<D>,
     ) -> Option<Command> {
         let has_founded =
-            cx.is_founder() && replica.is_some_and(|replica| replica.serving_term().is_some());
-        if !has_founded || cx.now.steady < self.confirm_at {
+            context.is_founder() && replica.is_some_and(|replica| replica.serving_term().is_some());
+        if !has_founded || context.now.steady < self.confirm_at {
             return None;
         }
-        self.confirm_at = cx.now.steady + RETRY_INTERVAL;
+        self.confirm_at = context.now.steady + RETRY_INTERVAL;
         Some(def.founding_confirmation())
     }
 }
@@ -194,14 +194,14 @@ impl Outage {
 fn next_command<D: Disk>(
     def: &QueueDef,
     reports: &[ReplicaReport],
-    cx: &ReplicaContext<D>,
+    context: &ReplicaContext<D>,
 ) -> Option<Command> {
-    let generation = cx.generation;
+    let generation = context.generation;
     // After a seal, a report from before it may no longer be true.
     let mut valid_reports = reports.to_vec();
     valid_reports.retain(|report| report.is_sealed == generation.is_sealed);
-    let best = best_replica(&valid_reports, cx.wanted)?;
-    if best.node != cx.peers.me() || !is_lossless(best, &valid_reports, generation.number) {
+    let best = best_replica(&valid_reports, context.wanted)?;
+    if best.node != context.peers.me() || !is_lossless(best, &valid_reports, generation.number) {
         return None;
     }
     if generation.is_sealed {
@@ -212,8 +212,11 @@ fn next_command<D: Disk>(
         .iter()
         .filter(|report| report.generation == generation.number)
         .max_by_key(|report| report.applied_index)?;
-    let can_have_quorum =
-        |report: &ReplicaReport| report.members.has_quorum(|node| !cx.peers.is_retired(node));
+    let can_have_quorum = |report: &ReplicaReport| {
+        report
+            .members
+            .has_quorum(|node| !context.peers.is_retired(node))
+    };
     let is_quorum_lost = !can_have_quorum(best) || !can_have_quorum(most_applied);
     is_quorum_lost.then(|| def.sealing())
 }

@@ -53,11 +53,11 @@ impl Ticker {
         self.stalled_ticks >= STALL_TICKS
     }
 
-    pub(super) fn wake<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+    pub(super) fn wake<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         if self.tick_at.is_none() {
             // Replicas that one event wakes must not tick in step, or they would split the vote.
-            let delay_ms = cx.random.u64(1..=TICK_MS);
-            self.tick_at = Some(cx.now.steady + Duration::from_millis(delay_ms));
+            let delay_ms = context.random.u64(1..=TICK_MS);
+            self.tick_at = Some(context.now.steady + Duration::from_millis(delay_ms));
         }
         self.idle_ticks = 0;
     }
@@ -67,9 +67,9 @@ impl Ticker {
     }
 
     /// Counts a tick that is due, and sets the next.
-    pub(super) fn tick<D: Disk>(&mut self, raft: &QueueRaft, cx: &mut ReplicaContext<D>) {
-        let delay_ms = cx.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4);
-        self.tick_at = Some(cx.now.steady + Duration::from_millis(delay_ms));
+    pub(super) fn tick<D: Disk>(&mut self, raft: &QueueRaft, context: &mut ReplicaContext<D>) {
+        let delay_ms = context.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4);
+        self.tick_at = Some(context.now.steady + Duration::from_millis(delay_ms));
         self.idle_ticks += 1;
         if raft.has_unsynced_entries() && raft.synced_index() == self.synced_index {
             self.stalled_ticks += 1;

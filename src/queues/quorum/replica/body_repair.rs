@@ -77,9 +77,9 @@ impl Replica {
     }
 
     /// Whether a replica, which may be this one, is known to have damage that is not yet repaired.
-    pub(super) fn has_damage<D: Disk>(&self, node: NodeId, cx: &ReplicaContext<D>) -> bool {
-        if node == cx.peers.me() {
-            !cx.store.damaged(self.queue, 1).is_empty()
+    pub(super) fn has_damage<D: Disk>(&self, node: NodeId, context: &ReplicaContext<D>) -> bool {
+        if node == context.peers.me() {
+            !context.store.damaged(self.queue, 1).is_empty()
         } else {
             self.body_repair.damaged_until.contains_key(&node)
         }
@@ -91,21 +91,21 @@ impl Replica {
         seq: Seq,
         step: BodyMessage,
         payload: &[u8],
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
-        if self.state.meta.generation != cx.generation.number {
+        if self.state.meta.generation != context.generation.number {
             return;
         }
         match step {
             BodyMessage::Request => {
-                self.body_repair.record_damage_of(from, cx.now.steady);
+                self.body_repair.record_damage_of(from, context.now.steady);
                 self.body_repair.unanswered.insert((seq, from));
             }
             BodyMessage::Whole => {
                 // Once the queue has been told to drop a message, it must stay unreadable.
                 let was_requested = self.body_repair.requests.remove(&seq).is_some();
                 if was_requested && let Some(meta) = self.meta_of(seq) {
-                    cx.store.replace(self.queue, seq, payload, meta);
+                    context.store.replace(self.queue, seq, payload, meta);
                     tracing::warn!(
                         queue_id = self.queue.0,
                         from_node = from.0,
@@ -125,42 +125,42 @@ impl Replica {
     }
 
     /// Answers requests, makes its own, and at the leader gives up what nobody has.
-    pub(super) fn repair_bodies<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        let now = cx.now.steady;
+    pub(super) fn repair_bodies<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
+        let now = context.now.steady;
         let is_serving = self.serving_term().is_some();
         let repair = &mut self.body_repair;
         repair.damaged_until.retain(|_, until| now < *until);
-        if self.state.meta.generation != cx.generation.number {
+        if self.state.meta.generation != context.generation.number {
             *repair = BodyRepair::default();
             return;
         }
-        let is_damaged = |seq| cx.store.is_damaged(self.queue, seq);
+        let is_damaged = |seq| context.store.is_damaged(self.queue, seq);
         repair.lost.retain(|&seq| is_serving && is_damaged(seq));
         repair.requests.retain(|&seq, _| is_damaged(seq));
-        self.answer_body_requests(cx);
-        self.request_bodies(cx);
+        self.answer_body_requests(context);
+        self.request_bodies(context);
         if is_serving {
             let lost_count = self.body_repair.lost.len();
-            self.give_up_bodies(cx);
+            self.give_up_bodies(context);
             // That may have made room in the window.
             if self.body_repair.lost.len() > lost_count {
-                self.request_bodies(cx);
+                self.request_bodies(context);
             }
         }
     }
 
-    fn answer_body_requests<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        let store = cx.store;
+    fn answer_body_requests<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
+        let store = context.store;
         for (seq, node) in std::mem::take(&mut self.body_repair.unanswered) {
             let answer = |step| ReplicaMessage::Body(seq, step);
             let is_live = self.state.messages().contains(seq);
             if !is_live && seq >= self.state.meta.next_seq {
-                cx.send(node, self.queue, answer(BodyMessage::Behind));
+                context.send(node, self.queue, answer(BodyMessage::Behind));
             } else if !is_live || store.is_damaged(self.queue, seq) {
-                cx.send(node, self.queue, answer(BodyMessage::Lacking));
+                context.send(node, self.queue, answer(BodyMessage::Lacking));
             } else {
                 let send = |message: &[u8]| {
-                    cx.send_payload(node, self.queue, answer(BodyMessage::Whole), message)
+                    context.send_payload(node, self.queue, answer(BodyMessage::Whole), message)
                 };
                 let sent = self.state.read(store, seq, send);
                 if sent.is_none() {
@@ -170,11 +170,11 @@ impl Replica {
         }
     }
 
-    fn request_bodies<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        let now = cx.now.steady;
+    fn request_bodies<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
+        let now = context.now.steady;
         let limit = self.body_repair.lost.len() + WINDOW_COUNT;
         let mut window_bytes = 0;
-        for seq in cx.store.damaged(self.queue, limit) {
+        for seq in context.store.damaged(self.queue, limit) {
             let is_requested = self.body_repair.requests.contains_key(&seq);
             let is_window_full =
                 window_bytes >= WINDOW_BYTES || self.body_repair.requests.len() >= WINDOW_COUNT;
@@ -192,7 +192,7 @@ impl Replica {
                 // An answer holds for one round only: its sender may be repaired by the next.
                 request.lacking.clear();
                 let message = ReplicaMessage::Body(seq, BodyMessage::Request);
-                cx.broadcast(self.queue, message, &[]);
+                context.broadcast(self.queue, message, &[]);
             }
         }
         // Damage that was found since may have pushed a request out of the list above.
@@ -201,14 +201,14 @@ impl Replica {
     }
 
     /// Counts as lost each requested message that every other member has said it lacks.
-    fn give_up_bodies<D: Disk>(&mut self, cx: &ReplicaContext<D>) {
+    fn give_up_bodies<D: Disk>(&mut self, context: &ReplicaContext<D>) {
         let BodyRepair { requests, lost, .. } = &mut self.body_repair;
         let members = &self.state.meta.members;
         requests.retain(|&seq, request| {
             let mut others = members.all_voters().chain(members.learners.iter().copied());
             let may_exist = others.any(|node| {
-                node != cx.peers.me()
-                    && !cx.peers.is_retired(node)
+                node != context.peers.me()
+                    && !context.peers.is_retired(node)
                     && !request.lacking.contains(&node)
             });
             if !may_exist {

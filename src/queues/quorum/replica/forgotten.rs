@@ -31,25 +31,25 @@ impl Replica {
     pub(super) fn check_for_forgotten_entries<D: Disk>(
         &mut self,
         heartbeat: &mut Message,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         let Some(lost) = self.raft.check_acknowledged(heartbeat) else {
             return;
         };
-        let is_new = self.raft.log_mut().raise_acknowledged(lost, cx.store);
+        let is_new = self.raft.log_mut().raise_acknowledged(lost, context.store);
         if is_new {
-            self.vote_lsn = cx.store.lsn();
+            self.vote_lsn = context.store.lsn();
             tracing::warn!(
                 queue_id = self.queue.0,
                 "a replica lacks entries that it had acknowledged, and cannot lead until it has \
                  them again"
             );
-        } else if self.vote_lsn <= cx.store.synced() {
+        } else if self.vote_lsn <= context.store.synced() {
             // Only now that the position is synced here may the leader give up its record of it.
             let forgotten = ReplicaMessage::Forgotten {
                 term: heartbeat.term(),
             };
-            cx.send(heartbeat.sender(), self.queue, forgotten);
+            context.send(heartbeat.sender(), self.queue, forgotten);
         }
     }
 }

@@ -25,34 +25,38 @@ pub(super) fn is_fenced(applied: &SnapshotMeta, current: Generation, is_log_dama
 }
 
 impl Replica {
-    pub(super) fn is_fenced<D: Disk>(&self, cx: &ReplicaContext<D>) -> bool {
-        is_fenced(&self.state.meta, cx.generation, self.log_repair.is_some())
+    pub(super) fn is_fenced<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
+        is_fenced(
+            &self.state.meta,
+            context.generation,
+            self.log_repair.is_some(),
+        )
     }
 
     /// A fenced replica only takes note that the catalog's generation is at work.
     pub(super) fn handle_message_while_fenced<D: Disk>(
         &mut self,
         message: ReplicaMessage,
-        cx: &ReplicaContext<D>,
+        context: &ReplicaContext<D>,
     ) {
         let is_from_member = matches!(
             message,
             ReplicaMessage::Raft | ReplicaMessage::Retire { .. }
         );
-        if is_from_member && !cx.generation.is_sealed {
-            self.heard_generation = cx.generation.number;
+        if is_from_member && !context.generation.is_sealed {
+            self.heard_generation = context.generation.number;
         }
     }
 
     /// Takes the next step into the catalog's generation, if this replica is of an earlier one.
-    pub(super) fn follow_generation<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        let number = cx.generation.number;
+    pub(super) fn follow_generation<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
+        let number = context.generation.number;
         if self.state.meta.generation >= number || !self.is_synced() {
             return;
         }
-        if cx.is_founder() {
-            self.apply_rest_of_log(cx);
-            return self.pause_until_synced(AfterPause::FoundGeneration(number), cx.store);
+        if context.is_founder() {
+            self.apply_rest_of_log(context);
+            return self.pause_until_synced(AfterPause::FoundGeneration(number), context.store);
         }
         // Until a leader shows that the founder has survived its founding, this replica may be the
         // best copy left.
@@ -60,28 +64,32 @@ impl Replica {
             return;
         }
         if self.state.meta.has_log() {
-            self.erase_log(cx);
+            self.erase_log(context);
         } else if !self.state.messages().is_empty() {
-            self.erase_messages(cx.store);
+            self.erase_messages(context.store);
         } else {
-            self.begin_generation(SnapshotMeta::empty(number), cx);
+            self.begin_generation(SnapshotMeta::empty(number), context);
         }
     }
 
     /// A founder keeps every entry that it has, since any of them may have been committed.
-    pub(super) fn apply_rest_of_log<D: Disk>(&mut self, cx: &ReplicaContext<D>) {
+    pub(super) fn apply_rest_of_log<D: Disk>(&mut self, context: &ReplicaContext<D>) {
         let unapplied = self.raft.log().proposals_after(self.state.meta.index);
-        self.state.apply_uncommitted(unapplied, cx.store);
+        self.state.apply_uncommitted(unapplied, context.store);
     }
 
     /// Becomes the only voter of a new generation. The store has synced all that the log's entries
     /// did.
-    pub(super) fn found_generation<D: Disk>(&mut self, number: u64, cx: &mut ReplicaContext<D>) {
+    pub(super) fn found_generation<D: Disk>(
+        &mut self,
+        number: u64,
+        context: &mut ReplicaContext<D>,
+    ) {
         let snapshot_meta = SnapshotMeta {
             index: self.raft.last_index() + 1,
             term: self.raft.term() + 1,
             members: GroupMembers {
-                voters: vec![cx.peers.me()],
+                voters: vec![context.peers.me()],
                 ..GroupMembers::default()
             },
             next_seq: Seq(self.state.end().0 + SEQ_GAP),
@@ -89,8 +97,8 @@ impl Replica {
             generation: number,
             legacy_change_term: 0,
         };
-        self.begin_generation(snapshot_meta, cx);
-        if !self.is_fenced(cx) {
+        self.begin_generation(snapshot_meta, context);
+        if !self.is_fenced(context) {
             self.raft.campaign();
         }
     }
@@ -98,25 +106,25 @@ impl Replica {
     fn begin_generation<D: Disk>(
         &mut self,
         snapshot_meta: SnapshotMeta,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         let mut log = self.raft.log_mut().take();
-        log.begin_generation(snapshot_meta, cx.store);
-        self.vote_lsn = cx.store.lsn();
-        self.restart(log, cx);
+        log.begin_generation(snapshot_meta, context.store);
+        self.vote_lsn = context.store.lsn();
+        self.restart(log, context);
     }
 
     /// What this replica has, for a [`Survey`](crate::queues::quorum::Survey). `None` while the
     /// disk may have less than the log in memory.
-    pub(crate) fn report<D: Disk>(&self, cx: &ReplicaContext<D>) -> Option<ReplicaReport> {
+    pub(crate) fn report<D: Disk>(&self, context: &ReplicaContext<D>) -> Option<ReplicaReport> {
         if !self.is_synced() {
             return None;
         }
         let applied = &self.state.meta;
         Some(ReplicaReport {
-            node: cx.peers.me(),
+            node: context.peers.me(),
             generation: applied.generation,
-            is_sealed: cx.generation.is_sealed,
+            is_sealed: context.generation.is_sealed,
             is_intact: self.is_intact(),
             last: self.raft.last_position(),
             applied_index: applied.index,

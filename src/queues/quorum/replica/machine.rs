@@ -14,7 +14,7 @@ use crate::runtime::disk::Disk;
 use crate::storage::Lsn;
 
 /// The parts of a [`Replica`] that Raft's output changes, for the length of one `advance`.
-struct ReplicaMachine<'a, 'cx, D: Disk> {
+struct ReplicaMachine<'a, 'context, D: Disk> {
     queue: QueueId,
     state: &'a mut ReplicaState,
     vote_lsn: &'a mut Lsn,
@@ -24,7 +24,7 @@ struct ReplicaMachine<'a, 'cx, D: Disk> {
     /// The whole of the snapshot that Raft has just been shown a part of.
     incoming_snapshot: Option<Box<SnapshotMeta>>,
     applied: &'a mut Vec<Applied>,
-    cx: &'a mut ReplicaContext<'cx, D>,
+    context: &'a mut ReplicaContext<'context, D>,
 }
 
 impl Replica {
@@ -32,7 +32,7 @@ impl Replica {
         &mut self,
         incoming_snapshot: Option<Box<SnapshotMeta>>,
         applied: &mut Vec<Applied>,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         let mut machine = ReplicaMachine {
             queue: self.queue,
@@ -43,7 +43,7 @@ impl Replica {
             is_log_damaged: self.log_repair.is_some(),
             incoming_snapshot,
             applied,
-            cx,
+            context,
         };
         self.raft
             .advance(&mut machine)
@@ -53,7 +53,7 @@ impl Replica {
 
 impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
     fn write(&mut self, log: &mut RaftLog, writes: Writes) -> anyhow::Result<Written<Lsn>> {
-        let store = self.cx.store;
+        let store = self.context.store;
         // The term goes first, so that no entry on disk is from a later one.
         if let Some(hard_state) = writes.hard_state {
             let is_vote_new = log.set_hard_state(hard_state, store);
@@ -84,11 +84,11 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
 
     #[inline]
     fn try_sync(&mut self, _: &mut RaftLog, lsn: Lsn) -> anyhow::Result<bool> {
-        Ok(lsn <= self.cx.store.synced())
+        Ok(lsn <= self.context.store.synced())
     }
 
     fn send(&mut self, raft: &mut QueueRaft, mut message: Message) {
-        let generation = self.cx.generation;
+        let generation = self.context.generation;
         if generations::is_fenced(&self.state.meta, generation, self.is_log_damaged) {
             return;
         }
@@ -100,13 +100,15 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
             // Raft's snapshot lacks the queue's messages, so a transfer begins in its place.
             MessageKind::Snapshot => {
                 let followers = followers_needing_snapshots(raft);
-                return self.snapshot_sender.offer(self.queue, &followers, self.cx);
+                return self
+                    .snapshot_sender
+                    .offer(self.queue, &followers, self.context);
             }
             _ => {}
         }
         let head = PeerMessage::Replica(generation.number, ReplicaMessage::Raft);
         let write = |payload: &mut Vec<u8>| message.encode_into(payload);
-        self.cx
+        self.context
             .peers
             .send_at(priority, message.recipient(), self.queue, head, write);
     }
@@ -126,7 +128,7 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         } else if let Some(commands) = entry.proposal() {
             // A serving leader proposed the entry itself, and has confirms that wait for it.
             let is_own_entry = is_serving(raft, self.state);
-            self.state.apply(commands, self.cx.store, |applied| {
+            self.state.apply(commands, self.context.store, |applied| {
                 if is_own_entry {
                     self.applied.push(applied);
                 }

@@ -22,20 +22,20 @@ impl Replica {
         from: NodeId,
         message: ReplicaMessage,
         payload: Bytes,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         match message {
             // Repairs promise nothing to Raft, so they go on whatever state the replica is in.
             ReplicaMessage::Body(seq, step) => {
-                self.handle_body_message(from, seq, step, &payload, cx);
+                self.handle_body_message(from, seq, step, &payload, context);
             }
-            ReplicaMessage::LogPoll => self.answer_log_poll(from, cx),
+            ReplicaMessage::LogPoll => self.answer_log_poll(from, context),
             ReplicaMessage::LogStatus => {
-                self.handle_log_status(from, wire::decode(&payload), cx.generation.number);
+                self.handle_log_status(from, wire::decode(&payload), context.generation.number);
             }
-            _ if self.is_fenced(cx) => self.handle_message_while_fenced(message, cx),
+            _ if self.is_fenced(context) => self.handle_message_while_fenced(message, context),
             _ if self.pause.is_some() => {}
-            _ => self.handle_group_message(from, message, &payload, cx),
+            _ => self.handle_group_message(from, message, &payload, context),
         }
     }
 
@@ -44,7 +44,7 @@ impl Replica {
         from: NodeId,
         message: ReplicaMessage,
         payload: &Bytes,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         let is_from_leader = self.raft.leader() == Some(from);
         let current_term = self.raft.term();
@@ -52,67 +52,72 @@ impl Replica {
             ReplicaMessage::Raft => {
                 let message = Message::decode(payload);
                 let message = message.expect("all nodes of a cluster write one format");
-                self.handle_raft_message(message, cx);
+                self.handle_raft_message(message, context);
             }
 
             // From a follower to its leader.
-            ReplicaMessage::Unwanted => self.answer_unwanted(from, cx),
+            ReplicaMessage::Unwanted => self.answer_unwanted(from, context),
             ReplicaMessage::SnapshotRequest { number, from: seq } => {
                 self.snapshot_sender
-                    .handle_request(from, number, seq, cx.limits.chunk_bytes);
+                    .handle_request(from, number, seq, context.limits.chunk_bytes);
             }
             ReplicaMessage::Forgotten { term } if self.raft.is_leader() && term == current_term => {
                 self.raft.forget_acknowledged(from);
-                self.wake(cx);
+                self.wake(context);
             }
             ReplicaMessage::DiskBehind => self.commit_watch.restart_wait(),
 
             // From a leader.
             ReplicaMessage::Retire { term, index } => {
-                self.handle_retire(LogPosition { term, index }, cx);
+                self.handle_retire(LogPosition { term, index }, context);
             }
             ReplicaMessage::Quiesce { term, commit } if is_from_leader => {
                 let is_up_to_date = term == current_term && commit == self.raft.commit_index();
                 // An unwanted replica needs its ticks, to ask whether it may erase itself.
-                if is_up_to_date && cx.is_wanted_here() {
+                if is_up_to_date && context.is_wanted_here() {
                     self.ticker.quiesce();
                 }
             }
             ReplicaMessage::LowWaterMark(mark) if is_from_leader => {
-                self.state.raise_low_water_mark(mark, cx.store);
+                self.state.raise_low_water_mark(mark, context.store);
             }
             ReplicaMessage::SnapshotOffer { number }
-                if is_from_leader && !cx.store.is_congested() =>
+                if is_from_leader && !context.store.is_congested() =>
             {
                 let seq = self.next_snapshot_seq.unwrap_or(self.state.next_seq());
                 let request = ReplicaMessage::SnapshotRequest { number, from: seq };
-                cx.send(from, self.queue, request);
+                context.send(from, self.queue, request);
             }
             // Accept a snapshot message only if the leader read it at a later index than ours.
             // Otherwise it could bring back a message that we have removed.
             ReplicaMessage::SnapshotChunk { applied, seq, meta }
                 if is_from_leader && applied > self.state.meta.index =>
             {
-                self.state.add_from_snapshot(seq, meta, payload, cx.store);
+                self.state
+                    .add_from_snapshot(seq, meta, payload, context.store);
                 self.next_snapshot_seq = Some(seq.next());
-                self.wake(cx);
+                self.wake(context);
             }
             ReplicaMessage::SnapshotDone { term } if is_from_leader && term == current_term => {
-                self.finish_snapshot(wire::decode(payload), cx.store);
+                self.finish_snapshot(wire::decode(payload), context.store);
             }
             _ => {}
         }
     }
 
-    fn handle_raft_message<D: Disk>(&mut self, mut message: Message, cx: &mut ReplicaContext<D>) {
-        if !self.accepts(&message, cx) {
+    fn handle_raft_message<D: Disk>(
+        &mut self,
+        mut message: Message,
+        context: &mut ReplicaContext<D>,
+    ) {
+        if !self.accepts(&message, context) {
             return;
         }
         let kind = message.kind();
         if kind == MessageKind::Heartbeat {
-            self.check_for_forgotten_entries(&mut message, cx);
-            if self.raft.has_unsynced_entries() || cx.store.is_full() {
-                cx.send(message.sender(), self.queue, ReplicaMessage::DiskBehind);
+            self.check_for_forgotten_entries(&mut message, context);
+            if self.raft.has_unsynced_entries() || context.store.is_full() {
+                context.send(message.sender(), self.queue, ReplicaMessage::DiskBehind);
             }
         }
         if self.raft.step(message) == Stepped::Ignored {
@@ -121,12 +126,12 @@ impl Replica {
         // If the answers to its own heartbeats woke a leader, it could never quiesce.
         let is_routine = kind == MessageKind::HeartbeatResponse && self.raft.is_leader();
         if !is_routine {
-            self.wake(cx);
+            self.wake(context);
         }
     }
 
     /// Whether Raft may see the message. To the sender, a refusal is a lost message.
-    fn accepts<D: Disk>(&self, message: &Message, cx: &ReplicaContext<D>) -> bool {
+    fn accepts<D: Disk>(&self, message: &Message, context: &ReplicaContext<D>) -> bool {
         match message.kind() {
             MessageKind::VoteRequest => self.may_vote_for(message.candidate_position()),
             MessageKind::TimeoutNow => {
@@ -134,8 +139,8 @@ impl Replica {
             }
             MessageKind::Append => {
                 // Entries that wait for the disk are the ones that no checkpoint can free.
-                let lacks_memory = cx.is_over_hard_limit() && self.raft.has_unsynced_entries();
-                !cx.store.is_full() && !lacks_memory
+                let lacks_memory = context.is_over_hard_limit() && self.raft.has_unsynced_entries();
+                !context.store.is_full() && !lacks_memory
             }
             _ => true,
         }
@@ -144,22 +149,22 @@ impl Replica {
     /// Lets a replica that the catalog does not want erase itself, but only once its removal is in
     /// this leader's checkpoint. Before that, a restart could bring back a configuration that needs
     /// its vote.
-    fn answer_unwanted<D: Disk>(&self, node: NodeId, cx: &mut ReplicaContext<D>) {
+    fn answer_unwanted<D: Disk>(&self, node: NodeId, context: &mut ReplicaContext<D>) {
         let is_removal_stored = self.raft.progress(node).is_none()
             && self.checkpoints.covers_membership(self.raft.log());
-        let is_founding = cx.generation.founder.is_some();
+        let is_founding = context.generation.founder.is_some();
         if self.serving_term().is_some() && !is_founding && is_removal_stored {
             let LogPosition { term, index } = self.state.meta.position();
-            cx.send(node, self.queue, ReplicaMessage::Retire { term, index });
+            context.send(node, self.queue, ReplicaMessage::Retire { term, index });
         }
     }
 
     /// This replica is no member as of `position`. If its log goes further, the message is stale:
     /// the replica may have been added again since.
-    fn handle_retire<D: Disk>(&mut self, position: LogPosition, cx: &mut ReplicaContext<D>) {
+    fn handle_retire<D: Disk>(&mut self, position: LogPosition, context: &mut ReplicaContext<D>) {
         let is_stale = self.raft.last_position() > position;
-        if !cx.is_wanted_here() && self.state.meta.has_log() && !is_stale {
-            self.erase_log(cx);
+        if !context.is_wanted_here() && self.state.meta.has_log() && !is_stale {
+            self.erase_log(context);
         }
     }
 

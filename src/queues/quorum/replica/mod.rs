@@ -109,15 +109,16 @@ impl Replica {
     /// `loader` has read all of the Raft log, and `found` is what the store has of the messages.
     pub(crate) fn new<D: Disk>(
         queue: QueueId,
-        (loader, found): (Loader, Recovered),
+        loader: Loader,
+        found: Recovered,
         initial: &[NodeId],
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) -> Self {
-        let me = cx.peers.me();
+        let me = context.peers.me();
         let is_first_leader = loader.is_empty() && initial.first() == Some(&me);
         let without_checkpoint = if loader.has_damage() {
             // The damaged record may be its only checkpoint, so it cannot assume that it is new.
-            SnapshotMeta::empty(cx.generation.number)
+            SnapshotMeta::empty(context.generation.number)
         } else if initial.contains(&me) {
             let last_message = found.messages.iter().last();
             SnapshotMeta::founding(initial, last_message.map_or(Seq(1), |(seq, _)| seq.next()))
@@ -134,13 +135,13 @@ impl Replica {
                 "a replica's Raft log is damaged: it waits to hear from every other replica of \
                  its queue"
             );
-            Box::new(LogRepair::new(entries, cx.now.steady))
+            Box::new(LogRepair::new(entries, context.now.steady))
         });
         let snapshot_meta = log.snapshot_meta().clone();
         let mut replica = Self {
             queue,
             raft: start_raft(me, log),
-            elections: ElectionBackoff::new(snapshot_meta.term, &RAFT_CONFIG, cx.random),
+            elections: ElectionBackoff::new(snapshot_meta.term, &RAFT_CONFIG, context.random),
             state: ReplicaState::new(queue, snapshot_meta, found),
             vote_lsn: Lsn::default(),
             checkpoints: Checkpoints::default(),
@@ -154,10 +155,10 @@ impl Replica {
             body_repair: BodyRepair::default(),
             log_repair,
         };
-        replica.wake(cx);
+        replica.wake(context);
         // Where nobody else can be leading, there is no need to wait for an election timeout.
         let is_sole_voter = replica.members().all_voters().eq([me]);
-        let may_lead = !replica.is_fenced(cx) && !replica.has_forgotten_entries();
+        let may_lead = !replica.is_fenced(context) && !replica.has_forgotten_entries();
         if (is_first_leader || is_sole_voter) && may_lead {
             replica.raft.campaign();
         }
@@ -187,34 +188,34 @@ impl Replica {
 
     /// `entry` is a run of [`LogCommand`](super::LogCommand) frames. Call this only while
     /// [`proposals_under_way`](Self::proposals_under_way) is `Some`.
-    pub(crate) fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, cx: &mut ReplicaContext<D>) {
+    pub(crate) fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, context: &mut ReplicaContext<D>) {
         // The buffer is held until the next checkpoint, and accounted for by its length.
         entry.shrink_to(2 * entry.len());
         self.raft
             .propose(entry)
             .expect("a leader that is not handing over takes proposals");
-        self.wake(cx);
+        self.wake(context);
     }
 
     /// Passes the lead to `transferee`, or without one to the voter that is best placed.
     pub(crate) fn transfer_leadership<D: Disk>(
         &mut self,
         transferee: Option<NodeId>,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         if self.pause.is_some() {
             return;
         }
-        if let Some(transferee) = transferee.or_else(|| self.best_transferee(cx)) {
+        if let Some(transferee) = transferee.or_else(|| self.best_transferee(context)) {
             self.raft.transfer_leadership(transferee);
-            self.wake(cx);
+            self.wake(context);
         }
     }
 
     /// At the leader, how many of the wanted members vote, have caught up and have no damage.
     /// Operators stop a node on the strength of this, so it must never count a replica that cannot
     /// help elect a leader.
-    pub(crate) fn in_sync_count<D: Disk>(&self, cx: &ReplicaContext<D>) -> usize {
+    pub(crate) fn in_sync_count<D: Disk>(&self, context: &ReplicaContext<D>) -> usize {
         // A joint configuration also needs a majority of the outgoing voters, who may have none to
         // spare.
         if !self.raft.is_leader() || self.members().is_joint() {
@@ -227,10 +228,10 @@ impl Replica {
             // A replica goes by the old voters until it knows that their change is committed.
             let progress = self.raft.progress(node);
             let knows_voters = progress.is_some_and(|it| it.commit_index >= membership_index);
-            let is_near = membership::is_near(&self.raft, node, cx.peers);
-            if !cx.wanted.contains(&node) {
+            let is_near = membership::is_near(&self.raft, node, context.peers);
+            if !context.wanted.contains(&node) {
                 unwanted_count += 1;
-            } else if knows_voters && is_near && !self.has_damage(node, cx) {
+            } else if knows_voters && is_near && !self.has_damage(node, context) {
                 in_sync_count += 1;
             }
         }
@@ -279,8 +280,8 @@ impl Replica {
     }
 
     /// Starts the ticks again if the replica is quiescent, and otherwise puts off quiescing.
-    pub(crate) fn wake<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        self.ticker.wake(cx);
+    pub(crate) fn wake<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
+        self.ticker.wake(context);
     }
 
     /// The link to `node` has come up or gone down.
@@ -288,9 +289,9 @@ impl Replica {
         &mut self,
         node: NodeId,
         is_up: bool,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
-        self.wake(cx);
+        self.wake(context);
         if !is_up {
             self.commit_watch.record_lost_link();
             self.raft.report_unreachable(node);
@@ -302,13 +303,13 @@ impl Replica {
     pub(crate) fn advance<D: Disk>(
         &mut self,
         applied: &mut Vec<Applied>,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
-        if self.is_fenced(cx) {
+        if self.is_fenced(context) {
             self.raft.step_down();
         }
         let mut incoming_snapshot = None;
-        let synced = cx.store.synced();
+        let synced = context.store.synced();
         if let Some(pause) = self.pause.take_if(|pause| pause.until_synced <= synced) {
             match pause.then {
                 AfterPause::Resume => {}
@@ -319,32 +320,32 @@ impl Replica {
                     self.raft.step(*message);
                     incoming_snapshot = Some(snapshot_meta);
                 }
-                AfterPause::FoundGeneration(number) => self.found_generation(number, cx),
+                AfterPause::FoundGeneration(number) => self.found_generation(number, context),
             }
         }
         if self.pause.is_some() {
-            return self.repair_bodies(cx);
+            return self.repair_bodies(context);
         }
         // A tick goes by the replica's state, which lags Raft's until the snapshot is installed.
-        if self.ticker.is_due(cx.now.steady) && incoming_snapshot.is_none() {
-            self.tick(cx);
+        if self.ticker.is_due(context.now.steady) && incoming_snapshot.is_none() {
+            self.tick(context);
         }
-        self.advance_raft(incoming_snapshot, applied, cx);
+        self.advance_raft(incoming_snapshot, applied, context);
         if self.raft.is_leader() {
             self.snapshot_sender
-                .advance(self.queue, self.raft.term(), &self.state, cx);
+                .advance(self.queue, self.raft.term(), &self.state, context);
         }
-        self.repair_bodies(cx);
+        self.repair_bodies(context);
         if self.log_repair.is_some() {
             // A checkpoint would remove the damaged record, and a restart would then trust the log.
-            return self.repair_log(cx);
+            return self.repair_log(context);
         }
-        self.reclaim_entries(cx);
-        self.follow_generation(cx);
+        self.reclaim_entries(context);
+        self.follow_generation(context);
     }
 
-    fn best_transferee<D: Disk>(&self, cx: &ReplicaContext<D>) -> Option<NodeId> {
-        membership::best_transferee(&self.raft, self.members(), cx.wanted, cx.peers)
+    fn best_transferee<D: Disk>(&self, context: &ReplicaContext<D>) -> Option<NodeId> {
+        membership::best_transferee(&self.raft, self.members(), context.wanted, context.peers)
     }
 
     fn pause_until_synced<D: Disk>(&mut self, then: AfterPause, store: &Store<D>) {
@@ -355,17 +356,18 @@ impl Replica {
     }
 
     /// Takes checkpoints, and frees the entries that they cover.
-    fn reclaim_entries<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+    fn reclaim_entries<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         let is_quiescent = self.ticker.is_quiescent();
         self.checkpoints
-            .advance(self.raft.log_mut(), &mut self.state, is_quiescent, cx);
+            .advance(self.raft.log_mut(), &mut self.state, is_quiescent, context);
 
         // While there is room, a leader keeps the entries that spare a follower a snapshot.
         let mut trim_index = u64::MAX;
-        let has_room = self.held_bytes() <= cx.limits.held_bytes / 2 && !cx.is_over_hard_limit();
+        let has_room =
+            self.held_bytes() <= context.limits.held_bytes / 2 && !context.is_over_hard_limit();
         if self.raft.is_leader() && has_room {
             for (node, progress) in self.raft.all_progress() {
-                if progress.replication == Replication::Streaming && cx.peers.reaches(node) {
+                if progress.replication == Replication::Streaming && context.peers.reaches(node) {
                     trim_index = trim_index.min(progress.matched);
                 }
             }
@@ -375,16 +377,19 @@ impl Replica {
 
     /// Forgets all but the term, the vote and how far the replica has acknowledged entries. The
     /// messages stay until that is synced, or a crash could leave a log without its messages.
-    fn erase_log<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+    fn erase_log<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         let hard_state = self.raft.hard_state();
         let last_position = self.raft.last_position();
         let mut log = self.raft.log_mut().take();
-        log.set_hard_state(hard_state, cx.store);
-        log.raise_acknowledged(last_position, cx.store);
-        log.reset(SnapshotMeta::empty(self.state.meta.generation), cx.store);
-        self.state.flush_all(cx.store);
-        self.restart(log, cx);
-        self.pause_until_synced(AfterPause::Resume, cx.store);
+        log.set_hard_state(hard_state, context.store);
+        log.raise_acknowledged(last_position, context.store);
+        log.reset(
+            SnapshotMeta::empty(self.state.meta.generation),
+            context.store,
+        );
+        self.state.flush_all(context.store);
+        self.restart(log, context);
+        self.pause_until_synced(AfterPause::Resume, context.store);
     }
 
     /// Only for a replica that has no log, on its disk too.
@@ -396,16 +401,16 @@ impl Replica {
     }
 
     /// Starts Raft and the replica's state afresh, from a log that has just been reset.
-    fn restart<D: Disk>(&mut self, log: RaftLog, cx: &mut ReplicaContext<D>) {
+    fn restart<D: Disk>(&mut self, log: RaftLog, context: &mut ReplicaContext<D>) {
         self.state.restart(log.snapshot_meta().clone());
-        self.raft = start_raft(cx.peers.me(), log);
+        self.raft = start_raft(context.peers.me(), log);
         self.checkpoints = Checkpoints::default();
         self.snapshot_sender = SnapshotSender::default();
         self.reconciler = Reconciler::default();
         self.next_snapshot_seq = None;
         self.ticker = Ticker::default();
-        self.elections = ElectionBackoff::new(self.raft.term(), &RAFT_CONFIG, cx.random);
-        self.wake(cx);
+        self.elections = ElectionBackoff::new(self.raft.term(), &RAFT_CONFIG, context.random);
+        self.wake(context);
     }
 }
 

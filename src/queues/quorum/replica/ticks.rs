@@ -13,33 +13,33 @@ use crate::runtime::disk::Disk;
 const UNWANTED_INTERVAL_TICKS: usize = ELECTION_TICKS / 2;
 
 impl Replica {
-    pub(super) fn tick<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        self.ticker.tick(&self.raft, cx);
-        self.elections.observe(&self.raft, cx.random);
+    pub(super) fn tick<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
+        self.ticker.tick(&self.raft, context);
+        self.elections.observe(&self.raft, context.random);
         if self.raft.is_leader() {
-            self.tick_leader(cx);
+            self.tick_leader(context);
         } else {
-            self.tick_follower(cx);
+            self.tick_follower(context);
         }
     }
 
     /// Also for a candidate, a learner, and a replica that is no member.
-    fn tick_follower<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        let is_wanted = cx.is_wanted_here();
-        let is_fenced = self.is_fenced(cx);
+    fn tick_follower<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
+        let is_wanted = context.is_wanted_here();
+        let is_fenced = self.is_fenced(context);
         let has_log = self.state.meta.has_log();
         let has_messages = !self.state.messages().is_empty();
         if !has_log && !is_fenced {
             // It cannot stand for election, and a leader's snapshot will wake it.
             self.ticker.quiesce();
             if !is_wanted && has_messages {
-                self.erase_messages(cx.store);
+                self.erase_messages(context.store);
             }
             return;
         }
         let is_to_be_erased = !is_wanted && (has_log || has_messages);
-        if is_to_be_erased && cx.random.usize(..UNWANTED_INTERVAL_TICKS) == 0 {
-            cx.broadcast(self.queue, ReplicaMessage::Unwanted, &[]);
+        if is_to_be_erased && context.random.usize(..UNWANTED_INTERVAL_TICKS) == 0 {
+            context.broadcast(self.queue, ReplicaMessage::Unwanted, &[]);
         }
         if is_fenced {
             if !is_to_be_erased {
@@ -49,82 +49,82 @@ impl Replica {
             self.raft.tick_without_campaigning();
         } else {
             let voters = self.members().all_voters();
-            let reachable_voters = voters.filter(|&node| cx.peers.reaches(node)).count();
+            let reachable_voters = voters.filter(|&node| context.peers.reaches(node)).count();
             self.elections
-                .tick(&mut self.raft, reachable_voters, cx.random);
+                .tick(&mut self.raft, reachable_voters, context.random);
         }
     }
 
-    fn tick_leader<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+    fn tick_leader<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         self.raft.tick_leader();
         let followers = followers_needing_snapshots(&self.raft);
-        self.snapshot_sender.offer(self.queue, &followers, cx);
-        self.send_low_water_mark(cx);
+        self.snapshot_sender.offer(self.queue, &followers, context);
+        self.send_low_water_mark(context);
 
         self.commit_watch
             .tick(self.raft.commit_index(), self.raft.last_index());
-        if self.commit_watch.is_overdue(cx.held_bytes) && self.have_others_a_quorum(cx) {
-            return self.resign(cx);
+        if self.commit_watch.is_overdue(context.held_bytes) && self.have_others_a_quorum(context) {
+            return self.resign(context);
         }
-        if let Some(transferee) = self.transferee_for_stalled_disk(cx) {
-            return self.transfer_leadership(Some(transferee), cx);
+        if let Some(transferee) = self.transferee_for_stalled_disk(context) {
+            return self.transfer_leadership(Some(transferee), context);
         }
-        if !self.may_change_members(cx) {
-            return self.wake(cx);
+        if !self.may_change_members(context) {
+            return self.wake(context);
         }
         let members = &self.state.meta.members;
         let step = self
             .reconciler
-            .next_step(&self.raft, members, cx.wanted, cx.peers);
+            .next_step(&self.raft, members, context.wanted, context.peers);
         match step {
             Some(Step::Propose(change)) => {
                 self.raft.propose_membership_change(&change);
-                self.wake(cx);
+                self.wake(context);
             }
-            Some(Step::TransferLeadership) => self.transfer_leadership(None, cx),
-            None => self.quiesce_if_idle(cx),
+            Some(Step::TransferLeadership) => self.transfer_leadership(None, context),
+            None => self.quiesce_if_idle(context),
         }
     }
 
     /// A follower that cannot take entries, for lack of room or because it is far behind, must
     /// still be able to free space.
-    fn send_low_water_mark<D: Disk>(&self, cx: &mut ReplicaContext<D>) {
+    fn send_low_water_mark<D: Disk>(&self, context: &mut ReplicaContext<D>) {
         let mark = ReplicaMessage::LowWaterMark(self.state.low_water_mark());
         for (node, progress) in self.raft.all_progress() {
             if progress.matched < self.state.meta.index {
-                cx.send(node, self.queue, mark);
+                context.send(node, self.queue, mark);
             }
         }
     }
 
-    fn have_others_a_quorum<D: Disk>(&self, cx: &ReplicaContext<D>) -> bool {
+    fn have_others_a_quorum<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
         self.members()
-            .has_quorum(|node| node != self.raft.me() && cx.peers.reaches(node))
+            .has_quorum(|node| node != self.raft.me() && context.peers.reaches(node))
     }
 
     /// For a leader whose entries do not get through. No follower has its whole log, so the lead
     /// cannot be transferred.
-    fn resign<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+    fn resign<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         self.commit_watch.record_resignation();
         self.raft.step_down();
         self.elections.abstain(&self.raft);
-        self.wake(cx);
+        self.wake(context);
     }
 
     /// If the leader's disk has stalled, a voter whose own disk has got further.
-    fn transferee_for_stalled_disk<D: Disk>(&self, cx: &ReplicaContext<D>) -> Option<NodeId> {
+    fn transferee_for_stalled_disk<D: Disk>(&self, context: &ReplicaContext<D>) -> Option<NodeId> {
         if !self.ticker.has_disk_stalled() {
             return None;
         }
-        let transferee = self.best_transferee(cx)?;
+        let transferee = self.best_transferee(context)?;
         let is_ahead = self.raft.progress(transferee)?.matched > self.raft.synced_index();
         is_ahead.then_some(transferee)
     }
 
-    fn may_change_members<D: Disk>(&self, cx: &ReplicaContext<D>) -> bool {
+    fn may_change_members<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
         // A founder takes on no other replica while the catalog could still have it found the
         // generation again.
-        let is_founding = cx.generation.founder.is_some();
+        let is_founding = context.generation.founder.is_some();
         self.serving_term().is_some()
             && !is_founding
             && !self.raft.is_changing_members()
@@ -132,14 +132,14 @@ impl Replica {
     }
 
     /// Stops the group's ticks once every replica within reach has had the whole log for a while.
-    fn quiesce_if_idle<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+    fn quiesce_if_idle<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         let last_index = self.raft.last_index();
         let is_anyone_behind = self
             .raft
             .all_progress()
-            .any(|(node, progress)| cx.peers.reaches(node) && progress.matched < last_index);
+            .any(|(node, progress)| context.peers.reaches(node) && progress.matched < last_index);
         if is_anyone_behind || self.raft.applied_index() < last_index {
-            return self.wake(cx);
+            return self.wake(context);
         }
         if !self.ticker.has_been_idle() {
             return;
@@ -152,7 +152,7 @@ impl Replica {
         };
         for (node, _) in self.raft.all_progress() {
             if node != self.raft.me() {
-                cx.send(node, self.queue, quiesce);
+                context.send(node, self.queue, quiesce);
             }
         }
         self.ticker.quiesce();

@@ -59,11 +59,11 @@ impl LogRepair {
 
     /// Whether every node has answered that is wanted, or that any replica takes for a voter. A
     /// retired node will never answer.
-    fn has_all_answers<D: Disk>(&self, cx: &ReplicaContext<D>) -> bool {
+    fn has_all_answers<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
         let statuses = self.statuses.values();
         let voters = statuses.flat_map(|status| status.members.all_voters());
-        let mut asked = cx.wanted.iter().copied().chain(voters);
-        asked.all(|node| self.statuses.contains_key(&node) || cx.peers.is_retired(node))
+        let mut asked = context.wanted.iter().copied().chain(voters);
+        asked.all(|node| self.statuses.contains_key(&node) || context.peers.is_retired(node))
     }
 }
 
@@ -77,17 +77,21 @@ impl Replica {
         })
     }
 
-    pub(super) fn answer_log_poll<D: Disk>(&mut self, from: NodeId, cx: &mut ReplicaContext<D>) {
+    pub(super) fn answer_log_poll<D: Disk>(
+        &mut self,
+        from: NodeId,
+        context: &mut ReplicaContext<D>,
+    ) {
         // Until it has founded the generation, this replica would seem to have nothing of it.
-        if self.has_yet_to_found(cx) {
+        if self.has_yet_to_found(context) {
             return;
         }
-        self.body_repair.record_damage_of(from, cx.now.steady);
+        self.body_repair.record_damage_of(from, context.now.steady);
         // A quiescent leader must notice when the other replica comes back with less than it had.
-        self.wake(cx);
+        self.wake(context);
         let mut payload = Vec::new();
-        wire::encode(&mut payload, &self.log_status(cx));
-        cx.send_payload(from, self.queue, ReplicaMessage::LogStatus, &payload);
+        wire::encode(&mut payload, &self.log_status(context));
+        context.send_payload(from, self.queue, ReplicaMessage::LogStatus, &payload);
     }
 
     pub(super) fn handle_log_status(&mut self, from: NodeId, status: LogStatus, generation: u64) {
@@ -99,58 +103,58 @@ impl Replica {
     }
 
     /// Polls the other replicas, and acts once all have answered.
-    pub(super) fn repair_log<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        if self.has_yet_to_found(cx) {
-            return self.found_from_damaged_log(cx);
+    pub(super) fn repair_log<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
+        if self.has_yet_to_found(context) {
+            return self.found_from_damaged_log(context);
         }
-        let me = cx.peers.me();
-        let own_status = self.log_status(cx);
+        let me = context.peers.me();
+        let own_status = self.log_status(context);
         let Some(repair) = &mut self.log_repair else {
             return;
         };
-        if repair.generation != cx.generation.number {
-            repair.generation = cx.generation.number;
+        if repair.generation != context.generation.number {
+            repair.generation = context.generation.number;
             repair.statuses.clear();
-            repair.poll_at = cx.now.steady;
+            repair.poll_at = context.now.steady;
         }
         repair.statuses.insert(me, own_status);
         // Rejoining saves a checkpoint, which may not reach the disk before what it covers.
         let applied_lsn = *repair.applied_lsn.get_or_insert_with(|| {
-            self.state.flush_all(cx.store);
-            cx.store.lsn()
+            self.state.flush_all(context.store);
+            context.store.lsn()
         });
-        let is_poll_due = repair.poll_at <= cx.now.steady;
+        let is_poll_due = repair.poll_at <= context.now.steady;
         if is_poll_due {
-            repair.poll_at = cx.now.steady + POLL_INTERVAL;
-            cx.broadcast(self.queue, ReplicaMessage::LogPoll, &[]);
+            repair.poll_at = context.now.steady + POLL_INTERVAL;
+            context.broadcast(self.queue, ReplicaMessage::LogPoll, &[]);
         }
 
         repair
             .statuses
-            .retain(|&node, _| node == me || !cx.peers.is_retired(node));
-        if !repair.has_all_answers(cx) || cx.store.synced() < applied_lsn {
+            .retain(|&node, _| node == me || !context.peers.is_retired(node));
+        if !repair.has_all_answers(context) || context.store.synced() < applied_lsn {
             return;
         }
         match choose_remedy(&repair.statuses) {
-            Remedy::Rejoin { term, acknowledged } => self.rejoin(term, acknowledged, cx),
+            Remedy::Rejoin { term, acknowledged } => self.rejoin(term, acknowledged, context),
             // The catalog is asked no more often than the replicas.
             Remedy::AskCatalog(step) if is_poll_due => repair.catalog_step = Some(step),
             Remedy::AskCatalog(_) => {}
         }
     }
 
-    fn has_yet_to_found<D: Disk>(&self, cx: &ReplicaContext<D>) -> bool {
-        cx.is_founder() && self.state.meta.generation < cx.generation.number
+    fn has_yet_to_found<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
+        context.is_founder() && self.state.meta.generation < context.generation.number
     }
 
-    fn log_status<D: Disk>(&self, cx: &ReplicaContext<D>) -> LogStatus {
+    fn log_status<D: Disk>(&self, context: &ReplicaContext<D>) -> LogStatus {
         let applied = &self.state.meta;
         let mut status = LogStatus {
-            is_sealed: cx.generation.is_sealed,
+            is_sealed: context.generation.is_sealed,
             members: applied.members.clone(),
             ..LogStatus::default()
         };
-        if applied.generation != cx.generation.number {
+        if applied.generation != context.generation.number {
             return status;
         }
         status.term = self.raft.term();
@@ -174,7 +178,7 @@ impl Replica {
         &mut self,
         term: u64,
         acknowledged: LogPosition,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         tracing::warn!(
             queue_id = self.queue.0,
@@ -182,18 +186,24 @@ impl Replica {
         );
         self.log_repair = None;
         let mut snapshot_meta = self.state.meta.clone();
-        if snapshot_meta.generation != cx.generation.number {
-            self.state.remove_all(cx.store);
-            snapshot_meta = SnapshotMeta::empty(cx.generation.number);
+        if snapshot_meta.generation != context.generation.number {
+            self.state.remove_all(context.store);
+            snapshot_meta = SnapshotMeta::empty(context.generation.number);
         }
         let mut log = self.raft.log_mut().take();
-        log.reset_after_damage(snapshot_meta, term, cx.peers.me(), acknowledged, cx.store);
-        self.restart(log, cx);
-        self.pause_until_synced(AfterPause::Resume, cx.store);
+        log.reset_after_damage(
+            snapshot_meta,
+            term,
+            context.peers.me(),
+            acknowledged,
+            context.store,
+        );
+        self.restart(log, context);
+        self.pause_until_synced(AfterPause::Resume, context.store);
     }
 
     /// Applies every whole entry, on both sides of the damage, and then founds the generation.
-    fn found_from_damaged_log<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+    fn found_from_damaged_log<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         let Some(repair) = self.log_repair.take() else {
             return;
         };
@@ -204,7 +214,7 @@ impl Replica {
              again"
         );
         let known_end = self.state.end();
-        self.apply_rest_of_log(cx);
+        self.apply_rest_of_log(context);
 
         // Nobody knows how many messages the lost entries had, so the later ones get new numbers.
         self.state.meta.next_seq = Seq(self.state.end().0 + SEQ_GAP);
@@ -212,9 +222,10 @@ impl Replica {
         let later_entries: Vec<_> = later_entries
             .map(|entry| without_commands_from(known_end, entry))
             .collect();
-        self.state.apply_uncommitted(later_entries.iter(), cx.store);
-        let found = AfterPause::FoundGeneration(cx.generation.number);
-        self.pause_until_synced(found, cx.store);
+        self.state
+            .apply_uncommitted(later_entries.iter(), context.store);
+        let found = AfterPause::FoundGeneration(context.generation.number);
+        self.pause_until_synced(found, context.store);
     }
 }
 
