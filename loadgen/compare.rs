@@ -1,5 +1,5 @@
-//! `compare`: the same scenarios against several brokers. The brokers take turns within each round, so that a change
-//! in the machine's speed falls on all of them.
+//! `compare`: the same scenarios against several brokers. The brokers take turns within each round,
+//! so that a change in the machine's speed affects them all alike.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -18,7 +18,8 @@ struct Row {
     brokers: Vec<Cell>,
 }
 
-/// One scenario on one broker. The figures are medians of its runs, and absent if one of them went wrong.
+/// One scenario on one broker. The figures are medians of its runs, and absent if one of them went
+/// wrong.
 #[derive(Default, Serialize)]
 struct Cell {
     broker: String,
@@ -37,7 +38,9 @@ pub fn compare(session: &Session, scenarios: &[Scenario], rounds: u16) -> Result
         .iter()
         .map(|scenario| session.plan(scenario))
         .collect::<Result<Vec<_>>>()?;
-    let (mut status, mut problems, mut rows) = (Status::Success, Vec::new(), Vec::new());
+    let mut status = Status::Success;
+    let mut problems = Vec::new();
+    let mut rows = Vec::new();
     for plan in plans.iter().take_while(|_| !session.is_interrupted()) {
         let mut row = Row::new(session, plan);
         for round in 1..=rounds {
@@ -51,10 +54,9 @@ pub fn compare(session: &Session, scenarios: &[Scenario], rounds: u16) -> Result
                 let (run_status, run_problems) = session.judge(&result);
                 if run_status > Status::Interrupted {
                     cell.failed = true;
-                    run_problems
-                        .last()
-                        .into_iter()
-                        .for_each(|problem| progress.on_notice(problem));
+                    if let Some(problem) = run_problems.last() {
+                        progress.on_notice(problem);
+                    }
                 }
                 problems.extend(
                     run_problems
@@ -170,10 +172,8 @@ fn document(session: &Session, rows: &[Row], rounds: u16) -> Document {
     let mut costs = Table::new(["scenario".into()].into_iter().chain(cost_headers));
     let mut groups = Vec::new();
     for row in rows {
-        let (name, cells) = (
-            || [row.scenario.to_owned()].into_iter(),
-            || row.brokers.iter(),
-        );
+        let name = || [row.scenario.to_owned()].into_iter();
+        let cells = || row.brokers.iter();
         let ratios = cells()
             .skip(1)
             .map(|cell| or_dash(cell.ratio, units::ratio));

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::value_parser;
 
-use crate::engine::STAMP_BYTES;
+use crate::engine::PAYLOAD_HEADER_BYTES;
 use crate::scenario::{Load, Routing, Scenario};
 
 const MAX_BODY_BYTES: u64 = 512 * 1024 * 1024;
@@ -23,7 +23,8 @@ pub struct Flags {
     /// Queues [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     queues: Option<u16>,
-    /// The queue's name, or with several NAME-1, NAME-2 and so on. One that exists is used as it is, and kept
+    /// The queue's name, or with several NAME-1, NAME-2 and so on. One that exists is used as it
+    /// is, and kept
     #[arg(short = 'u', long, value_name = "NAME")]
     queue: Option<String>,
     /// Declare quorum queues
@@ -56,7 +57,8 @@ pub struct Flags {
     /// Unconfirmed messages that a publisher may have; 0 turns confirms off [default: 0]
     #[arg(short = 'c', long, value_name = "N")]
     confirm: Option<u64>,
-    /// Messages that may be between a queue's publishers and consumers; 0 is no limit [default: 3000]
+    /// Messages that may be between a queue's publishers and consumers; 0 is no limit [default:
+    /// 3000]
     #[arg(long, value_name = "N")]
     in_flight: Option<u64>,
     /// Each consumer's prefetch; 0 is no limit [default: 0]
@@ -167,7 +169,7 @@ impl Flags {
         load.publishers = self.publishers.map_or(load.publishers, usize::from);
         if let Some(size) = self.size {
             ensure!(
-                size >= STAMP_BYTES as u64,
+                size >= PAYLOAD_HEADER_BYTES as u64,
                 "a body needs {STAMP_BYTES} bytes for its sender, number and time"
             );
             ensure!(

@@ -1,5 +1,5 @@
-//! `lepus-loadgen` puts any AMQP 0-9-1 broker under load, measures throughput and latency, and accounts for every
-//! message. `docs/loadgen.md` is its manual.
+//! `lepus-loadgen` puts any AMQP 0-9-1 broker under load, measures throughput and latency, and
+//! accounts for every message. `docs/loadgen.md` is its manual.
 
 mod client;
 mod compare;
@@ -87,7 +87,8 @@ struct Run {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    // A connection takes a descriptor, and the usual soft limit is 1,024. If this fails, connecting says so.
+    // A connection takes a descriptor, and the usual soft limit is 1,024. If this fails, connecting
+    // says so.
     let limit = getrlimit(Resource::Nofile);
     setrlimit(
         Resource::Nofile,

@@ -134,7 +134,8 @@ impl Scenario {
             load,
             background: None,
         };
-        let (small, kib) = (|| Load::of(256), || Load::of(1024));
+        let small = || Load::of(256);
+        let kib = || Load::of(1024);
         let tiny = || Load {
             in_flight: Some(20_000),
             ..Load::of(24)

@@ -1,4 +1,5 @@
-//! What every command shares: the brokers, the timing of a run, the output files and the exit status.
+//! What every command shares: the brokers, the timing of a run, the output files and the exit
+//! status.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
@@ -20,7 +21,8 @@ use crate::scenario::Scenario;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The broker, as [LABEL=]amqp[s]://USER:PASSWORD@HOST:PORT/VHOST; compare and sweep take several
+    /// The broker, as [LABEL=]amqp[s]://USER:PASSWORD@HOST:PORT/VHOST; compare and sweep take
+    /// several
     #[arg(
         long = "uri",
         value_name = "URI",
@@ -32,7 +34,8 @@ pub struct Options {
     /// The process of a broker on this host, to report its CPU and memory; one for each URI
     #[arg(long = "broker-pid", value_name = "PID", value_parser = value_parser!(i32).range(1..))]
     pids: Vec<i32>,
-    /// Seconds to measure for, after the warm-up; 0 is until Ctrl-C [default: 10, or no limit with -C or -D]
+    /// Seconds to measure for, after the warm-up; 0 is until Ctrl-C [default: 10, or no limit with
+    /// -C or -D]
     #[arg(short = 'z', long, visible_alias = "duration", value_name = "SECONDS", value_parser = seconds)]
     time: Option<Duration>,
     /// Seconds of load before measuring begins [default: 2, or 0 with -C, -D or no publishers]
@@ -182,7 +185,7 @@ impl Session {
         self.interrupted.load(Ordering::Relaxed)
     }
 
-    /// The status that a run earns, and its warnings and errors.
+    /// The exit status for a run, and its warnings and errors.
     pub fn judge(&self, result: &Result<Outcome>) -> (Status, Vec<String>) {
         match result {
             Ok(outcome) => (Status::of(outcome), outcome.problems().collect()),
@@ -191,7 +194,8 @@ impl Session {
         }
     }
 
-    /// Prints the report and writes the files. One that cannot be written does not keep the others from it.
+    /// Prints the report and writes the files. One that cannot be written does not keep the others
+    /// from it.
     pub fn publish(&self, document: &Document, figures: &impl Serialize) -> Result<()> {
         let outputs = &self.options.outputs;
         let text = document.to_text();

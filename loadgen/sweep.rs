@@ -1,4 +1,5 @@
-//! `sweep`: one scenario at a rising rate, to show how latency grows with throughput and where a broker gives out.
+//! `sweep`: one scenario at a rising rate, to show how latency grows with throughput and where a
+//! broker falls behind.
 
 use anyhow::{Context, Result, ensure};
 
@@ -8,7 +9,7 @@ use crate::report::{Axis, Chart, Document, LineChart, Series, Table};
 use crate::scenario::{Load, Scenario};
 use crate::session::{Session, Status, Usage};
 
-/// A broker has given out once this share of the messages could not be sent.
+/// A broker has fallen behind once this share of the messages could not be sent.
 const GIVEN_OUT: f64 = 0.05;
 
 const MAX_RATE: f64 = 1e9;
@@ -55,7 +56,9 @@ pub fn sweep(session: &Session, scenario: &Scenario, steps: &Steps) -> Result<St
     let rates = steps.rates().context(Usage)?;
     let mut plan = session.plan(scenario)?;
     check_measurable(&plan.scenario.load).context(Usage)?;
-    let (mut status, mut problems, mut runs_by_broker) = (Status::Success, Vec::new(), Vec::new());
+    let mut status = Status::Success;
+    let mut problems = Vec::new();
+    let mut runs_by_broker = Vec::new();
     for broker in &session.brokers {
         let mut runs = Vec::new();
         for &rate in rates.iter().take_while(|_| !session.is_interrupted()) {
@@ -118,7 +121,8 @@ fn document(scenario: &Scenario, runs_by_broker: &[Vec<Outcome>]) -> Document {
         "p99.9",
         "max",
     ]);
-    let (mut preface, mut series) = (Vec::new(), Vec::new());
+    let mut preface = Vec::new();
+    let mut series = Vec::new();
     for runs in runs_by_broker {
         let Some(first) = runs.first() else { continue };
         preface.push(format!("{} is {}", first.broker, first.server));

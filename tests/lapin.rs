@@ -133,10 +133,8 @@ fn confirmed_messages_outlive_a_kill_and_arrive_in_order() {
             .await?;
         let mut confirms = Vec::new();
         for number in 0..COUNT {
-            let (options, persistent) = (
-                Default::default(),
-                BasicProperties::default().with_delivery_mode(2),
-            );
+            let options = Default::default();
+            let persistent = BasicProperties::default().with_delivery_mode(2);
             confirms.push(
                 channel
                     .basic_publish("amq.topic", "job.new", options, &job(number), persistent)

@@ -1,5 +1,5 @@
-//! One AMQP connection with one channel. It is set up by blocking calls, and then handed to a worker, which drives it
-//! without blocking.
+//! One AMQP connection with one channel. It is set up by blocking calls, and then handed to a
+//! worker, which drives it without blocking.
 
 use std::io::{self, ErrorKind};
 use std::mem;
@@ -20,8 +20,8 @@ pub const CHANNEL: u16 = 1;
 
 const FRAME_MAX: u32 = 128 * 1024;
 
-/// The input buffer starts small, since there may be thousands, and doubles whenever a read fills it. The largest
-/// holds two whole frames and stays in a core's cache.
+/// The input buffer starts small, since there may be thousands, and doubles whenever a read fills
+/// it. The largest holds two whole frames and stays in a core's cache.
 const INPUT_BYTES: std::ops::Range<usize> = 8 * 1024..2 * (FRAME_MAX as usize + 4096);
 
 /// The broker closed the channel or the connection.
@@ -101,7 +101,7 @@ impl Connection {
     /// Connects, logs in and opens the channel. `name` shows in the broker's list of connections.
     pub fn open(broker: &Broker, name: &str) -> Result<Self> {
         let address = &broker.address;
-        let mut link = Self {
+        let mut connection = Self {
             transport: Transport::connect(broker)
                 .with_context(|| format!("cannot connect to {}", address.label))?,
             input: vec![0; INPUT_BYTES.start],
@@ -113,7 +113,7 @@ impl Connection {
             writable: true,
             hung_up: false,
         };
-        link.server = link
+        connection.server = connection
             .wait_for(|reply| match reply {
                 Method::ConnectionStart {
                     server_properties, ..
@@ -126,21 +126,23 @@ impl Connection {
                     address.label
                 )
             })?;
-        link.log_in(broker, name).with_context(|| {
+        connection.log_in(broker, name).with_context(|| {
             format!("{} refused the login of '{}'", address.label, address.user)
         })?;
         Method::ConnectionOpen {
             virtual_host: &address.vhost,
         }
-        .write(0, &mut link.out);
-        link.expect(MethodId::CONNECTION_OPEN_OK).with_context(|| {
-            format!(
-                "{} refused to open the vhost '{}'",
-                address.label, address.vhost
-            )
-        })?;
-        link.call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)?;
-        Ok(link)
+        .write(0, &mut connection.out);
+        connection
+            .expect(MethodId::CONNECTION_OPEN_OK)
+            .with_context(|| {
+                format!(
+                    "{} refused to open the vhost '{}'",
+                    address.label, address.vhost
+                )
+            })?;
+        connection.call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)?;
+        Ok(connection)
     }
 
     fn log_in(&mut self, broker: &Broker, name: &str) -> Result<()> {
@@ -302,7 +304,8 @@ impl Connection {
         result
     }
 
-    /// Writes as much of `bytes` as the socket takes, ahead of `out`, and returns how much that was.
+    /// Writes as much of `bytes` as the socket takes, ahead of `out`, and returns how much that
+    /// was.
     pub fn write(&mut self, bytes: &[u8]) -> Result<usize> {
         let mut written = 0;
         while self.writable && written < bytes.len() {
@@ -332,7 +335,8 @@ impl Connection {
     }
 }
 
-/// True after a signal, false if the call would block, and otherwise the end of the connection.
+/// Returns whether to repeat the call: yes after a signal, and no if it would block. Any other
+/// error ends the connection.
 fn may_retry(error: io::Error) -> Result<bool> {
     match error.kind() {
         ErrorKind::Interrupted => Ok(true),

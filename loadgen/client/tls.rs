@@ -71,7 +71,8 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(certificates)
 }
 
-/// Checks that the broker holds its certificate's key, and not who issued the certificate or to whom.
+/// Checks that the broker holds its certificate's key, and not who issued the certificate or to
+/// whom.
 #[derive(Debug)]
 struct AnyCertificate(WebPkiSupportedAlgorithms);
 

@@ -1,4 +1,5 @@
-//! A TCP stream, with or without TLS. It blocks until it is made non-blocking, and reads and writes alike either way.
+//! A TCP stream, with or without TLS. It blocks until it is made non-blocking, and reads and writes
+//! alike either way.
 
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::net::{self, ToSocketAddrs};

@@ -1,4 +1,5 @@
-//! One connection under load: it passes frames to its publisher or consumer, and deals with the rest itself.
+//! One connection under load: it passes frames to its publisher or consumer, and deals with the
+//! rest itself.
 
 use anyhow::{Result, bail};
 use lepus::protocols::amqp091::codec::{Frame, FrameKind, Method, write_heartbeat};
@@ -9,7 +10,7 @@ use super::worker::{Report, Turn};
 use crate::client::{CHANNEL, Connection, Refusal};
 
 pub struct Client<'a> {
-    pub link: Connection,
+    pub connection: Connection,
     role: Role<'a>,
     state: State,
 }
@@ -27,9 +28,9 @@ enum State {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(link: Connection, role: Role<'a>) -> Self {
+    pub fn new(connection: Connection, role: Role<'a>) -> Self {
         Self {
-            link,
+            connection,
             role,
             state: State::Open,
         }
@@ -39,7 +40,8 @@ impl<'a> Client<'a> {
         self.state == State::Closed
     }
 
-    /// Reads once and writes once, so that no connection keeps the others waiting. Returns whether it did either.
+    /// Reads once and writes once, so that no connection keeps the others waiting. Returns whether
+    /// it did either.
     pub fn take_turn(&mut self, turn: &mut Turn) -> Result<bool> {
         if self.is_closed() {
             return Ok(false);
@@ -52,7 +54,7 @@ impl<'a> Client<'a> {
             Ok(has_written) => Ok(has_read || has_written),
             // The broker may have given its reason before it hung up.
             Err(error) => {
-                self.link.note_hang_up();
+                self.connection.note_hang_up();
                 while self.receive(turn)? {}
                 Err(error)
             }
@@ -60,14 +62,14 @@ impl<'a> Client<'a> {
     }
 
     fn receive(&mut self, turn: &mut Turn) -> Result<bool> {
-        if !self.link.read()? {
+        if !self.connection.read()? {
             return Ok(false);
         }
         turn.read_clock();
         let state = &mut self.state;
         match &mut self.role {
             Role::Consumer(consumer) => {
-                let result = self.link.take_frames(|frame, out| match frame.kind {
+                let result = self.connection.take_frames(|frame, out| match frame.kind {
                     FrameKind::Method => match Method::parse(frame.payload)? {
                         Method::BasicDeliver {
                             delivery_tag,
@@ -87,7 +89,7 @@ impl<'a> Client<'a> {
                 result?;
             }
             Role::Publisher(publisher) => {
-                let result = self.link.take_frames(|frame, out| match frame.kind {
+                let result = self.connection.take_frames(|frame, out| match frame.kind {
                     FrameKind::Method => match Method::parse(frame.payload)? {
                         Method::BasicAck {
                             delivery_tag,
@@ -113,19 +115,20 @@ impl<'a> Client<'a> {
         match &mut self.role {
             _ if self.state != State::Open => {}
             Role::Publisher(publisher) if !turn.is_closing || publisher.is_mid_batch() => {
-                return publisher.send(&mut self.link, turn);
+                return publisher.send(&mut self.connection, turn);
             }
-            Role::Consumer(consumer) if !turn.is_closing && !consumer.has_had_enough() => {}
+            Role::Consumer(consumer) if !turn.is_closing && !consumer.has_reached_count() => {}
             role => {
                 if let Role::Consumer(consumer) = role {
-                    consumer.finish(&mut self.link.out);
+                    consumer.finish(&mut self.connection.out);
                 }
-                // The channel first: its close-ok shows that the broker has dealt with every publish and ack.
-                Connection::CLOSE_CHANNEL.write(CHANNEL, &mut self.link.out);
+                // The channel first: its close-ok shows that the broker has dealt with every
+                // publish and ack.
+                Connection::CLOSE_CHANNEL.write(CHANNEL, &mut self.connection.out);
                 self.state = State::Closing;
             }
         }
-        self.link.flush()?;
+        self.connection.flush()?;
         Ok(false)
     }
 }

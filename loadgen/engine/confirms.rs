@@ -8,8 +8,9 @@ use super::shared::{NEVER, Nanos};
 
 #[derive(Default)]
 pub struct Confirms {
-    /// When each message was due, from the oldest unconfirmed one on. `NEVER` marks one confirmed out of turn.
-    dues: VecDeque<Nanos>,
+    /// When each message was due, from the oldest unconfirmed one on. `NEVER` marks one confirmed
+    /// out of turn.
+    due_times: VecDeque<Nanos>,
     /// How many messages came before those in `dues`.
     base: u64,
     outstanding: u64,
@@ -18,7 +19,7 @@ pub struct Confirms {
 impl Confirms {
     #[inline]
     pub fn expect(&mut self, due: Nanos) {
-        self.dues.push_back(due);
+        self.due_times.push_back(due);
         self.outstanding += 1;
     }
 
@@ -26,7 +27,8 @@ impl Confirms {
         self.outstanding
     }
 
-    /// Applies an ack or a nack. Calls `settled` with each message's index from 0 and due time, and returns how many.
+    /// Applies an ack or a nack. Calls `settled` with each message's index from 0 and due time, and
+    /// returns how many.
     #[inline]
     pub fn settle(
         &mut self,
@@ -34,7 +36,7 @@ impl Confirms {
         multiple: bool,
         mut settled: impl FnMut(u64, Nanos),
     ) -> Result<u64> {
-        let sent = self.base + self.dues.len() as u64;
+        let sent = self.base + self.due_times.len() as u64;
         let tag = if tag == 0 && multiple { sent } else { tag };
         ensure!(
             tag <= sent,
@@ -43,7 +45,7 @@ impl Confirms {
         let end = tag.saturating_sub(self.base) as usize;
         let start = if multiple { 0 } else { end.saturating_sub(1) };
         let mut count = 0;
-        for (index, due) in (self.base + start as u64..).zip(self.dues.range_mut(start..end)) {
+        for (index, due) in (self.base + start as u64..).zip(self.due_times.range_mut(start..end)) {
             if *due != NEVER {
                 settled(index, std::mem::replace(due, NEVER));
                 count += 1;
@@ -53,8 +55,12 @@ impl Confirms {
             count > 0 || multiple,
             "the broker confirmed message {tag} twice"
         );
-        let done = self.dues.iter().take_while(|&&due| due == NEVER).count();
-        self.dues.drain(..done);
+        let done = self
+            .due_times
+            .iter()
+            .take_while(|&&due| due == NEVER)
+            .count();
+        self.due_times.drain(..done);
         self.base += done as u64;
         self.outstanding -= count;
         Ok(count)

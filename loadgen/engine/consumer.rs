@@ -1,4 +1,5 @@
-//! A consumer. It follows each delivery's frames, enters its stamp in the queue's ledger, times it and acks it.
+//! A consumer. It reads each delivery's frames, checks the message for duplicates and order,
+//! records its latency and acks it.
 
 use std::mem;
 
@@ -8,27 +9,27 @@ use lepus::protocols::amqp091::codec::{ContentHeader, Method};
 
 use super::payload_header::PayloadHeader;
 use super::recorder::Counts;
-use super::shared::LoadBoard;
+use super::shared::LoadCounters;
 use super::topology::Topology;
 use super::worker::Turn;
 use crate::client::CHANNEL;
 use crate::scenario::Load;
 
-/// Where a consumer sits.
+/// Indexes that say which load and queue a consumer belongs to.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct ConsumerPosition {
     pub load: usize,
     pub queue: usize,
-    /// The queue's ledger among those of the worker.
-    pub delivery_tracker: usize,
+    /// The queue's tracker among those of the worker.
+    pub tracker: usize,
     /// Its place among the queue's consumers.
     pub place: usize,
 }
 
 pub struct Consumer<'a> {
     load: &'a Load,
-    shared: &'a LoadBoard,
-    seat: Seat,
+    shared: &'a LoadCounters,
+    position: ConsumerPosition,
     delivery: Delivery,
     /// How many more messages it takes. Any beyond that stay unacked, and go back to the queue.
     wanted: u64,
@@ -36,6 +37,7 @@ pub struct Consumer<'a> {
     unacked: u16,
     may_ack: bool,
     received_in_read: u64,
+    /// Those of `received_in_read` that this run published, without duplicates.
     own_in_read: u64,
 }
 
@@ -53,13 +55,13 @@ impl<'a> Consumer<'a> {
     /// Appends its `basic.consume` to `out`.
     pub fn new(
         topology: &'a Topology,
-        seat: Seat,
-        shared: &'a LoadBoard,
+        position: ConsumerPosition,
+        shared: &'a LoadCounters,
         out: &mut Vec<u8>,
     ) -> Self {
         let load = &topology.load;
         Method::BasicConsume {
-            queue: &topology.queues[seat.queue].name,
+            queue: &topology.queues[position.queue].name,
             consumer_tag: b"loadgen",
             no_local: false,
             no_ack: load.ack_every.is_none(),
@@ -71,7 +73,7 @@ impl<'a> Consumer<'a> {
         Self {
             load,
             shared,
-            seat,
+            position,
             delivery: Delivery::default(),
             wanted: load.consume_count.unwrap_or(u64::MAX),
             last_tag: 0,
@@ -82,7 +84,7 @@ impl<'a> Consumer<'a> {
         }
     }
 
-    pub fn has_had_enough(&self) -> bool {
+    pub fn has_reached_count(&self) -> bool {
         self.wanted == 0
     }
 
@@ -133,12 +135,12 @@ impl<'a> Consumer<'a> {
             ..
         } = self.delivery;
         if let Some(payload_header) = payload_header
-            && turn.ledgers[self.seat.delivery_tracker].enter(
+            && turn.trackers[self.position.tracker].enter(
                 payload_header,
-                self.seat.place,
+                self.position.place,
                 redelivered,
             )
-            && payload_header.lane.run() == turn.shared.run_id
+            && payload_header.series_id.run() == turn.shared.run_id
         {
             let sent_bytes = self.load.body_bytes as u64;
             ensure!(
@@ -147,9 +149,9 @@ impl<'a> Consumer<'a> {
             );
             self.own_in_read += 1;
             if payload_header.due >= turn.recorder.measure_from {
-                let latencies = &mut turn.recorder.samples[self.seat.load].end_to_end;
+                let latencies = &mut turn.recorder.samples[self.position.load].end_to_end;
                 latencies.record(
-                    payload_header.lane.priority(),
+                    payload_header.series_id.priority(),
                     turn.now.saturating_sub(payload_header.due),
                     1,
                 );
@@ -179,7 +181,7 @@ impl<'a> Consumer<'a> {
         let received = mem::take(&mut self.received_in_read);
         if received > 0 {
             turn.recorder.count(
-                self.seat.load,
+                self.position.load,
                 turn.now,
                 Counts {
                     received,
@@ -187,11 +189,13 @@ impl<'a> Consumer<'a> {
                 },
             );
             turn.has_made_room = true;
-            self.shared.queues[self.seat.queue]
-                .left
+            self.shared.queues[self.position.queue]
+                .received
                 .add(mem::take(&mut self.own_in_read));
             self.shared.received.add(received);
-            self.shared.consumers_done.add(self.has_had_enough().into());
+            self.shared
+                .consumers_done
+                .add(self.has_reached_count().into());
         }
     }
 

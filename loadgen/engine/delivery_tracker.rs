@@ -1,66 +1,74 @@
-//! The account of what came out of one queue. It finds duplicates, disorder and gaps exactly, in memory that grows
-//! with the gaps and not with the messages.
+//! Tracks the messages that came out of one queue. It finds duplicates, wrong order and gaps
+//! exactly, in memory that grows with the gaps and not with the messages.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::payload_header::{Lane, PayloadHeader};
+use super::payload_header::{PayloadHeader, SeriesId};
 
 #[derive(Default)]
 pub struct DeliveryTracker {
-    lanes: HashMap<Lane, LaneRecord>,
+    series: HashMap<SeriesId, SeriesRecord>,
     pub duplicated: u64,
     pub out_of_order: u64,
 }
 
 #[derive(Default)]
-struct LaneRecord {
-    seen: Numbers,
-    /// One past the last number that each of the queue's consumers got. Order means nothing between consumers.
-    next_by_seat: Vec<u64>,
+struct SeriesRecord {
+    seen: RangeSet,
+    /// One past the last number that each of the queue's consumers got. Order means nothing between
+    /// consumers.
+    next_by_consumer: Vec<u64>,
 }
 
 impl DeliveryTracker {
-    /// Enters a delivery to the consumer in `seat`, and returns whether the message is new.
+    /// Records a delivery to the consumer at `position`, and returns whether the message is new.
     #[inline]
-    pub fn enter(&mut self, payload_header: PayloadHeader, seat: usize, redelivered: bool) -> bool {
-        let lane = self.lanes.entry(payload_header.lane).or_default();
-        if !lane.seen.insert(payload_header.number) {
+    pub fn enter(
+        &mut self,
+        payload_header: PayloadHeader,
+        position: usize,
+        redelivered: bool,
+    ) -> bool {
+        let series = self.series.entry(payload_header.series_id).or_default();
+        if !series.seen.insert(payload_header.number) {
             self.duplicated += 1;
             return false;
         }
         // A message that another consumer gave back rightly comes after later ones.
         if !redelivered {
-            if lane.next_by_seat.len() <= seat {
-                lane.next_by_seat.resize(seat + 1, 0);
+            if series.next_by_consumer.len() <= position {
+                series.next_by_consumer.resize(position + 1, 0);
             }
-            self.out_of_order += u64::from(payload_header.number < lane.next_by_seat[seat]);
-            lane.next_by_seat[seat] = payload_header.number + 1;
+            self.out_of_order +=
+                u64::from(payload_header.number < series.next_by_consumer[position]);
+            series.next_by_consumer[position] = payload_header.number + 1;
         }
         true
     }
 
-    /// How many messages of other runs are missing between the first and the last that came. Nothing more can be
-    /// known of those.
+    /// How many messages of other runs are missing between the first and the last that came.
+    /// Nothing more can be known of those.
     pub fn gaps_outside(&self, run: u32) -> u64 {
-        self.lanes
+        self.series
             .iter()
-            .filter(|(lane, _)| lane.run() != run)
-            .map(|(_, lane)| lane.seen.missing())
+            .filter(|(series_id, _)| series_id.run() != run)
+            .map(|(_, series)| series.seen.missing())
             .sum()
     }
 }
 
-/// A set of numbers, as ranges that do not touch. The highest is kept apart, since nearly every insert extends it.
+/// A set of numbers, as ranges that do not touch. The highest is kept apart, since nearly every
+/// insert extends it.
 #[derive(Default)]
-struct Numbers {
+struct RangeSet {
     highest: Range<u64>,
     lower: BTreeMap<u64, u64>,
 }
 
-impl Numbers {
+impl RangeSet {
     #[inline]
     fn insert(&mut self, number: u64) -> bool {
         if number == self.highest.end {
@@ -112,7 +120,7 @@ mod tests {
 
     fn payload_header(priority: u8, number: u64) -> PayloadHeader {
         PayloadHeader {
-            lane: Lane::new(1, 0, priority),
+            series_id: SeriesId::new(1, 0, priority),
             number,
             due: 0,
         }
@@ -122,7 +130,8 @@ mod tests {
     fn ranges_agree_with_a_plain_set() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut numbers, mut model) = (Numbers::default(), BTreeSet::new());
+            let mut numbers = RangeSet::default();
+            let mut model = BTreeSet::new();
             for number in std::iter::repeat_with(|| random.u64(..40)).take(80) {
                 assert_eq!(numbers.insert(number), model.insert(number), "seed {seed}");
                 let span = model.last().unwrap() - model.first().unwrap() + 1;
@@ -133,24 +142,18 @@ mod tests {
 
     #[test]
     fn order_is_judged_within_one_consumer_and_one_priority() {
-        let mut delivery_tracker = DeliveryTracker::default();
-        for (priority, number, seat) in [(0, 1, 1), (0, 0, 0), (5, 0, 1), (0, 3, 1)] {
-            assert!(delivery_tracker.enter(payload_header(priority, number), seat, false));
+        let mut tracker = DeliveryTracker::default();
+        for (priority, number, position) in [(0, 1, 1), (0, 0, 0), (5, 0, 1), (0, 3, 1)] {
+            assert!(tracker.enter(payload_header(priority, number), position, false));
         }
+        assert_eq!((tracker.out_of_order, tracker.gaps_outside(2)), (0, 1));
+        assert!(tracker.enter(payload_header(0, 2), 1, false));
+        assert!(!tracker.enter(payload_header(0, 2), 0, false));
         assert_eq!(
             (
-                delivery_tracker.out_of_order,
-                delivery_tracker.gaps_outside(2)
-            ),
-            (0, 1)
-        );
-        assert!(delivery_tracker.enter(payload_header(0, 2), 1, false));
-        assert!(!delivery_tracker.enter(payload_header(0, 2), 0, false));
-        assert_eq!(
-            (
-                delivery_tracker.out_of_order,
-                delivery_tracker.duplicated,
-                delivery_tracker.gaps_outside(2)
+                tracker.out_of_order,
+                tracker.duplicated,
+                tracker.gaps_outside(2)
             ),
             (1, 1, 0)
         );

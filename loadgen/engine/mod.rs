@@ -1,5 +1,5 @@
-//! Runs one scenario against one broker. Worker threads drive the connections; the calling thread sets up, keeps time,
-//! and gathers what they measured.
+//! Runs one scenario against one broker. Worker threads drive the connections; the calling thread
+//! sets up, keeps time, and gathers what they measured.
 
 mod audit;
 mod client;
@@ -20,7 +20,7 @@ mod worker;
 mod worker_pool;
 
 pub use outcome::{Latency, LoadOutcome, Outcome};
-pub use payload_header::STAMP_BYTES;
+pub use payload_header::PAYLOAD_HEADER_BYTES;
 pub use recorder::Sample;
 pub use run::{Observer, Plan, run};
-pub use supervisor::Pulse;
+pub use supervisor::RunStatus;

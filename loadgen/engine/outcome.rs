@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::recorder::{Counts, Latencies, Sample};
 use super::shared::{Nanos, seconds};
-use super::worker::Effort;
+use super::worker::ThreadTime;
 use crate::scenario::Load;
 
 #[derive(Serialize)]
@@ -32,7 +32,8 @@ pub struct Outcome {
 #[derive(Serialize)]
 pub struct LoadOutcome {
     pub settings: Load,
-    /// Messages a second at the furthest point that the load has: received, else confirmed, else published.
+    /// Messages a second at the furthest point that the load has: received, else confirmed, else
+    /// published.
     pub throughput: f64,
     pub per_second: Rates,
     pub latency: Option<Latency>,
@@ -220,18 +221,22 @@ impl Latency {
 }
 
 impl OwnUse {
-    pub fn of(efforts: &[Effort]) -> Self {
-        let percent =
-            |part: Nanos, effort: &Effort| 100.0 * part as f64 / effort.wall.max(1) as f64;
-        let busy = efforts
+    pub fn of(thread_times: &[ThreadTime]) -> Self {
+        let percent = |part: Nanos, thread_time: &ThreadTime| {
+            100.0 * part as f64 / thread_time.wall.max(1) as f64
+        };
+        let busy = thread_times.iter().map(|thread_time| {
+            percent(
+                thread_time.wall.saturating_sub(thread_time.idle),
+                thread_time,
+            )
+        });
+        let cpu_percent = thread_times
             .iter()
-            .map(|effort| percent(effort.wall.saturating_sub(effort.idle), effort));
-        let cpu_percent = efforts
-            .iter()
-            .map(|effort| percent(effort.cpu, effort))
+            .map(|thread_time| percent(thread_time.cpu, thread_time))
             .sum();
         Self {
-            threads: efforts.len(),
+            threads: thread_times.len(),
             cpu_percent,
             busy_percent: busy.fold(0.0, f64::max),
         }
@@ -278,7 +283,7 @@ impl Measurements {
         let moment = |start: Nanos| {
             let end = length.min(start + interval);
             let counts = self.timeline.get(&start).copied().unwrap_or_default();
-            // A sliver at the end would show as a spike or a dip that never was.
+            // A very short last interval would show as a spike or a dip that did not happen.
             (start == 0 || end - start >= interval / 4).then(|| Moment {
                 seconds: seconds(end),
                 per_second: Rates::of(counts, end - start),

@@ -1,14 +1,15 @@
-//! A publisher. It sends, in one batch, all that its pace and its windows allow at that moment. A paced message is
-//! stamped with when it was due and not when it went, so that time spent waiting to send it counts as latency.
+//! A publisher. It sends, in one batch, all that its pace and its windows allow at that moment. A
+//! paced message is stamped with when it was due and not when it went, so that time spent waiting
+//! to send it counts as latency.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
 use super::confirms::Confirms;
-use super::payload_header::{Lane, PayloadHeader};
+use super::payload_header::{PayloadHeader, SeriesId};
 use super::recorder::Counts;
-use super::shared::{Flow, LoadBoard, Nanos};
+use super::shared::{LoadCounters, Nanos, QueueCounters};
 use super::template::Template;
 use super::topology::Topology;
 use super::worker::Turn;
@@ -19,8 +20,8 @@ pub struct Publisher<'a> {
     load: &'a Load,
     load_index: usize,
     id: u16,
-    shared: &'a LoadBoard,
-    flows: &'a [Flow],
+    shared: &'a LoadCounters,
+    queues: &'a [QueueCounters],
     template: Template,
     /// The part of the template's current batch that the socket has yet to take.
     unwritten: Range<usize>,
@@ -30,13 +31,14 @@ pub struct Publisher<'a> {
     sent: u64,
     /// How many messages it will send in all; fixed at the stop, if not before.
     total: u64,
-    /// How many messages the board has been told are settled.
+    /// How many messages have been added to the shared count of settled ones.
     settled: u64,
     confirmed_in_read: u64,
     is_done: bool,
 }
 
-/// An even schedule. The publishers of a load are spread across one period, so together they are even too.
+/// An even schedule. The publishers of a load are spread across one period, so together they are
+/// even too.
 #[derive(Clone, Copy)]
 struct Pace {
     period: f64,
@@ -59,20 +61,21 @@ impl<'a> Publisher<'a> {
         topology: &'a Topology,
         load_index: usize,
         id: usize,
-        shared: &'a LoadBoard,
+        shared: &'a LoadCounters,
         frame_max: u32,
     ) -> Self {
         let load = &topology.load;
         let template = Template::new(topology, id, frame_max);
         let queues = load.queues_of(id);
-        // Publishers that share a queue each get a part of its window, or the first would always take it all.
+        // Publishers that share a queue each get a part of its window, or the first would always
+        // take it all.
         let sharing = (load.publishers * queues.len()).div_ceil(load.queues) as u64;
         Self {
             load,
             load_index,
             id: id as u16,
             shared,
-            flows: &shared.queues[queues],
+            queues: &shared.queues[queues],
             batch_limit: template
                 .capacity()
                 .min(load.in_flight.unwrap_or(u64::MAX).div_ceil(sharing)),
@@ -97,18 +100,22 @@ impl<'a> Publisher<'a> {
     }
 
     /// Sends what it may. Returns whether it wrote anything.
-    pub fn send(&mut self, link: &mut Connection, turn: &mut Turn) -> Result<bool> {
-        let mut has_written = self.write(link)?;
-        let is_clear = !self.is_mid_batch() && link.flush()?;
+    pub fn send(&mut self, connection: &mut Connection, turn: &mut Turn) -> Result<bool> {
+        let mut has_written = self.write(connection)?;
+        let is_clear = !self.is_mid_batch() && connection.flush()?;
         if is_clear && self.load.confirm_window.is_none() {
             self.report_settled();
         }
-        let count = if is_clear { self.allowance(turn) } else { 0 };
+        let count = if is_clear {
+            self.sendable_count(turn)
+        } else {
+            0
+        };
         if count > 0 {
             self.fill(count, turn);
-            self.write(link)?;
+            self.write(connection)?;
             if !self.is_mid_batch() {
-                link.flush()?;
+                connection.flush()?;
             }
             has_written = true;
         }
@@ -122,21 +129,29 @@ impl<'a> Publisher<'a> {
         Ok(has_written)
     }
 
-    fn write(&mut self, link: &mut Connection) -> Result<bool> {
-        let written = link.write(&self.template.bytes()[self.unwritten.clone()])?;
+    fn write(&mut self, connection: &mut Connection) -> Result<bool> {
+        let written = connection.write(&self.template.bytes()[self.unwritten.clone()])?;
         self.unwritten.start += written;
         Ok(written > 0)
     }
 
-    /// How many messages may go now. If only the pace holds them back, it asks for a turn when the next is due.
-    fn allowance(&self, turn: &mut Turn) -> u64 {
+    /// How many messages may go now. If only the pace holds them back, it asks for a turn when the
+    /// next is due.
+    fn sendable_count(&self, turn: &mut Turn) -> u64 {
         let mut count = self.batch_limit.min(self.total - self.sent);
         if let Some(window) = self.load.confirm_window {
             count = count.min(window - self.confirms.outstanding());
         }
         if let Some(limit) = self.load.in_flight {
-            count = count
-                .min(limit.saturating_sub(self.flows.iter().map(Flow::backlog).max().unwrap_or(0)));
+            count = count.min(
+                limit.saturating_sub(
+                    self.queues
+                        .iter()
+                        .map(QueueCounters::backlog)
+                        .max()
+                        .unwrap_or(0),
+                ),
+            );
         }
         match self.pace {
             _ if count == 0 => 0,
@@ -155,11 +170,12 @@ impl<'a> Publisher<'a> {
     fn fill(&mut self, count: u64, turn: &mut Turn) {
         let now = turn.read_clock();
         let levels = u64::from(self.load.priorities);
-        let (mut number, mut priority) = (self.sent / levels, (self.sent % levels) as u8);
+        let mut number = self.sent / levels;
+        let mut priority = (self.sent % levels) as u8;
         let batch_bytes = self.template.fill(count as usize, || {
             let due = self.pace.map_or(now, |pace| pace.due(self.sent));
             let payload_header = PayloadHeader {
-                lane: Lane::new(turn.shared.run_id, self.id, priority),
+                series_id: SeriesId::new(turn.shared.run_id, self.id, priority),
                 number,
                 due,
             };
@@ -169,12 +185,15 @@ impl<'a> Publisher<'a> {
             self.sent += 1;
             priority += 1;
             if priority == self.load.priorities {
-                (number, priority) = (number + 1, 0);
+                number += 1;
+                priority = 0;
             }
             payload_header
         });
         self.unwritten = 0..batch_bytes;
-        self.flows.iter().for_each(|flow| flow.entered.add(count));
+        for queue in self.queues {
+            queue.published.add(count);
+        }
         self.shared.published.add(count);
         turn.recorder.count(
             self.load_index,
@@ -186,8 +205,9 @@ impl<'a> Publisher<'a> {
         );
     }
 
-    /// Ends publishing. Messages that were due and never went are recorded with the time they had waited, which is
-    /// the least their latency could have been. Otherwise a stall at the end of a run would leave no trace.
+    /// Ends publishing. Messages that were due and never went are recorded with the time they had
+    /// waited, which is the least their latency could have been. Otherwise a stall at the end of a
+    /// run would leave no trace.
     fn give_up_unsent(&mut self, turn: &mut Turn) {
         const STEPS: u64 = 10_000;
         if let Some(pace) = self.pace {
@@ -203,7 +223,7 @@ impl<'a> Publisher<'a> {
                 let count = step.min(end - index);
                 let waited = turn.now.saturating_sub(pace.due(index + count - 1));
                 let priority = (index % u64::from(self.load.priorities)) as u8;
-                for _ in self.flows.iter().filter(|flow| flow.is_watched) {
+                for _ in self.queues.iter().filter(|counters| counters.is_watched) {
                     sample.end_to_end.record(priority, waited, count);
                 }
                 if self.load.confirm_window.is_some() {
@@ -216,11 +236,9 @@ impl<'a> Publisher<'a> {
 
     #[inline]
     pub fn on_ack(&mut self, tag: u64, multiple: bool, turn: &mut Turn) -> Result<()> {
-        let (now, measure_from, levels) = (
-            turn.now,
-            turn.recorder.measure_from,
-            u64::from(self.load.priorities),
-        );
+        let now = turn.now;
+        let measure_from = turn.recorder.measure_from;
+        let levels = u64::from(self.load.priorities);
         let latencies = &mut turn.recorder.samples[self.load_index].confirm;
         self.confirmed_in_read += self.confirms.settle(tag, multiple, |index, due| {
             if due >= measure_from {
@@ -237,7 +255,9 @@ impl<'a> Publisher<'a> {
 
     pub fn on_nack(&mut self, tag: u64, multiple: bool) -> Result<()> {
         let count = self.confirms.settle(tag, multiple, |_, _| {})?;
-        self.flows.iter().for_each(|flow| flow.refused.add(count));
+        for queue in self.queues {
+            queue.refused.add(count);
+        }
         self.shared.nacked.add(count);
         Ok(())
     }

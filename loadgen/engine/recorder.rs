@@ -1,5 +1,5 @@
-//! A worker's measurements, cut into intervals. Rates count what happens between the warm-up and the stop. Latencies
-//! count every message that was due then, however late it arrives.
+//! A worker's measurements, cut into intervals. Rates count what happens between the warm-up and
+//! the stop. Latencies count every message that was due then, however late it arrives.
 
 use std::mem;
 use std::ops::AddAssign;
@@ -78,7 +78,8 @@ pub struct Sample {
 impl Sample {
     pub fn new(load: usize, priorities: u8) -> Self {
         let latencies = Latencies::new(priorities);
-        let (end_to_end, confirm) = (latencies.clone(), latencies);
+        let end_to_end = latencies.clone();
+        let confirm = latencies;
         Self {
             load,
             start: 0,

@@ -1,4 +1,5 @@
-//! A run from end to end: declare, connect, load, account for the messages, and remove what was declared.
+//! A run from end to end: declare, connect, load, account for the messages, and remove what was
+//! declared.
 
 use std::time::Duration;
 
@@ -9,8 +10,8 @@ use super::outcome::{BrokerUse, Faults, Outcome, OwnUse, Totals};
 use super::process::Process;
 use super::shared::{Shared, nanos, seconds};
 use super::topology::Topology;
-use super::worker_pool::{Links, Remains, WorkerPool};
-use super::{Pulse, Sample};
+use super::worker_pool::{LoadConnections, WorkerPool, WorkerResults};
+use super::{RunStatus, Sample};
 use crate::client::{Broker, Connection};
 use crate::scenario::Scenario;
 
@@ -33,9 +34,9 @@ pub struct Plan {
     pub keep_queues: bool,
 }
 
-/// Hears of a run while it goes on.
+/// Is told the progress of a run, and may interrupt it.
 pub trait Observer {
-    fn on_pulse(&mut self, pulse: Pulse);
+    fn on_status(&mut self, status: RunStatus);
     fn on_sample(&mut self, sample: &Sample);
     fn on_notice(&mut self, text: &str);
     fn is_interrupted(&self) -> bool;
@@ -67,7 +68,7 @@ fn apply_load(
     topologies: &mut [Topology],
     observer: &mut dyn Observer,
 ) -> Result<Outcome> {
-    let go_on = || {
+    let check_interrupt = || {
         ensure!(
             !observer.is_interrupted(),
             "interrupted before the run began"
@@ -78,24 +79,28 @@ fn apply_load(
     let mut control = Connection::open(broker, "set-up")?;
     topologies
         .iter_mut()
-        .try_for_each(|topology| topology.declare(&mut control, go_on))?;
+        .try_for_each(|topology| topology.declare(&mut control, check_interrupt))?;
     let server = control.server.clone();
     control.close()?;
 
     let shared = Shared::new(run_id, plan, topologies);
     let mut worker_pool = WorkerPool::new(plan, &shared)?;
     for (index, topology) in topologies.iter().enumerate() {
-        worker_pool.deal(index, topology, Links::open(broker, &topology.load, go_on)?)?;
+        worker_pool.assign(
+            index,
+            topology,
+            LoadConnections::open(broker, &topology.load, check_interrupt)?,
+        )?;
     }
-    let mut remains = worker_pool.run(broker, process, observer)?;
+    let mut results = worker_pool.run(broker, process, observer)?;
 
-    let audits = remains
+    let audits = results
         .ending
         .is_orderly
         .then(|| audit(broker, topologies, &shared))
         .transpose();
     let audits = audits.unwrap_or_else(|error| {
-        remains.ending.failure = Some(format!("{error:#}"));
+        results.ending.failure = Some(format!("{error:#}"));
         None
     });
     Ok(conclude(
@@ -103,21 +108,21 @@ fn apply_load(
         plan,
         server,
         &shared,
-        remains,
+        results,
         audits.as_deref(),
     ))
 }
 
 fn audit(broker: &Broker, topologies: &[Topology], shared: &Shared) -> Result<Vec<Audit>> {
-    let mut link = Connection::open(broker, "audit")?;
+    let mut connection = Connection::open(broker, "audit")?;
     let audits = topologies
         .iter()
         .zip(&shared.loads)
-        .map(|(topology, shared)| Audit::of(topology, shared, &mut link));
+        .map(|(topology, shared)| Audit::of(topology, shared, &mut connection));
     let audits = audits
         .collect::<Result<_>>()
         .context("cannot count the messages left in the queues")?;
-    link.close()?;
+    connection.close()?;
     Ok(audits)
 }
 
@@ -125,12 +130,12 @@ fn remove(broker: &Broker, topologies: &[Topology], keep_queues: bool) -> Result
     if !topologies.iter().any(Topology::has_made_anything) {
         return Ok(());
     }
-    let mut link = Connection::open(broker, "clean-up")?;
-    link.set_timeout(DELETE_TIMEOUT.max(broker.timeout))?;
+    let mut connection = Connection::open(broker, "clean-up")?;
+    connection.set_timeout(DELETE_TIMEOUT.max(broker.timeout))?;
     topologies
         .iter()
-        .try_for_each(|topology| topology.remove(&mut link, keep_queues))?;
-    link.close()
+        .try_for_each(|topology| topology.remove(&mut connection, keep_queues))?;
+    connection.close()
 }
 
 fn conclude(
@@ -138,11 +143,11 @@ fn conclude(
     plan: &Plan,
     server: String,
     shared: &Shared,
-    Remains {
+    WorkerResults {
         ending,
-        efforts,
-        ledgers,
-    }: Remains,
+        thread_times,
+        trackers,
+    }: WorkerResults,
     audits: Option<&[Audit]>,
 ) -> Outcome {
     let end = if ending.has_completed_count {
@@ -162,16 +167,14 @@ fn conclude(
                     ..Faults::default()
                 };
                 let mut gaps = 0;
-                for (_, delivery_tracker) in ledgers.iter().filter(|(owner, _)| *owner == index) {
-                    faults.duplicated += delivery_tracker.duplicated;
-                    faults.out_of_order += delivery_tracker.out_of_order;
-                    gaps += delivery_tracker.gaps_outside(shared.run_id);
+                for (_, tracker) in trackers.iter().filter(|(owner, _)| *owner == index) {
+                    faults.duplicated += tracker.duplicated;
+                    faults.out_of_order += tracker.out_of_order;
+                    gaps += tracker.gaps_outside(shared.run_id);
                 }
-                let (published, received, nacked) = (
-                    counts.published.get(),
-                    counts.received.get(),
-                    counts.nacked.get(),
-                );
+                let published = counts.published.get();
+                let received = counts.received.get();
+                let nacked = counts.nacked.get();
                 let totals = Totals {
                     published,
                     received,
@@ -187,7 +190,8 @@ fn conclude(
                     faults,
                 )
             });
-    let (main, background) = (loads.next().expect("a scenario has a load"), loads.next());
+    let main = loads.next().expect("a scenario has a load");
+    let background = loads.next();
     let throughput = main.throughput + background.as_ref().map_or(0.0, |load| load.throughput);
     let per_message = |used: BrokerUse| BrokerUse {
         cpu_us_per_message: (throughput > 0.0).then(|| used.cpu_percent * 1e4 / throughput),
@@ -207,7 +211,7 @@ fn conclude(
         seconds: seconds(length),
         main,
         background,
-        loadgen: OwnUse::of(&efforts),
+        loadgen: OwnUse::of(&thread_times),
         broker_process: ending.broker_use.map(per_message),
         warnings: Vec::new(),
         failure: ending.failure.or(stall),
@@ -217,13 +221,14 @@ fn conclude(
     outcome
 }
 
-/// Whatever makes the figures mean less than they seem to.
+/// The reasons why the figures may mislead.
 fn warnings(
     outcome: &Outcome,
     blocked_for: Option<String>,
     audits: Option<&[Audit]>,
 ) -> Vec<String> {
-    let (main, busy) = (&outcome.main, outcome.loadgen.busy_percent);
+    let main = &outcome.main;
+    let busy = outcome.loadgen.busy_percent;
     let mut warnings = Vec::from_iter(
         blocked_for.map(|reason| format!("the broker blocked publishing: {reason}")),
     );

@@ -1,5 +1,5 @@
-//! All that a run's threads share: its clock, its schedule and a few counters. Workers write here once a batch, never
-//! once a message.
+//! All that a run's threads share: its clock, its schedule and a few counters. Workers write here
+//! once a batch, never once a message.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
@@ -34,12 +34,12 @@ pub struct Shared {
     stop_at: AtomicU64,
     closing: AtomicBool,
     aborted: AtomicBool,
-    pub loads: Vec<LoadBoard>,
+    pub loads: Vec<LoadCounters>,
 }
 
 #[derive(Default)]
-pub struct LoadBoard {
-    pub queues: Vec<Flow>,
+pub struct LoadCounters {
+    pub queues: Vec<QueueCounters>,
     pub published: Count,
     /// Confirmed or refused or, without confirms, written to the socket.
     pub settled: Count,
@@ -51,25 +51,25 @@ pub struct LoadBoard {
 
 /// This run's messages into and out of one queue.
 #[derive(Default)]
-pub struct Flow {
+pub struct QueueCounters {
     /// Whether this run's consumers, and no others, read the queue.
     pub is_watched: bool,
-    pub entered: Count,
+    pub published: Count,
     pub refused: Count,
-    pub left: Count,
+    pub received: Count,
 }
 
-impl Flow {
+impl QueueCounters {
     /// How many messages the broker has taken on.
     pub fn accepted(&self) -> u64 {
         let refused = self.refused.get();
-        self.entered.get() - refused
+        self.published.get() - refused
     }
 
     /// How many messages the consumers still have to get.
     pub fn backlog(&self) -> u64 {
         if self.is_watched {
-            self.accepted().saturating_sub(self.left.get())
+            self.accepted().saturating_sub(self.received.get())
         } else {
             0
         }
@@ -93,15 +93,15 @@ impl Count {
 
 impl Shared {
     pub fn new(run_id: u32, plan: &Plan, topologies: &[Topology]) -> Self {
-        let load_shared = |topology: &Topology| {
-            let flow = |(index, queue): (usize, &Queue)| Flow {
+        let load_counters = |topology: &Topology| {
+            let counters = |(index, queue): (usize, &Queue)| QueueCounters {
                 is_watched: topology.load.consumers_of(index).len() > 0
                     && !queue.has_other_consumers,
-                ..Flow::default()
+                ..QueueCounters::default()
             };
-            LoadBoard {
-                queues: topology.queues.iter().enumerate().map(flow).collect(),
-                ..LoadBoard::default()
+            LoadCounters {
+                queues: topology.queues.iter().enumerate().map(counters).collect(),
+                ..LoadCounters::default()
             }
         };
         Self {
@@ -114,7 +114,7 @@ impl Shared {
                 .into(),
             closing: false.into(),
             aborted: false.into(),
-            loads: topologies.iter().map(load_shared).collect(),
+            loads: topologies.iter().map(load_counters).collect(),
         }
     }
 

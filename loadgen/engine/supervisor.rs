@@ -1,4 +1,5 @@
-//! Watches a run from the calling thread: gathers the workers' samples, and decides when it is over and how it ended.
+//! Watches a run from the calling thread: gathers the workers' samples, and decides when it is over
+//! and how it ended.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -7,19 +8,20 @@ use mio::Waker;
 
 use super::outcome::{BrokerUse, Measurements};
 use super::process::Process;
-use super::shared::{Flow, LoadBoard, Nanos, Shared, nanos, seconds};
+use super::shared::{LoadCounters, Nanos, QueueCounters, Shared, nanos, seconds};
 use super::worker::Report;
 use super::{Observer, Plan};
 
 /// Rare, because this thread may share a core with a worker that is timing messages.
 const TICK: Duration = Duration::from_millis(25);
 
-/// How long an interrupted run waits for the messages in flight, and then for its connections to close.
+/// How long an interrupted run waits for the messages in flight, and then for its connections to
+/// close.
 const INTERRUPT_GRACE: Nanos = 2_000_000_000;
 
 /// The state of a run, for a progress line.
 #[derive(Clone, Copy, Default)]
-pub struct Pulse {
+pub struct RunStatus {
     pub seconds: f64,
     pub stage: &'static str,
     pub published: u64,
@@ -38,7 +40,8 @@ pub struct Ending {
     /// Whether it ran out of messages before it ran out of time.
     pub has_completed_count: bool,
     pub blocked_for: Option<String>,
-    /// Whether publishers and consumers finished and closed, so that every message can be accounted for.
+    /// Whether publishers and consumers finished and closed, so that every message can be accounted
+    /// for.
     pub is_orderly: bool,
     pub broker_use: Option<BrokerUse>,
 }
@@ -71,7 +74,7 @@ impl<'a> Supervisor<'a> {
         let gauge = broker.map(|process| BrokerGauge {
             process,
             first: None,
-            last: (0, 0),
+            last: CpuReading::default(),
             resident_bytes: 0,
         });
         let ending = Ending {
@@ -107,12 +110,14 @@ impl<'a> Supervisor<'a> {
         self.ending
     }
 
-    /// Follows the run until it has nothing left in flight, which is `true`, or cannot go on.
+    /// Follows the run to its end. Returns whether nothing is left in flight.
     fn watch(&mut self, timeout: Nanos) -> bool {
-        let (mut last_total, mut last_progress) = (0, 0);
+        let mut last_total = 0;
+        let mut last_progress = 0;
         let mut give_up_at = Nanos::MAX;
         loop {
-            let (now, pulse) = (self.shared.now(), self.pulse());
+            let now = self.shared.now();
+            let status = self.status();
             if let Some(gauge) = self
                 .gauge
                 .as_mut()
@@ -120,7 +125,7 @@ impl<'a> Supervisor<'a> {
             {
                 gauge.sample(now, self.shared.stop_at());
             }
-            self.observer.on_pulse(pulse);
+            self.observer.on_status(status);
             if self.observer.is_interrupted() && !self.ending.is_interrupted {
                 self.ending.is_interrupted = true;
                 give_up_at = now + INTERRUPT_GRACE;
@@ -136,20 +141,22 @@ impl<'a> Supervisor<'a> {
                 return true;
             }
 
-            let total = pulse.published + pulse.settled + pulse.received;
-            let is_waiting = pulse.settled < pulse.published
+            let total = status.published + status.settled + status.received;
+            let is_waiting = status.settled < status.published
                 || self.shared.loads.iter().any(|load| backlog(load) > 0);
             if total != last_total || !is_waiting {
-                (last_total, last_progress) = (total, now);
+                last_total = total;
+                last_progress = now;
             } else if now - last_progress > timeout {
-                self.explain_stall(pulse, timeout);
+                self.explain_stall(status, timeout);
                 return false;
             }
             if self.ending.failure.is_some() || now >= give_up_at {
                 return false;
             }
             if !self.take_report() {
-                // Only consumers that have had their count end a worker early.
+                // Workers end early only when their consumers have received the count that was
+                // asked for.
                 self.ending.has_completed_count = self.ending.failure.is_none();
                 return true;
             }
@@ -157,7 +164,8 @@ impl<'a> Supervisor<'a> {
     }
 
     fn has_completed_count(&self) -> bool {
-        let (load, shared) = (&self.plan.scenario.load, &self.shared.loads[0]);
+        let load = &self.plan.scenario.load;
+        let shared = &self.shared.loads[0];
         let has_consumed =
             load.consume_count.is_some() && shared.consumers_done.get() == load.consumers as u64;
         (has_consumed && load.consumers > 0) || (load.publishers > 0 && self.is_drained(0))
@@ -171,8 +179,9 @@ impl<'a> Supervisor<'a> {
         })
     }
 
-    fn explain_stall(&mut self, pulse: Pulse, timeout: Nanos) {
-        let (timeout, unsettled) = (seconds(timeout), pulse.published - pulse.settled);
+    fn explain_stall(&mut self, status: RunStatus, timeout: Nanos) {
+        let timeout = seconds(timeout);
+        let unsettled = status.published - status.settled;
         match &self.ending.blocked_for {
             Some(reason) if self.blocked_connections > 0 => {
                 self.fail(format!(
@@ -190,7 +199,8 @@ impl<'a> Supervisor<'a> {
 
     /// Has the workers close their connections, and returns whether they all did.
     fn close(&mut self, timeout: Nanos) -> bool {
-        // Without confirms, the sockets may still hold many seconds of publishes that the broker has yet to read.
+        // Without confirms, the sockets may still hold many seconds of publishes that the broker
+        // has yet to read.
         let is_unbounded = self
             .plan
             .scenario
@@ -258,7 +268,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    fn pulse(&self) -> Pulse {
+    fn status(&self) -> RunStatus {
         let now = self.shared.now();
         let stage = match now {
             _ if self.blocked_connections > 0 => "blocked",
@@ -266,12 +276,10 @@ impl<'a> Supervisor<'a> {
             now if now < self.shared.measure_from => "warm-up",
             _ => "running",
         };
-        let sum = |count: fn(&LoadBoard) -> u64| self.shared.loads.iter().map(count).sum();
-        let (settled, received) = (
-            sum(|load| load.settled.get()),
-            sum(|load| load.received.get()),
-        );
-        Pulse {
+        let sum = |count: fn(&LoadCounters) -> u64| self.shared.loads.iter().map(count).sum();
+        let settled = sum(|load| load.settled.get());
+        let received = sum(|load| load.received.get());
+        RunStatus {
             seconds: seconds(now),
             stage,
             published: sum(|load| load.published.get()),
@@ -281,23 +289,28 @@ impl<'a> Supervisor<'a> {
     }
 }
 
-fn backlog(load: &LoadBoard) -> u64 {
-    load.queues.iter().map(Flow::backlog).sum()
+fn backlog(load: &LoadCounters) -> u64 {
+    load.queues.iter().map(QueueCounters::backlog).sum()
 }
 
 /// Follows a local broker's CPU time and memory through the measured part of a run.
 struct BrokerGauge {
     process: Process,
-    /// The time, and the CPU time used by then.
-    first: Option<(Nanos, Nanos)>,
-    last: (Nanos, Nanos),
+    first: Option<CpuReading>,
+    last: CpuReading,
     resident_bytes: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct CpuReading {
+    at: Nanos,
+    used: Nanos,
 }
 
 impl BrokerGauge {
     fn sample(&mut self, now: Nanos, stop_at: Nanos) {
         if let Some(cpu) = self.process.cpu().filter(|_| now <= stop_at) {
-            self.last = (now, cpu);
+            self.last = CpuReading { at: now, used: cpu };
             self.first.get_or_insert(self.last);
             self.resident_bytes = self
                 .resident_bytes
@@ -306,8 +319,9 @@ impl BrokerGauge {
     }
 
     fn finish(self) -> Option<BrokerUse> {
-        let first = self.first.filter(|first| first.0 < self.last.0)?;
-        let cpu_percent = 100.0 * (self.last.1 - first.1) as f64 / (self.last.0 - first.0) as f64;
+        let first = self.first.filter(|first| first.at < self.last.at)?;
+        let cpu_percent =
+            100.0 * (self.last.used - first.used) as f64 / (self.last.at - first.at) as f64;
         Some(BrokerUse {
             cpu_percent,
             cpu_us_per_message: None,

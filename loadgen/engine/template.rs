@@ -1,10 +1,10 @@
-//! A publisher's frames, built once. Sending a message only patches the few bytes that differ, so the cost does not
-//! grow with the body.
+//! A publisher's frames, built once. Sending a message only patches the few bytes that differ, so
+//! the cost does not grow with the body.
 
 use lepus::message::Properties;
 use lepus::protocols::amqp091::codec::{FRAME_OVERHEAD_BYTES, Method, write_content};
 
-use super::payload_header::{PayloadHeader, STAMP_BYTES};
+use super::payload_header::{PAYLOAD_HEADER_BYTES, PayloadHeader};
 use super::topology::{TopicKeys, Topology};
 use crate::client::CHANNEL;
 
@@ -36,10 +36,8 @@ impl Template {
         // After the key come the octet of flags and the frame's end.
         let key_at = bytes.len() - 2 - routing_key.len();
 
-        let (delivery_mode, priority) = (
-            load.persistent.then_some(2),
-            (load.priorities > 1).then_some(0),
-        );
+        let delivery_mode = load.persistent.then_some(2);
+        let priority = (load.priorities > 1).then_some(0);
         let mut properties = Vec::new();
         Properties {
             delivery_mode,
@@ -69,7 +67,8 @@ impl Template {
         (BATCH_BYTES / self.message_bytes).max(1) as u64
     }
 
-    /// Makes the first `count` copies into the next messages, and returns how many bytes they take up.
+    /// Makes the first `count` copies into the next messages, and returns how many bytes they take
+    /// up.
     #[inline]
     pub fn fill(
         &mut self,
@@ -82,10 +81,10 @@ impl Template {
         }
         for message in self.bytes[..batch_bytes].chunks_exact_mut(self.message_bytes) {
             let payload_header = next_payload_header();
-            message[self.payload_header_at..][..STAMP_BYTES]
+            message[self.payload_header_at..][..PAYLOAD_HEADER_BYTES]
                 .copy_from_slice(&payload_header.to_bytes());
             if let Some(at) = self.priority_at {
-                message[at] = payload_header.lane.priority();
+                message[at] = payload_header.series_id.priority();
             }
             if let Some((keys, at)) = &mut self.keys {
                 keys.write_next(&mut message[*at..]);

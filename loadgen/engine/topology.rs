@@ -1,4 +1,5 @@
-//! The queues, exchange and bindings of a load, and the routing keys that reach them. It removes only what it made.
+//! The queues, exchange and bindings of a load, and the routing keys that reach them. It removes
+//! only what it made.
 
 use anyhow::{Context, Result};
 use lepus::message::{Table, TableView, Value};
@@ -40,16 +41,21 @@ impl Topology {
         }
     }
 
-    /// After an error or a call of `go_on` that fails, `remove` still knows what was made.
-    pub fn declare(&mut self, link: &mut Connection, go_on: impl Fn() -> Result<()>) -> Result<()> {
+    /// After an error or a call of `check_interrupt` that fails, `remove` still knows what was
+    /// made.
+    pub fn declare(
+        &mut self,
+        connection: &mut Connection,
+        check_interrupt: impl Fn() -> Result<()>,
+    ) -> Result<()> {
         for index in 0..self.load.queues {
-            go_on()?;
+            check_interrupt()?;
             let name = match &self.load.queue_name {
                 Some(name) if self.load.queues == 1 => name.clone(),
                 stem => format!("{}-{}", stem.as_ref().unwrap_or(&self.name), index + 1),
             };
             let queue = self
-                .declare_queue(link, &name)
+                .declare_queue(connection, &name)
                 .with_context(|| format!("cannot declare the queue '{name}'"))?;
             self.queues.push(queue);
         }
@@ -58,8 +64,13 @@ impl Topology {
             Routing::Fanout => ("fanout", self.queues.len()),
             Routing::Topic { bindings, .. } => ("topic", bindings),
         };
-        let (exchange, nowait, arguments) = (self.name.as_str(), false, TableView::EMPTY);
-        let (passive, durable, auto_delete, internal) = (false, true, false, false);
+        let exchange = self.name.as_str();
+        let nowait = false;
+        let arguments = TableView::EMPTY;
+        let passive = false;
+        let durable = true;
+        let auto_delete = false;
+        let internal = false;
         let declare = Method::ExchangeDeclare {
             exchange,
             kind,
@@ -70,11 +81,12 @@ impl Topology {
             nowait,
             arguments,
         };
-        link.call(declare, MethodId::EXCHANGE_DECLARE_OK)
+        connection
+            .call(declare, MethodId::EXCHANGE_DECLARE_OK)
             .context("cannot declare an exchange")?;
         self.made_exchange = true;
         for (index, queue) in self.queues.iter().cycle().take(binding_count).enumerate() {
-            go_on()?;
+            check_interrupt()?;
             let pattern = if kind == "topic" {
                 TopicKeys::pattern(index)
             } else {
@@ -87,26 +99,28 @@ impl Topology {
                 nowait,
                 arguments,
             };
-            link.call(bind, MethodId::QUEUE_BIND_OK)
+            connection
+                .call(bind, MethodId::QUEUE_BIND_OK)
                 .with_context(|| format!("cannot bind the queue '{}'", queue.name))?;
         }
         Ok(())
     }
 
-    fn declare_queue(&self, link: &mut Connection, name: &str) -> Result<Queue> {
+    fn declare_queue(&self, connection: &mut Connection, name: &str) -> Result<Queue> {
         let existing = if self.load.queue_name.is_some() {
-            depth(link, name)?
+            depth(connection, name)?
         } else {
             None
         };
         if existing.is_none() {
-            declare(link, name, Some(&self.queue_arguments()))?;
+            declare(connection, name, Some(&self.queue_arguments()))?;
         }
         let Depth {
             messages,
             consumers,
         } = existing.unwrap_or_default();
-        let (has_other_consumers, is_ours) = (consumers > 0, existing.is_none());
+        let has_other_consumers = consumers > 0;
+        let is_ours = existing.is_none();
         Ok(Queue {
             name: name.into(),
             initial_messages: messages,
@@ -135,7 +149,8 @@ impl Topology {
         arguments
     }
 
-    /// A publisher's exchange and routing key, and for a topic exchange the keys to put in that one's place.
+    /// A publisher's exchange and routing key, and for a topic exchange the keys to put in that
+    /// one's place.
     pub fn route(&self, publisher: usize) -> (&str, &[u8], Option<TopicKeys>) {
         let queue = self.load.queues_of(publisher).start;
         match self.load.routing {
@@ -159,14 +174,14 @@ impl Topology {
         self.made_exchange || self.queues.iter().any(|queue| queue.is_ours)
     }
 
-    pub fn remove(&self, link: &mut Connection, keep_queues: bool) -> Result<()> {
+    pub fn remove(&self, connection: &mut Connection, keep_queues: bool) -> Result<()> {
         if self.made_exchange {
             let delete = Method::ExchangeDelete {
                 exchange: &self.name,
                 if_unused: false,
                 nowait: false,
             };
-            link.call(delete, MethodId::EXCHANGE_DELETE_OK)?;
+            connection.call(delete, MethodId::EXCHANGE_DELETE_OK)?;
         }
         for queue in self
             .queues
@@ -179,16 +194,16 @@ impl Topology {
                 if_empty: false,
                 nowait: false,
             };
-            link.call(delete, MethodId::QUEUE_DELETE_OK)?;
+            connection.call(delete, MethodId::QUEUE_DELETE_OK)?;
         }
         Ok(())
     }
 }
 
 /// How full a queue is, or `None` if it does not exist.
-pub fn depth(link: &mut Connection, queue: &str) -> Result<Option<Depth>> {
-    match declare(link, queue, None) {
-        Err(error) if Refusal::is(&error, ReplyCode::NotFound) => link
+pub fn depth(connection: &mut Connection, queue: &str) -> Result<Option<Depth>> {
+    match declare(connection, queue, None) {
+        Err(error) if Refusal::is(&error, ReplyCode::NotFound) => connection
             .call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)
             .map(|()| None),
         result => result.map(Some),
@@ -196,7 +211,7 @@ pub fn depth(link: &mut Connection, queue: &str) -> Result<Option<Depth>> {
 }
 
 /// Without arguments, the declare is passive.
-fn declare(link: &mut Connection, queue: &str, arguments: Option<&Table>) -> Result<Depth> {
+fn declare(connection: &mut Connection, queue: &str, arguments: Option<&Table>) -> Result<Depth> {
     Method::QueueDeclare {
         queue,
         passive: arguments.is_none(),
@@ -206,8 +221,8 @@ fn declare(link: &mut Connection, queue: &str, arguments: Option<&Table>) -> Res
         nowait: false,
         arguments: arguments.map(Table::encoded).unwrap_or_default().view(),
     }
-    .write(CHANNEL, &mut link.out);
-    link.wait_for(|reply| match reply {
+    .write(CHANNEL, &mut connection.out);
+    connection.wait_for(|reply| match reply {
         Method::QueueDeclareOk {
             message_count,
             consumer_count,
@@ -247,7 +262,8 @@ impl TopicKeys {
         let digits = |binding: usize| {
             [10_000, 1000, 100, 10, 1].map(|unit| b'0' + (binding / unit % 10) as u8)
         };
-        let (first_id, distinct) = ((publisher as u64) << 32, distinct.unwrap_or(u64::MAX));
+        let first_id = (publisher as u64) << 32;
+        let distinct = distinct.unwrap_or(u64::MAX);
         Self {
             bindings: bindings.map(digits).collect(),
             next_binding: 0,
@@ -281,10 +297,8 @@ mod tests {
     use super::*;
 
     fn first_keys(distinct: Option<u64>) -> [String; 3] {
-        let (mut keys, mut key) = (
-            TopicKeys::new([3, 107].into_iter(), 1, distinct),
-            TopicKeys::BLANK.to_vec(),
-        );
+        let mut keys = TopicKeys::new([3, 107].into_iter(), 1, distinct);
+        let mut key = TopicKeys::BLANK.to_vec();
         std::array::from_fn(|_| {
             keys.write_next(&mut key);
             String::from_utf8(key.clone()).unwrap()

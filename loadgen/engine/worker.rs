@@ -1,5 +1,5 @@
-//! A thread that drives many connections. It gives each a turn, over and over, and sleeps only when none has anything
-//! to do and no paced message is nearly due.
+//! A thread that drives many connections. It gives each a turn, over and over, and sleeps only when
+//! none has anything to do and no paced message is nearly due.
 
 use std::io::{self, ErrorKind};
 use std::num::NonZeroU64;
@@ -36,7 +36,7 @@ pub struct Turn<'a> {
     pub is_closing: bool,
     pub recorder: Recorder,
     /// One for each queue that this worker consumes. All of a queue's consumers are on one worker.
-    pub ledgers: Vec<DeliveryTracker>,
+    pub trackers: Vec<DeliveryTracker>,
     /// When the next paced message can go.
     pub next_due: Nanos,
     /// Whether messages were consumed, which a publisher on another worker may be waiting for.
@@ -65,7 +65,7 @@ impl Turn<'_> {
 
 /// How a thread has spent its time up to some moment, or between two.
 #[derive(Clone, Copy, Default)]
-pub struct Effort {
+pub struct ThreadTime {
     pub wall: Nanos,
     pub cpu: Nanos,
     /// Asleep, or spinning with nothing to do.
@@ -79,8 +79,8 @@ pub struct Worker<'a> {
     turn: Turn<'a>,
     spin: Nanos,
     idle: Nanos,
-    effort_at_start: Option<Effort>,
-    effort_at_stop: Option<Effort>,
+    time_at_start: Option<ThreadTime>,
+    time_at_stop: Option<ThreadTime>,
 }
 
 impl<'a> Worker<'a> {
@@ -102,12 +102,14 @@ impl<'a> Worker<'a> {
                 shared.stop_at(),
                 nanos(plan.interval),
             ),
-            ledgers: Vec::new(),
+            trackers: Vec::new(),
             next_due: NEVER,
             has_made_room: false,
             reports,
         };
-        let (events, clients, spin) = (Events::with_capacity(1024), Vec::new(), nanos(plan.spin));
+        let events = Events::with_capacity(1024);
+        let clients = Vec::new();
+        let spin = nanos(plan.spin);
         Ok((
             Self {
                 poll,
@@ -116,8 +118,8 @@ impl<'a> Worker<'a> {
                 turn,
                 spin,
                 idle: 0,
-                effort_at_start: None,
-                effort_at_stop: None,
+                time_at_start: None,
+                time_at_stop: None,
             },
             waker,
         ))
@@ -127,32 +129,32 @@ impl<'a> Worker<'a> {
         self.clients.len()
     }
 
-    pub fn add_delivery_tracker(&mut self) -> usize {
-        self.turn.ledgers.push(DeliveryTracker::default());
-        self.turn.ledgers.len() - 1
+    pub fn add_tracker(&mut self) -> usize {
+        self.turn.trackers.push(DeliveryTracker::default());
+        self.turn.trackers.len() - 1
     }
 
-    pub fn add(&mut self, mut link: Connection, role: Role<'a>) -> io::Result<()> {
-        link.register(self.poll.registry(), Token(self.clients.len()))?;
-        self.clients.push(Client::new(link, role));
+    pub fn add(&mut self, mut connection: Connection, role: Role<'a>) -> io::Result<()> {
+        connection.register(self.poll.registry(), Token(self.clients.len()))?;
+        self.clients.push(Client::new(connection, role));
         Ok(())
     }
 
-    /// Runs until the board ends the run. `peers` wake the other workers that have publishers.
-    pub fn run(mut self, peers: &[&Waker]) -> (Effort, Vec<DeliveryTracker>) {
+    /// Runs until the supervisor ends the run. `peers` wake the other workers that have publishers.
+    pub fn run(mut self, peers: &[&Waker]) -> (ThreadTime, Vec<DeliveryTracker>) {
         if let Err(error) = self.drive(peers) {
             self.turn.report(Report::Failed(error));
         }
         self.turn.read_clock();
         self.turn.report_samples();
-        let stop = self.effort_at_stop.unwrap_or_else(|| self.effort());
-        let start = self.effort_at_start.unwrap_or(stop);
-        let effort = Effort {
+        let stop = self.time_at_stop.unwrap_or_else(|| self.thread_time());
+        let start = self.time_at_start.unwrap_or(stop);
+        let thread_time = ThreadTime {
             wall: stop.wall - start.wall,
             cpu: stop.cpu - start.cpu,
             idle: stop.idle - start.idle,
         };
-        (effort, self.turn.ledgers)
+        (thread_time, self.turn.trackers)
     }
 
     fn drive(&mut self, peers: &[&Waker]) -> Result<()> {
@@ -192,19 +194,19 @@ impl<'a> Worker<'a> {
         self.turn.is_closing = shared.is_closing();
         self.turn.recorder.stop_at = shared.stop_at();
         self.turn.next_due = NEVER;
-        if self.effort_at_start.is_none() && now >= shared.measure_from {
-            self.effort_at_start = Some(self.effort());
+        if self.time_at_start.is_none() && now >= shared.measure_from {
+            self.time_at_start = Some(self.thread_time());
         }
-        if self.effort_at_stop.is_none() && now >= self.turn.recorder.stop_at {
-            self.effort_at_stop = Some(self.effort());
+        if self.time_at_stop.is_none() && now >= self.turn.recorder.stop_at {
+            self.time_at_stop = Some(self.thread_time());
         }
         if now >= self.turn.recorder.interval_end() {
             self.turn.report_samples();
         }
     }
 
-    fn effort(&self) -> Effort {
-        Effort {
+    fn thread_time(&self) -> ThreadTime {
+        ThreadTime {
             wall: self.turn.now,
             cpu: thread_cpu(),
             idle: self.idle,
@@ -213,12 +215,12 @@ impl<'a> Worker<'a> {
 
     fn wake_at(&self) -> Nanos {
         let recorder = &self.turn.recorder;
-        let start = if self.effort_at_start.is_none() {
+        let start = if self.time_at_start.is_none() {
             recorder.measure_from
         } else {
             NEVER
         };
-        let stop = if self.effort_at_stop.is_none() {
+        let stop = if self.time_at_stop.is_none() {
             recorder.stop_at
         } else {
             NEVER
@@ -232,7 +234,8 @@ impl<'a> Worker<'a> {
     /// Collects readiness, after sleeping up to `timeout` for some.
     fn wait(&mut self, timeout: Nanos) -> io::Result<()> {
         const MILLISECOND: Nanos = 1_000_000;
-        // epoll's timeout is in milliseconds. ppoll's is exact, but it costs a second call, so it takes only the rest.
+        // epoll's timeout is in milliseconds. ppoll's is exact, but it costs a second call, so it
+        // takes only the rest.
         let whole_milliseconds = Duration::from_millis(timeout / MILLISECOND);
         if (1..MILLISECOND).contains(&timeout) {
             let timeout = Timespec {
@@ -249,7 +252,7 @@ impl<'a> Worker<'a> {
         ignore_signal(self.poll.poll(&mut self.events, Some(whole_milliseconds)))?;
         for event in &self.events {
             if let Some(client) = self.clients.get_mut(event.token().0) {
-                client.link.note(event);
+                client.connection.note(event);
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Opens a run's connections, deals them to its workers, and runs those on their threads.
+//! Opens a run's connections, shares them among its workers, and runs those on their threads.
 
 use std::sync::mpsc::{self, Sender};
 use std::thread;
@@ -8,50 +8,54 @@ use lepus::protocols::amqp091::codec::{Method, MethodId};
 use mio::Waker;
 
 use super::client::Role;
-use super::consumer::{Consumer, Seat};
+use super::consumer::{Consumer, ConsumerPosition};
 use super::delivery_tracker::DeliveryTracker;
 use super::process::Process;
 use super::publisher::Publisher;
 use super::shared::Shared;
 use super::supervisor::{Ending, Supervisor};
 use super::topology::Topology;
-use super::worker::{Effort, Report, Worker};
+use super::worker::{Report, ThreadTime, Worker};
 use super::{Observer, Plan};
 use crate::client::{Broker, Connection};
 use crate::scenario::Load;
 
 /// The open connections of one load.
-pub struct Links {
+pub struct LoadConnections {
     publishers: Vec<Connection>,
     /// By queue.
     consumers: Vec<Vec<Connection>>,
 }
 
-impl Links {
-    pub fn open(broker: &Broker, load: &Load, go_on: impl Fn() -> Result<()>) -> Result<Self> {
+impl LoadConnections {
+    pub fn open(
+        broker: &Broker,
+        load: &Load,
+        check_interrupt: impl Fn() -> Result<()>,
+    ) -> Result<Self> {
         let publisher = |index: usize| {
-            go_on()?;
-            let mut link = Connection::open(broker, &format!("publisher {}", index + 1))?;
+            check_interrupt()?;
+            let mut connection = Connection::open(broker, &format!("publisher {}", index + 1))?;
             if load.confirm_window.is_some() {
-                link.call(
+                connection.call(
                     Method::ConfirmSelect { nowait: false },
                     MethodId::CONFIRM_SELECT_OK,
                 )?;
             }
-            Ok(link)
+            Ok(connection)
         };
         let consumer = |index: usize| {
-            go_on()?;
-            let mut link = Connection::open(broker, &format!("consumer {}", index + 1))?;
+            check_interrupt()?;
+            let mut connection = Connection::open(broker, &format!("consumer {}", index + 1))?;
             if load.prefetch > 0 {
                 let qos = Method::BasicQos {
                     prefetch_size: 0,
                     prefetch_count: load.prefetch,
                     global: false,
                 };
-                link.call(qos, MethodId::BASIC_QOS_OK)?;
+                connection.call(qos, MethodId::BASIC_QOS_OK)?;
             }
-            Ok(link)
+            Ok(connection)
         };
         let consumers_of = |queue| {
             load.consumers_of(queue)
@@ -71,17 +75,17 @@ pub struct WorkerPool<'a> {
     workers: Vec<Worker<'a>>,
     wakers: Vec<Waker>,
     has_publishers: Vec<bool>,
-    /// For each worker, the load of each of its ledgers.
-    delivery_tracker_owners: Vec<Vec<usize>>,
+    /// For each worker, the load of each of its trackers.
+    tracker_loads: Vec<Vec<usize>>,
     reports: mpsc::Receiver<Report>,
 }
 
-/// What the workers leave behind.
-pub struct Remains {
+/// What the workers have measured by the end of a run.
+pub struct WorkerResults {
     pub ending: Ending,
-    pub efforts: Vec<Effort>,
+    pub thread_times: Vec<ThreadTime>,
     /// Each with its load.
-    pub ledgers: Vec<(usize, DeliveryTracker)>,
+    pub trackers: Vec<(usize, DeliveryTracker)>,
 }
 
 impl<'a> WorkerPool<'a> {
@@ -98,50 +102,55 @@ impl<'a> WorkerPool<'a> {
             .into_iter()
             .map(worker)
             .collect::<Result<_, _>>()?;
-        let (has_publishers, delivery_tracker_owners) =
-            (vec![false; count], vec![Vec::new(); count]);
+        let has_publishers = vec![false; count];
+        let tracker_loads = vec![Vec::new(); count];
         Ok(Self {
             plan,
             shared,
             workers,
             wakers,
             has_publishers,
-            delivery_tracker_owners,
+            tracker_loads,
             reports,
         })
     }
 
-    pub fn deal(&mut self, load: usize, topology: &'a Topology, links: Links) -> Result<()> {
+    pub fn assign(
+        &mut self,
+        load: usize,
+        topology: &'a Topology,
+        connections: LoadConnections,
+    ) -> Result<()> {
         let shared = &self.shared.loads[load];
-        for (queue, links) in links
+        for (queue, connections) in connections
             .consumers
             .into_iter()
             .enumerate()
-            .filter(|(_, links)| !links.is_empty())
+            .filter(|(_, connections)| !connections.is_empty())
         {
             let worker = self.least_loaded();
-            let delivery_tracker = self.workers[worker].add_delivery_tracker();
-            self.delivery_tracker_owners[worker].push(load);
-            for (place, mut link) in links.into_iter().enumerate() {
+            let tracker = self.workers[worker].add_tracker();
+            self.tracker_loads[worker].push(load);
+            for (place, mut connection) in connections.into_iter().enumerate() {
                 let consumer = Consumer::new(
                     topology,
-                    Seat {
+                    ConsumerPosition {
                         load,
                         queue,
-                        delivery_tracker,
+                        tracker,
                         place,
                     },
                     shared,
-                    &mut link.out,
+                    &mut connection.out,
                 );
-                self.workers[worker].add(link, Role::Consumer(consumer))?;
+                self.workers[worker].add(connection, Role::Consumer(consumer))?;
             }
         }
-        for (id, link) in links.publishers.into_iter().enumerate() {
+        for (id, connection) in connections.publishers.into_iter().enumerate() {
             let worker = self.least_loaded();
             self.has_publishers[worker] = true;
-            let publisher = Publisher::new(topology, load, id, shared, link.frame_max);
-            self.workers[worker].add(link, Role::Publisher(publisher))?;
+            let publisher = Publisher::new(topology, load, id, shared, connection.frame_max);
+            self.workers[worker].add(connection, Role::Publisher(publisher))?;
         }
         Ok(())
     }
@@ -157,14 +166,14 @@ impl<'a> WorkerPool<'a> {
         broker: &Broker,
         process: Option<Process>,
         observer: &mut dyn Observer,
-    ) -> Result<Remains> {
+    ) -> Result<WorkerResults> {
         let Self {
             plan,
             shared,
             workers,
             wakers,
             has_publishers,
-            delivery_tracker_owners,
+            tracker_loads,
             reports,
         } = self;
         shared.start_clock();
@@ -186,19 +195,19 @@ impl<'a> WorkerPool<'a> {
                 .context("cannot start a worker thread")?;
             let ending = Supervisor::new(plan, shared, &wakers, reports, observer, process)
                 .supervise(broker.timeout);
-            let (efforts, ledgers): (_, Vec<_>) = threads
+            let (thread_times, trackers): (_, Vec<_>) = threads
                 .into_iter()
                 .map(|thread| thread.join().expect("a worker panicked"))
                 .unzip();
-            let ledgers = delivery_tracker_owners
+            let trackers = tracker_loads
                 .into_iter()
                 .flatten()
-                .zip(ledgers.into_iter().flatten())
+                .zip(trackers.into_iter().flatten())
                 .collect();
-            Ok(Remains {
+            Ok(WorkerResults {
                 ending,
-                efforts,
-                ledgers,
+                thread_times,
+                trackers,
             })
         })
     }

@@ -60,7 +60,8 @@ impl LineChart {
             .iter()
             .map(|series| series.name.as_str())
             .collect();
-        let (left, top) = (90.0, plot_top(names.len()));
+        let left = 90.0;
+        let top = plot_top(names.len());
         let bottom = top + 280.0;
         let points = || self.series.iter().flat_map(|series| &series.points);
         let x = Scale::fit(
@@ -106,11 +107,9 @@ impl BarChart {
     fn to_svg(&self) -> Markup {
         const BAR: f64 = 15.0;
         let names: Vec<_> = self.names.iter().map(String::as_str).collect();
-        let (left, top, group_height) = (
-            140.0,
-            plot_top(names.len()),
-            BAR * names.len() as f64 + 10.0,
-        );
+        let left = 140.0;
+        let top = plot_top(names.len());
+        let group_height = BAR * names.len() as f64 + 10.0;
         let longest = self
             .groups
             .iter()
@@ -198,7 +197,8 @@ impl Scale {
     }
 
     fn place(&self, value: f64) -> f64 {
-        let (first, last) = (self.ticks[0], self.ticks[self.ticks.len() - 1]);
+        let first = self.ticks[0];
+        let last = self.ticks[self.ticks.len() - 1];
         let share = if self.is_logarithmic {
             (value.max(first) / first).log(last / first)
         } else {

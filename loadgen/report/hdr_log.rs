@@ -1,4 +1,5 @@
-//! Latencies in HdrHistogram's interval log format, written as they come so that a long run keeps none in memory.
+//! Latencies in HdrHistogram's interval log format, written as they come so that a long run keeps
+//! none in memory.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -25,10 +26,8 @@ impl HdrLog {
     }
 
     pub fn write(&mut self, sample: &Sample) -> Result<()> {
-        let (start, length) = (
-            Duration::from_nanos(sample.start),
-            Duration::from_nanos(sample.length),
-        );
+        let start = Duration::from_nanos(sample.start);
+        let length = Duration::from_nanos(sample.length);
         let mut builder = IntervalLogWriterBuilder::new();
         builder.with_max_value_divisor(1e6);
         if !std::mem::replace(&mut self.has_header, true) {

@@ -1,5 +1,5 @@
-//! Results for people and for other programs. Each command makes one `Document`, which renders as text, Markdown, SVG
-//! or a web page.
+//! Results for people and for other programs. Each command makes one `Document`, which renders as
+//! text, Markdown, SVG or a web page.
 
 mod chart;
 mod document;

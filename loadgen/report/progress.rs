@@ -1,4 +1,5 @@
-//! What shows on standard error during a run: one live line on a terminal, and otherwise a line each second.
+//! What shows on standard error during a run: one live line on a terminal, and otherwise a line
+//! each second.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
@@ -7,13 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{HdrLog, units};
-use crate::engine::{Observer, Pulse, Sample};
+use crate::engine::{Observer, RunStatus, Sample};
 
 pub struct Progress {
     label: String,
     is_quiet: bool,
     live_line: Option<ProgressBar>,
-    shown: Pulse,
+    shown: RunStatus,
     /// The main load's p99 in the latest sample.
     p99_us: Option<f64>,
     interrupted: Arc<AtomicBool>,
@@ -30,7 +31,7 @@ impl Progress {
                 .with_message(format!("{label}: connecting"))
         });
         live_line.iter().for_each(ProgressBar::tick);
-        let shown = Pulse::default();
+        let shown = RunStatus::default();
         Self {
             label,
             is_quiet,
@@ -53,21 +54,19 @@ impl Progress {
 }
 
 impl Observer for Progress {
-    fn on_pulse(&mut self, pulse: Pulse) {
-        let elapsed = pulse.seconds - self.shown.seconds;
+    fn on_status(&mut self, status: RunStatus) {
+        let elapsed = status.seconds - self.shown.seconds;
         if self.is_quiet || elapsed < if self.live_line.is_some() { 0.5 } else { 1.0 } {
             return;
         }
         let rate = |now: u64, before: u64| units::compact((now - before) as f64 / elapsed);
-        let (sent, received) = (
-            rate(pulse.published, self.shown.published),
-            rate(pulse.received, self.shown.received),
-        );
+        let sent = rate(status.published, self.shown.published);
+        let received = rate(status.received, self.shown.received);
         let p99 = self
             .p99_us
             .map(|p99| format!(", p99 {}", units::microseconds(p99)))
             .unwrap_or_default();
-        let Pulse { seconds, stage, .. } = pulse;
+        let RunStatus { seconds, stage, .. } = status;
         let line = format!(
             "{}: {seconds:.0} s {stage}, sent {sent}/s, received {received}/s{p99}",
             self.label
@@ -76,7 +75,7 @@ impl Observer for Progress {
             Some(live_line) => live_line.set_message(line),
             None => self.print(&line),
         }
-        self.shown = pulse;
+        self.shown = status;
     }
 
     fn on_sample(&mut self, sample: &Sample) {

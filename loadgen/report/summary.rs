@@ -10,8 +10,10 @@ const LOAD_PREFIXES: [&str; 2] = ["", "background "];
 pub fn summarise(outcome: &Outcome) -> Document {
     let mut rates = Table::new(["throughput", "messages/s", "payload/s"]);
     let mut latencies = Table::new(["latency", "min", "p50", "p90", "p99", "p99.9", "max"]);
-    let (mut preface, mut notes) = (Vec::new(), Vec::new());
-    let (mut timelines, mut curves) = (Vec::new(), Vec::new());
+    let mut preface = Vec::new();
+    let mut notes = Vec::new();
+    let mut timelines = Vec::new();
+    let mut curves = Vec::new();
     for (load, prefix) in outcome.loads().zip(LOAD_PREFIXES) {
         preface.push(format!("{prefix}load: {}", describe(&load.settings)));
         for (name, rate, points) in stages(load) {
@@ -88,7 +90,8 @@ fn describe(load: &Load) -> String {
     let plural = |number: usize, noun: &str| {
         format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
     };
-    let (publishes, consumes) = (load.publishers > 0, load.consumers > 0);
+    let publishes = load.publishers > 0;
+    let consumes = load.consumers > 0;
     let persistence = if load.persistent {
         "persistent"
     } else {
@@ -165,7 +168,8 @@ fn named_latencies(load: &LoadOutcome) -> Vec<(String, &Latency)> {
 }
 
 fn account(load: &LoadOutcome) -> String {
-    let (totals, faults) = (&load.totals, &load.faults);
+    let totals = &load.totals;
+    let faults = &load.faults;
     let [published, received, duplicated, out_of_order] = [
         totals.published,
         totals.received,
@@ -183,7 +187,8 @@ fn account(load: &LoadOutcome) -> String {
 
 fn resources(outcome: &Outcome) -> impl Iterator<Item = String> {
     let own = &outcome.loadgen;
-    let (cpu, busy) = (own.cpu_percent, own.busy_percent);
+    let cpu = own.cpu_percent;
+    let busy = own.busy_percent;
     let broker = outcome.broker_process.map(|used| {
         let each = used.cpu_us_per_message.map_or("-".into(), microseconds);
         let resident = bytes(used.peak_resident_bytes as f64);

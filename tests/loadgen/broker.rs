@@ -19,7 +19,8 @@ impl Broker {
         Self::start_in(directory(), "")
     }
 
-    /// Also listens for TLS, with a certificate for 127.0.0.1 that is its own issuer: `cert.pem` in the directory.
+    /// Also listens for TLS, with a certificate for 127.0.0.1 that is its own issuer: `cert.pem` in
+    /// the directory.
     pub fn start_with_tls() -> Self {
         let directory = directory();
         let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \

@@ -1,5 +1,5 @@
-//! `lepus-loadgen` against a real broker, directly and through a proxy that stalls or tampers with deliveries.
-//! Times are only ever checked from below, so a slow machine cannot fail a test.
+//! `lepus-loadgen` against a real broker, directly and through a proxy that stalls or tampers with
+//! deliveries. Times are only ever checked from below, so a slow machine cannot fail a test.
 
 mod broker;
 mod proxy;
@@ -105,8 +105,8 @@ fn stall(bytes: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
-/// Only ten messages are under way when the stall begins. Timed from when they were sent, the other 590 that it held
-/// back would look fast, and p90 would show nothing.
+/// Only ten messages are under way when the stall begins. Timed from when they were sent, the other
+/// 590 that it held back would look fast, and p90 would show nothing.
 #[test]
 fn a_stall_shows_in_the_latency_of_every_message_it_held_back() {
     let broker = Broker::start();
@@ -312,7 +312,8 @@ fn sweep_raises_the_rate_and_plots_it() {
 #[test]
 fn reports_stand_alone_and_keep_a_label_as_text() {
     let broker = Broker::start();
-    let (directory, pid) = (broker.directory.path(), broker.process.id());
+    let directory = broker.directory.path();
+    let pid = broker.process.id();
     let files = format!(
         "--html {0}/report.html --hdr-log {0}/latency.hlog",
         directory.display()

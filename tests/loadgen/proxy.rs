@@ -14,7 +14,8 @@ pub struct Command {
     pub bytes: Vec<u8>,
 }
 
-/// Listens, and passes on whatever `tamper` makes of each command from the broker. Each connection gets its own clone.
+/// Listens, and passes on whatever `tamper` makes of each command from the broker. Each connection
+/// gets its own clone.
 pub fn start(
     broker: SocketAddr,
     tamper: impl FnMut(Command) -> Vec<u8> + Clone + Send + 'static,
@@ -27,11 +28,9 @@ pub fn start(
             for socket in [&client, &upstream] {
                 socket.set_nodelay(true).unwrap();
             }
-            let (mut from, mut to, tamper) = (
-                client.try_clone().unwrap(),
-                upstream.try_clone().unwrap(),
-                tamper.clone(),
-            );
+            let mut from = client.try_clone().unwrap();
+            let mut to = upstream.try_clone().unwrap();
+            let tamper = tamper.clone();
             thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
             thread::spawn(move || {
                 (
@@ -49,8 +48,11 @@ fn relay(
     mut to: &TcpStream,
     mut tamper: impl FnMut(Command) -> Vec<u8>,
 ) -> io::Result<()> {
-    let (mut input, mut chunk) = (Vec::new(), [0; 16 * 1024]);
-    let (mut ids, mut bytes, mut body_left) = (Vec::new(), Vec::new(), 0);
+    let mut input = Vec::new();
+    let mut chunk = [0; 16 * 1024];
+    let mut ids = Vec::new();
+    let mut bytes = Vec::new();
+    let mut body_left = 0;
     while let count @ 1.. = from.read(&mut chunk)? {
         input.extend_from_slice(&chunk[..count]);
         while let Some((frame, used)) = Frame::parse(&input, 0).unwrap() {

@@ -377,8 +377,8 @@ impl Faults {
         self.later(Sequel::MendRoutes(routes, impairment), 0, from);
     }
 
-    /// Only the first node rots, so that a quorum queue always has a whole copy elsewhere. Where there
-    /// are classic queues, a rotten message may have had no other copy.
+    /// Only the first node rots, so that a quorum queue always has a whole copy elsewhere. Where
+    /// there are classic queues, a rotten message may have had no other copy.
     fn rot(&mut self, cluster: &mut Cluster) {
         // Damage to the last commit before a crash looks like a write that was never synced.
         if !cluster.nodes[0].is_running() {

@@ -1,5 +1,5 @@
-//! Runs of one quorum queue in which the faults follow a script, and the seed varies only the timing.
-//! Each ends as any run does: all is mended, and every confirmed message must arrive.
+//! Runs of one quorum queue in which the faults follow a script, and the seed varies only the
+//! timing. Each ends as any run does: all is mended, and every confirmed message must arrive.
 
 use std::cell::Cell;
 use std::ops::Range;

@@ -118,7 +118,8 @@ impl<'a> Session<'a> {
     }
 
     async fn subscribe(&mut self, end: Duration) -> Result {
-        let (env, queue) = (self.env, &self.consumer.queue);
+        let env = self.env;
+        let queue = &self.consumer.queue;
         let qos = Method::BasicQos {
             prefetch_size: 0,
             prefetch_count: self.prefetch,

@@ -151,7 +151,8 @@ impl Flow<'_> {
             Kind::AutomaticAcks => {
                 habit = Habit::AckAutomatically;
                 self.promise.is_best_effort = true;
-                // What was never written to a consumer that has gone is enqueued again, at the tail.
+                // What was never written to a consumer that has gone is enqueued again, at the
+                // tail.
                 self.promise.keeps_order = false;
             }
             _ => {}

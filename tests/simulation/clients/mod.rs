@@ -68,8 +68,8 @@ pub struct Environment {
     spawned: RefCell<Vec<Task>>,
 }
 
-/// They begin the phase `Faults` once their queues are declared, and `Leave` once they have accounted
-/// for every message.
+/// They begin the phase `Faults` once their queues are declared, and `Leave` once they have
+/// accounted for every message.
 pub struct Clients {
     env: Rc<Environment>,
     tasks: Vec<Task>,

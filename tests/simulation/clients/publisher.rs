@@ -208,7 +208,8 @@ impl<'a> Publisher<'a> {
     }
 
     fn publish(&mut self, is_persistent: bool) -> MessageId {
-        let (env, address) = (self.env, self.address);
+        let env = self.env;
+        let address = self.address;
         let body_bytes = match env.number(0..100) {
             0 => env.number(0..env.plan.largest_body_bytes),
             1..10 => env.number(0..8_000),

@@ -61,7 +61,8 @@ struct QueueLife<'a> {
 
 impl QueueLife<'_> {
     async fn run(&self) {
-        let (env, queue) = (self.env, &self.queue);
+        let env = self.env;
+        let queue = &self.queue;
         let mut placement = Placement::choose(env);
         let has_dead_letters = env.chance(0.5);
         if has_dead_letters {
@@ -137,7 +138,8 @@ impl QueueLife<'_> {
 
     /// Gets messages until every confirmed one has come.
     async fn take_all(&self) {
-        let (env, queue) = (self.env, &self.queue);
+        let env = self.env;
+        let queue = &self.queue;
         let take = async |connection: &mut Connection| {
             let mut observer = Observer::new(queue, env.now());
             while env.audit().outstanding().contains_key(queue.as_str()) {
@@ -167,7 +169,8 @@ impl QueueLife<'_> {
 
     /// A message that is published after a purge must outlive it, however often it was repeated.
     async fn check_purge(&self) {
-        let (env, queue) = (self.env, &self.queue);
+        let env = self.env;
+        let queue = &self.queue;
         let Ok(mut connection) = Connection::open(env, env.any_node()).await else {
             return;
         };
@@ -188,7 +191,8 @@ impl QueueLife<'_> {
     /// A rejection that was committed must reach the dead-letter queue, although its own queue is
     /// deleted right afterwards.
     async fn reject_one(&self) -> Result {
-        let (env, queue) = (self.env, &self.queue);
+        let env = self.env;
+        let queue = &self.queue;
         let mut connection = Connection::open(env, env.any_node()).await?;
         let promise = Rc::new(Promise {
             destinations: vec![DEAD_LETTERS.into()],
@@ -225,7 +229,8 @@ impl QueueLife<'_> {
     }
 
     async fn delete(&self) {
-        let (env, queue) = (self.env, &self.queue);
+        let env = self.env;
+        let queue = &self.queue;
         let delete = Method::QueueDelete {
             queue,
             if_unused: false,
