@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/queues.md").read_text(), re.DOTALL)
+REPOSITORY = Path(__file__).parents[2]
+PAGES = "".join((REPOSITORY / page).read_text() for page in ("README.md", "docs/queues.md"))
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL)
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=["priorities", "retries"])
+@pytest.mark.parametrize("example", EXAMPLES, ids=["first_message", "priorities", "retries"])
 def test_example_prints_what_it_promises(broker, example):
     promised = ", ".join(re.findall(r"print\(.*  # (.*)", example)).split(", ")
     program = example.replace("BlockingConnection()", f"BlockingConnection(pika.URLParameters({broker.amqp_url()!r}))")
