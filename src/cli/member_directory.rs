@@ -110,12 +110,6 @@ impl MemberDirectory {
         names.map(|name| &**name).collect()
     }
 
-    /// Whether there may be members to go back to. A copy from before a cluster of one grew lists
-    /// none, so a refusal by the cluster also counts as proof that they exist.
-    pub(crate) fn has_cluster_to_rejoin(&self) -> bool {
-        !self.is_only_member() || self.stored.was_refused
-    }
-
     /// A node that is waiting to rejoin may have lost the list of members, but does have others.
     fn is_only_member(&self) -> bool {
         self.other_members().is_empty() && !self.stored.is_rejoining()

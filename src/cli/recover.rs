@@ -74,13 +74,6 @@ fn recover(data_dir: &Path, recovery: Recovery, apply: bool) -> anyhow::Result<E
                 member.stored.cluster.is_some(),
                 "{path} no longer says which cluster it belongs to. Use `lepus recover alone`"
             );
-            // The node would wait for ever for other members to admit it.
-            ensure!(
-                member.has_cluster_to_rejoin(),
-                "{path} is the only member of its cluster, as it is after `lepus recover alone`, \
-                 so there is no cluster to rejoin. Start the node as it is. If this is a copy from \
-                 before other members joined, they refuse it, and then this command works"
-            );
             text += REJOINING;
             "Start the node with its usual settings, while a majority of the other members is \
              running."

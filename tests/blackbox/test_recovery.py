@@ -185,42 +185,6 @@ def test_recovery_that_is_killed_can_be_repeated(new_cluster, syscall):
     stored_data.assert_delays(node)
 
 
-def test_node_that_went_on_alone_has_no_cluster_to_rejoin(cluster):
-    a = cluster.nodes[0]
-    fill(a)
-    for node in cluster.nodes:
-        node.stop()
-    apply(a, "recover", "alone")
-
-    before = fingerprint(a.data_dir)
-    for flags in ([], ["--apply"]):
-        result = recover(a, "rejoin", *flags)
-        assert (result.returncode, result.stdout) == (1, "")
-        assert "no cluster to rejoin" in result.stderr
-    assert fingerprint(a.data_dir) == before
-    assert contents(a.start(), "classic") == ["ab"]
-
-
-def test_copy_from_before_a_lone_survivor_grew_rejoins_once_it_is_refused(cluster):
-    a, b, c = cluster.nodes
-    fill(a)
-    for node in cluster.nodes:
-        node.stop()
-    apply(a, "recover", "alone")
-    copy = copy_while_frozen(a.start())
-    for node in (b, c):
-        shutil.rmtree(node.data_dir)
-        node.start()
-        assert a.ctl("grow", node.name, "all").returncode == 0
-    await_voters(a, "quorum", cluster.nodes)
-    a.stop()
-    restore(a, copy)
-
-    assert OLD_COPY in a.refuses_to_start()
-    apply(a, "recover", "rejoin")
-    assert contents(a.start(), "classic", "quorum") == ["ab", "ab"]
-
-
 def test_recovery_refuses_what_it_is_not_for(broker):
     assert "is locked" in recover(broker, "alone", "--apply").stderr
     broker.stop()
