@@ -206,8 +206,6 @@ impl QueueDriver {
             }
             self.effects.pop_front();
         }
-        // An idle queue should not keep the buffer of its largest batch.
-        self.effects = Effects::new();
     }
 
     #[inline]

@@ -225,6 +225,10 @@ impl ClassicQueue {
             deletion: &mut self.deletion,
         };
         self.driver.advance(def, &mut backend, context);
+        if self.driver.effects.is_empty() {
+            // Classic queues can be very many, so an idle one keeps no buffer.
+            self.driver.effects.shrink_to_fit();
+        }
 
         // There is no other copy from which a damaged body could be repaired.
         let damaged = store.damaged(def.queue.id, usize::MAX);

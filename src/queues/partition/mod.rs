@@ -6,6 +6,7 @@
 mod lifecycle;
 mod publish;
 mod table;
+mod timers;
 
 use std::collections::BTreeMap;
 

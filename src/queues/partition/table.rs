@@ -8,16 +8,11 @@ use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 
-use crate::base::{Deadline, LastKeyMap, Now, QueueId, TimerHandle, Timers};
+use super::timers::{QueueTimers, TimerSet};
+use crate::base::{Deadline, LastKeyMap, Now, QueueId, TimerHandle};
 use crate::catalog::QueueDef;
 use crate::queues::slot::{QueueSlot, Wakeup};
 use crate::storage::Lsn;
-
-/// How many deadlines one turn attends to, if they are those of proxies and quorum queues. Most of
-/// those are cheap, and a Raft group's ticks must not fall behind.
-const TIMEOUTS_PER_TURN: usize = 256;
-/// A classic queue's deadline counts as this many, since it usually starts a slice of bulk work.
-const CLASSIC_TIMEOUT_COST: usize = 4;
 
 #[derive(Default)]
 pub(super) struct QueueTable {
@@ -25,7 +20,7 @@ pub(super) struct QueueTable {
     entries: LastKeyMap<QueueId, QueueEntry>,
     /// Each dirty queue once. It may also name queues that have since been removed.
     dirty: Vec<QueueId>,
-    timers: Timers<QueueId>,
+    timers: QueueTimers,
     /// The queues that wait for `disk_state` to change.
     disk_waiters: BTreeSet<QueueId>,
     disk_state: DiskState,
@@ -71,7 +66,9 @@ impl QueueTable {
 
     pub(super) fn remove(&mut self, id: QueueId) {
         if let Some(mut entry) = self.entries.remove(&id) {
-            self.timers.cancel(id, &mut entry.timer);
+            self.timers
+                .of(entry.timer_set())
+                .cancel(id, &mut entry.timer);
             self.classic_count -= usize::from(entry.is_classic());
         }
     }
@@ -96,40 +93,26 @@ impl QueueTable {
     #[inline]
     pub(super) fn mark_dirty(&mut self, id: QueueId) -> Option<&mut QueueEntry> {
         let entry = self.entries.get_mut(&id)?;
-        if !entry.is_dirty {
-            entry.is_dirty = true;
-            self.dirty.push(id);
-        }
+        entry.mark_dirty(&mut self.dirty);
         Some(entry)
     }
 
     /// Marks every queue as dirty, and returns them all.
     pub(super) fn mark_all_dirty(&mut self) -> impl Iterator<Item = &mut QueueEntry> {
-        for (&id, entry) in self.entries.iter_mut() {
-            if !entry.is_dirty {
-                entry.is_dirty = true;
-                self.dirty.push(id);
-            }
+        for entry in self.entries.values_mut() {
+            entry.mark_dirty(&mut self.dirty);
         }
         self.entries.values_mut()
     }
 
     /// Marks as dirty the queues whose deadlines have come, as many as one turn can afford.
     pub(super) fn wake_due(&mut self, now: Now) {
-        let mut spent = 0;
-        while spent < TIMEOUTS_PER_TURN
-            && let Some(id) = self.timers.due(now)
-        {
+        self.timers.for_each_due(now, |id, timers| {
             let entry = self.entries.get_mut(&id);
             let entry = entry.expect("a removed queue has no deadline");
-            self.timers.cancel(id, &mut entry.timer);
-            spent += if entry.is_classic() {
-                CLASSIC_TIMEOUT_COST
-            } else {
-                1
-            };
-            self.mark_dirty(id);
-        }
+            timers.cancel(id, &mut entry.timer);
+            entry.mark_dirty(&mut self.dirty);
+        });
     }
 
     /// Marks as dirty the queues that wait for the disk, if its state has changed.
@@ -158,7 +141,8 @@ impl QueueTable {
                 }
                 AfterVisit::Sleep(wakeup) => {
                     entry.is_dirty = false;
-                    self.timers.schedule(id, &mut entry.timer, wakeup.deadline);
+                    let timers = self.timers.of(entry.timer_set());
+                    timers.schedule(id, &mut entry.timer, wakeup.deadline);
                     if wakeup.awaits_disk {
                         self.disk_waiters.insert(id);
                     }
@@ -182,5 +166,21 @@ impl QueueTable {
 impl QueueEntry {
     pub(super) fn is_classic(&self) -> bool {
         matches!(self.slot, QueueSlot::Classic(_))
+    }
+
+    fn timer_set(&self) -> TimerSet {
+        if self.is_classic() {
+            TimerSet::Classic
+        } else {
+            TimerSet::Cluster
+        }
+    }
+
+    #[inline]
+    fn mark_dirty(&mut self, dirty: &mut Vec<QueueId>) {
+        if !self.is_dirty {
+            self.is_dirty = true;
+            dirty.push(self.def.queue.id);
+        }
     }
 }
