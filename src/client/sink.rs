@@ -26,7 +26,7 @@ pub(crate) trait Sink {
 
     /// A consumer has ended, and up to `unsent_bytes` of its deliveries may still be in the output.
     /// Its window no longer bounds them, so the sink must count them against its own limit.
-    fn handle_window_closed(&mut self, unsent_bytes: usize);
+    fn handle_consumer_ended(&mut self, unsent_bytes: usize);
 }
 
 /// A message on its way from a queue to the client.

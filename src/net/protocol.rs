@@ -42,7 +42,7 @@ pub trait Protocol {
     fn handle_events(&mut self, events: EventRun, context: &mut ShardContext);
 
     /// Takes the result of a command that `channel` has submitted to the catalog.
-    fn handle_completion(
+    fn handle_command_result(
         &mut self,
         channel: ChannelId,
         result: Result<(), Error>,

@@ -50,13 +50,13 @@ impl Protocol for AnyProtocol {
         delegate!(self.handle_events(events, context))
     }
 
-    fn handle_completion(
+    fn handle_command_result(
         &mut self,
         channel: ChannelId,
         result: Result<(), Error>,
         context: &mut ShardContext,
     ) {
-        delegate!(self.handle_completion(channel, result, context))
+        delegate!(self.handle_command_result(channel, result, context))
     }
 
     fn handle_timeout(&mut self, context: &mut ShardContext) {

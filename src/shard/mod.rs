@@ -296,7 +296,7 @@ impl<R: Runtime> Shard<R> {
                 .handle_catalog_change(change, &mut queue_context(context)),
             ShardMessage::CommandResult(to, result) => {
                 if let Some(connection) = self.connections.connection(to.connection.serial) {
-                    connection.handle_completion(to.channel, result, context);
+                    connection.handle_command_result(to.channel, result, context);
                 }
             }
             ShardMessage::PeerBatch { from, log, batch } => {

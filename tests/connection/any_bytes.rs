@@ -286,7 +286,7 @@ impl World {
             }
             if let Some(to) = reply_to {
                 self.connection
-                    .handle_completion(to.channel, result.map(drop), &mut self.context);
+                    .handle_command_result(to.channel, result.map(drop), &mut self.context);
             }
         }
     }

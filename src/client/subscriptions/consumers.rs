@@ -139,7 +139,7 @@ impl Subscriptions {
         self.global_prefetch.remove(serial);
         self.remove_if_idle(serial);
         let consumer = consumer?;
-        sink.handle_window_closed(consumer.spent_bytes as usize);
+        sink.handle_consumer_ended(consumer.spent_bytes as usize);
         self.consumers.remove(&consumer.tag);
         Some(consumer.tag)
     }

@@ -45,6 +45,17 @@ impl Form {
         Ok(form)
     }
 
+    /// Holds each field to the limit on the API's bodies. A previewed file is checked once it is
+    /// decoded.
+    pub(crate) fn check_size(&self, max_bytes: u64) -> Result<()> {
+        for (name, value) in &self.fields {
+            if name != "previewed" {
+                body::check_size(value.as_bytes(), max_bytes)?;
+            }
+        }
+        Ok(())
+    }
+
     fn add(&mut self, name: &str, value: &str) -> Result<()> {
         if self.fields.len() >= MAX_FIELDS {
             return Err(Error::bad_request(format!(

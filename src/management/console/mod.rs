@@ -178,7 +178,10 @@ impl Console {
         if let Some(question) = action.question(&form) {
             return Ok(layout::confirmation(request, action, &question, &form));
         }
-        let result = action.perform(request, &form).await;
+        let result = match form.check_size(request.config().api.max_body_bytes) {
+            Ok(()) => action.perform(request, &form).await,
+            Err(error) => Err(error),
+        };
         let destination = match action.next {
             Next::Reload if result.is_ok() => request.here().to_string(),
             Next::GoTo(template) if result.is_ok() => form.fill_link(template),

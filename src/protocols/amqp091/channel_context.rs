@@ -104,7 +104,7 @@ impl Sink for FrameWriter<'_> {
         self.method(channel.number, method);
     }
 
-    fn handle_window_closed(&mut self, unsent_bytes: usize) {
+    fn handle_consumer_ended(&mut self, unsent_bytes: usize) {
         self.output.count_as_replies(unsent_bytes);
     }
 }

@@ -36,10 +36,7 @@ async fn publish(cx: &RequestContext, form: &Form) -> Result<Answer> {
     fields.0.insert("properties".into(), properties.into());
 
     let admitted = cx.admit().await?;
-    body::check_size(
-        form.get("payload").as_bytes(),
-        cx.config().api.max_body_bytes,
-    )?;
+    
     // As in the API, a refusal of the vhost comes before a fault in the fields.
     admitted.vhost(vhost)?;
     let outgoing = Outgoing::parse(&fields)?;

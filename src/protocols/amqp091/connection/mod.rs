@@ -177,7 +177,7 @@ impl Protocol for Connection {
         }
     }
 
-    fn handle_completion(
+    fn handle_command_result(
         &mut self,
         channel: ChannelId,
         result: Result<(), Error>,
