@@ -120,7 +120,7 @@ async fn publish(store: &Log, workload: Workload) {
         for seq in first..first + batch {
             append(store, 1, seq, &[7; 1024], true);
         }
-        unconfirmed.push_back((store.lsn(), first));
+        unconfirmed.push_back((store.request_sync(), first));
         let is_last_batch = first + batch >= count;
         while unconfirmed.len() >= window || is_last_batch {
             let Some((lsn, first)) = unconfirmed.pop_front() else {

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use criterion::{Criterion, criterion_group, criterion_main};
 use lepus::base::BootEpoch;
 use lepus::catalog::{
-    Binding, Catalog, Command, Defaults, Destination, Effects, Entry, Record, Routes,
+    Binding, Catalog, Command, Defaults, Destination, CatalogEffects, ImportEntry, Record, Routes,
 };
 use lepus::message::{Properties, Table, Value};
 
@@ -67,13 +67,13 @@ fn catalog(kind: &str, queues: usize, key: impl Fn(usize) -> Option<String>) -> 
             commands.push(Command::Bind(binding(queue, &key, arguments)));
         }
     }
-    let entries = commands.into_iter().map(|command| Entry {
+    let entries = commands.into_iter().map(|command| ImportEntry {
         label: String::new(),
         command,
     });
     let mut catalog = empty();
     catalog
-        .apply(&Command::Import(entries.collect()), &mut Effects::default())
+        .apply(&Command::Import(entries.collect()), &mut CatalogEffects::default())
         .unwrap();
     catalog
 }
@@ -157,7 +157,7 @@ fn change(criterion: &mut Criterion) {
             bencher.iter(|| {
                 catalog
                     .clone()
-                    .apply(&bind, &mut Effects::default())
+                    .apply(&bind, &mut CatalogEffects::default())
                     .unwrap()
             });
         });

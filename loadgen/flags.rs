@@ -170,7 +170,7 @@ impl Flags {
         if let Some(size) = self.size {
             ensure!(
                 size >= PAYLOAD_HEADER_BYTES as u64,
-                "a body needs {STAMP_BYTES} bytes for its sender, number and time"
+                "a body needs {PAYLOAD_HEADER_BYTES} bytes for its sender, number and time"
             );
             ensure!(
                 size <= MAX_BODY_BYTES,

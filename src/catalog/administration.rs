@@ -5,7 +5,7 @@
 
 use super::record::{UserRecord, VhostRecord};
 use super::{
-    Catalog, Command, Effects, Limit, Outcome, Password, PolicyKind, PolicySpec, Record,
+    Catalog, Command, CatalogEffects, Limit, Outcome, Password, PolicyKind, PolicySpec, Record,
     check_name, precondition_failed, queue_type_name,
 };
 use crate::base::{Error, Name};
@@ -13,7 +13,7 @@ use crate::base::{Error, Name};
 /// Edits a catalog for the length of one command.
 pub(super) struct Administration<'a> {
     pub(super) catalog: &'a mut Catalog,
-    pub(super) effects: &'a mut Effects,
+    pub(super) effects: &'a mut CatalogEffects,
 }
 
 impl Administration<'_> {

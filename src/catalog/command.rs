@@ -15,7 +15,7 @@ use super::administration::Administration;
 use super::exchange::DELAYED;
 use super::topology::Topology;
 use super::{
-    Binding, Catalog, DeclareRules, HiddenReplica, Membership, Password, PolicyKind, PolicySpec,
+    Binding, Catalog, DeclareRules, HiddenReplica, MembershipCommand, Password, PolicyKind, PolicySpec,
     QueueDef, Record,
 };
 use crate::base::{ConnectionId, Error, Name, QueueId, Timestamp};
@@ -132,8 +132,8 @@ pub enum Command {
         json: Option<Arc<str>>,
     },
     /// Carries out all the entries or none.
-    Import(Vec<Entry>),
-    Membership(Membership),
+    Import(Vec<ImportEntry>),
+    Membership(MembershipCommand),
     /// Declares a queue or an exchange under the configuration of the node that was asked.
     DeclareUnder {
         rules: DeclareRules,
@@ -143,7 +143,7 @@ pub enum Command {
     /// `put`.
     Provision {
         put: Box<Command>,
-        if_created: Vec<Entry>,
+        if_created: Vec<ImportEntry>,
     },
     /// Like `DeleteQueue`, but a durable queue with a dead-letter exchange stays, hidden, until its
     /// dead letters have left.
@@ -174,7 +174,7 @@ pub enum Limit {
 
 /// One step of an import.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entry {
+pub struct ImportEntry {
     /// The name of this step in an error message.
     pub label: String,
     pub command: Command,
@@ -193,7 +193,7 @@ pub enum Outcome {
 
 /// A change that the shards must be told of.
 #[derive(Clone, Debug)]
-pub enum Change {
+pub enum CatalogChange {
     QueueCreated(Arc<QueueDef>),
     /// A policy changed the queue's settings, its placement changed, or it was deleted and now
     /// drains.
@@ -206,10 +206,10 @@ pub enum Change {
 /// What the writer must do after applying commands. The `pub(super)` fields are working state, and
 /// matter only while one command runs.
 #[derive(Debug, Default)]
-pub struct Effects {
+pub struct CatalogEffects {
     /// To be synced before anybody sees the new catalog. Transient definitions have no records.
     pub(crate) records: Vec<Record>,
-    pub changes: Vec<Change>,
+    pub changes: Vec<CatalogChange>,
     /// The vhosts whose policies changed, and must be applied again to their queues and exchanges.
     pub(super) stale_policies: BTreeSet<Name>,
     pub(super) access_changed: bool,
@@ -260,11 +260,11 @@ impl Command {
     pub(super) fn run(
         &self,
         catalog: &mut Catalog,
-        effects: &mut Effects,
+        effects: &mut CatalogEffects,
     ) -> Result<Outcome, Error> {
         match self {
             Self::Import(entries) => {
-                let outcomes = Entry::run_all(entries, catalog, effects)?;
+                let outcomes = ImportEntry::run_all(entries, catalog, effects)?;
                 if outcomes.into_iter().any(Outcome::is_change) {
                     Ok(Outcome::Updated)
                 } else {
@@ -283,7 +283,7 @@ impl Command {
             Self::Provision { put, if_created } => {
                 let outcome = put.run(catalog, effects)?;
                 if outcome == Outcome::Created {
-                    Entry::run_all(if_created, catalog, effects)?;
+                    ImportEntry::run_all(if_created, catalog, effects)?;
                 }
                 Ok(outcome)
             }
@@ -313,12 +313,12 @@ impl Command {
     }
 }
 
-impl Entry {
+impl ImportEntry {
     /// Stops at the first error, and puts that entry's label in front of its text.
     pub(super) fn run_all(
         entries: &[Self],
         catalog: &mut Catalog,
-        effects: &mut Effects,
+        effects: &mut CatalogEffects,
     ) -> Result<Vec<Outcome>, Error> {
         entries
             .iter()

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::record::DrainingQueueRecord;
 use super::topology::Topology;
-use super::{Change, Command, Outcome, QueueDef, Record};
+use super::{CatalogChange, Command, Outcome, QueueDef, Record};
 use crate::base::{Error, LogId, Name, QueueId, QueueRef, Timestamp};
 use crate::message::{DeadLetter, QueueKind, QueueSettings};
 
@@ -20,7 +20,7 @@ impl QueueDef {
     }
 
     /// Removes this draining queue, with any dead letters that it still has.
-    pub(crate) fn removal(&self) -> Command {
+    pub(crate) fn remove_command(&self) -> Command {
         Command::RemoveDrainingQueue {
             vhost: self.vhost.clone(),
             id: self.queue.id,
@@ -43,7 +43,7 @@ impl Command {
     }
 }
 
-impl Change {
+impl CatalogChange {
     /// Whether a shard that is told of this change answers clients that a queue is gone. Such a
     /// change must not reach the shards while the published catalog still shows the queue.
     pub(crate) fn ends_a_queue(&self) -> bool {
@@ -131,7 +131,7 @@ impl Topology<'_> {
         let sources = vhost_state.remove_queue(name);
         vhost_state.put_queue(draining.clone());
         self.effects.records.push(Record::DrainingQueue(record));
-        self.effects.changes.push(Change::QueueChanged(draining));
+        self.effects.changes.push(CatalogChange::QueueChanged(draining));
         self.auto_delete_exchanges(vhost, sources)?;
         Ok(Outcome::Deleted)
     }

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Command, Membership, Placement, QueueDef};
+use super::{Command, MembershipCommand, Placement, QueueDef};
 use crate::base::NodeId;
 
 /// A replica takes part in its group only while its data is of the generation that the catalog
@@ -83,8 +83,8 @@ impl Placement {
 
 impl QueueDef {
     /// The command that stops the replicas of this queue's current generation.
-    pub(crate) fn sealing(&self) -> Command {
-        Command::Membership(Membership::SealQueue {
+    pub(crate) fn seal_command(&self) -> Command {
+        Command::Membership(MembershipCommand::SealQueue {
             vhost: self.vhost.clone(),
             name: self.name.clone(),
             id: self.queue.id,
@@ -93,8 +93,8 @@ impl QueueDef {
     }
 
     /// The command with which a founder says that it leads this queue's current generation.
-    pub(crate) fn founding_confirmation(&self) -> Command {
-        Command::Membership(Membership::ConfirmFounding {
+    pub(crate) fn confirm_founding_command(&self) -> Command {
+        Command::Membership(MembershipCommand::ConfirmFounding {
             vhost: self.vhost.clone(),
             name: self.name.clone(),
             id: self.queue.id,
@@ -105,8 +105,8 @@ impl QueueDef {
     /// The command that founds this queue's next generation from whatever `founder` has on its
     /// disk: a voter's log, a learner's, that of a replica that was being removed, a part of a
     /// snapshot, or nothing.
-    pub fn refounding(&self, founder: NodeId) -> Command {
-        Command::Membership(Membership::RefoundQueue {
+    pub fn refound_command(&self, founder: NodeId) -> Command {
+        Command::Membership(MembershipCommand::RefoundQueue {
             vhost: self.vhost.clone(),
             name: self.name.clone(),
             id: self.queue.id,

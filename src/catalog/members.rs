@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::owner::Owner;
 use super::shared_defaults::ConfiguredDefaults;
-use super::{Catalog, Command, Effects, Outcome};
+use super::{Catalog, Command, CatalogEffects, Outcome};
 use crate::base::{ConnectionId, Error, ErrorKind, Name, NodeId};
 
 /// The nodes of a cluster. Snapshots store this, so never change a field.
@@ -122,7 +122,7 @@ impl ClusterState {
 
 impl Catalog {
     /// `None` on a lone node.
-    pub fn roster(&self) -> Option<&Members> {
+    pub fn members(&self) -> Option<&Members> {
         self.cluster.as_ref().map(|cluster| &cluster.members)
     }
 
@@ -131,7 +131,7 @@ impl Catalog {
         &mut self,
         origin: &Origin,
         mut command: Command,
-        effects: &mut Effects,
+        effects: &mut CatalogEffects,
     ) -> Result<Outcome, Error> {
         let cluster = Arc::make_mut(
             self.cluster

@@ -13,7 +13,7 @@ use self::replicas::ReplicaChange;
 use super::members::ClusterState;
 use super::topology::Topology;
 use super::{
-    Catalog, Change, Command, Defaults, Destination, Effects, Outcome, Placement, QueueDef,
+    Catalog, CatalogChange, Command, Defaults, Destination, CatalogEffects, Outcome, Placement, QueueDef,
     precondition_failed,
 };
 use crate::base::{Error, Name, NodeId, QueueId};
@@ -21,7 +21,7 @@ use crate::message::QueueKind;
 
 /// Part of [`Command`], and stored like it: only add variants, at the end.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Membership {
+pub enum MembershipCommand {
     /// Like `Booted`, but the proposer's defaults become the cluster's at once. No node proposes
     /// this, but older logs hold it.
     Started { name: Name, defaults: Defaults },
@@ -92,7 +92,7 @@ impl QueueDef {
     }
 
     /// Deletes this queue, and not a later one of its name.
-    pub(crate) fn deletion(&self) -> Command {
+    pub(crate) fn delete_command(&self) -> Command {
         Command::DeleteQueue {
             vhost: self.vhost.clone(),
             name: self.name.clone(),
@@ -103,15 +103,15 @@ impl QueueDef {
     /// The command that must succeed before a queue in a cluster is asked to delete itself. Once
     /// asked, a queue serves nobody until the catalog has deleted it, and that needs a majority.
     pub(crate) fn pre_delete_command(&self) -> Option<Command> {
-        (self.placement != Placement::Local).then_some(Command::Membership(Membership::Probe))
+        (self.placement != Placement::Local).then_some(Command::Membership(MembershipCommand::Probe))
     }
 }
 
-impl Membership {
+impl MembershipCommand {
     pub(super) fn run(
         &self,
         catalog: &mut Catalog,
-        effects: &mut Effects,
+        effects: &mut CatalogEffects,
     ) -> Result<Outcome, Error> {
         let before = catalog.find_cluster()?;
         let mut editor = MembershipEditor {
@@ -199,7 +199,7 @@ impl Catalog {
 /// Edits the members and the placement of queues, for the length of one command.
 struct MembershipEditor<'a> {
     catalog: &'a mut Catalog,
-    effects: &'a mut Effects,
+    effects: &'a mut CatalogEffects,
     /// The cluster as it was when the command began.
     before: &'a ClusterState,
 }
@@ -347,7 +347,7 @@ impl MembershipEditor<'_> {
         self.catalog
             .vhost_mut(&def.vhost)?
             .put_queue(changed.clone());
-        self.effects.changes.push(Change::QueueChanged(changed));
+        self.effects.changes.push(CatalogChange::QueueChanged(changed));
         Ok(())
     }
 
@@ -385,7 +385,7 @@ impl MembershipEditor<'_> {
             }
         }
         self.topology().queue_removed(old);
-        self.effects.changes.push(Change::QueueCreated(new));
+        self.effects.changes.push(CatalogChange::QueueCreated(new));
         Ok(())
     }
 

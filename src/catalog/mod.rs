@@ -53,7 +53,7 @@ use serde::{Deserialize, Serialize};
 use self::allocator::QueueAllocator;
 pub(crate) use self::binding::BindingDef;
 pub use self::binding::{Binding, Destination};
-pub use self::command::{Change, Command, Effects, Entry, Limit, Outcome};
+pub use self::command::{CatalogChange, Command, CatalogEffects, ImportEntry, Limit, Outcome};
 pub use self::exchange::Exchange;
 pub(crate) use self::exchange::delay_of;
 pub use self::generation::Generation;
@@ -61,7 +61,7 @@ pub use self::handle::{CatalogHandle, Reply};
 pub(crate) use self::handle::{CatalogMessage, SnapshotWriter};
 pub use self::members::Members;
 pub(crate) use self::members::Origin;
-pub use self::membership::{HiddenReplica, Membership};
+pub use self::membership::{HiddenReplica, MembershipCommand};
 pub(crate) use self::message_router::{IfUnroutable, MessageRouter, count_publish};
 use self::owner::ExclusiveQueues;
 pub(crate) use self::password::Hashing;
@@ -73,7 +73,7 @@ pub use self::policy::{ApplyTo, PolicyKind, PolicySpec};
 pub use self::queue::QueueDef;
 pub(crate) use self::queue::queue_type_name;
 pub use self::record::Record;
-pub use self::replay::Unreadable;
+pub use self::replay::JournalError;
 pub(crate) use self::route::Hop;
 pub use self::route::Routes;
 pub use self::rules::DeclareRules;
@@ -165,10 +165,10 @@ impl Catalog {
 
     /// Carries out a command, and adds to `effects` what must be stored and what the shards must be
     /// told. After an error, the catalog and `effects` are as they were.
-    pub fn apply(&mut self, command: &Command, effects: &mut Effects) -> Result<Outcome, Error> {
+    pub fn apply(&mut self, command: &Command, effects: &mut CatalogEffects) -> Result<Outcome, Error> {
         // A command may fail halfway, so it runs on a copy.
         let mut next = self.clone();
-        let mut new_effects = Effects::default();
+        let mut new_effects = CatalogEffects::default();
         let outcome = command.run(&mut next, &mut new_effects)?;
         if outcome.is_change() {
             next.finish_command(&mut new_effects);
@@ -180,15 +180,15 @@ impl Catalog {
     }
 
     /// What importing each entry would do.
-    pub(crate) fn preview(&self, entries: &[Entry]) -> Result<Vec<Outcome>, Error> {
-        Entry::run_all(entries, &mut self.clone(), &mut Effects::default())
+    pub(crate) fn preview(&self, entries: &[ImportEntry]) -> Result<Vec<Outcome>, Error> {
+        ImportEntry::run_all(entries, &mut self.clone(), &mut CatalogEffects::default())
     }
 
     /// Carries out one entry of an import's dry run. Call it only on a copy that will be thrown
     /// away: the effects are dropped, and policies are not applied again. An error changes nothing.
-    pub(crate) fn rehearse(&mut self, command: &Command) -> Result<Outcome, Error> {
+    pub(crate) fn dry_run(&mut self, command: &Command) -> Result<Outcome, Error> {
         let mut next = self.clone();
-        let outcome = command.run(&mut next, &mut Effects::default())?;
+        let outcome = command.run(&mut next, &mut CatalogEffects::default())?;
         *self = next;
         Ok(outcome)
     }
@@ -235,7 +235,7 @@ impl Catalog {
         let user = self.user(name);
         let no_password = Password::none(self.defaults.hashing);
         let stored = user.map_or(&no_password, |user| &user.password);
-        if stored.admits(password) { user } else { None }
+        if stored.matches(password) { user } else { None }
     }
 
     /// A global parameter, as JSON text.
@@ -275,7 +275,7 @@ impl Catalog {
 
     /// Raises the versions, and does once the work that would be wasteful after each step of a
     /// command, such as applying policies to every queue.
-    fn finish_command(&mut self, effects: &mut Effects) {
+    fn finish_command(&mut self, effects: &mut CatalogEffects) {
         for name in std::mem::take(&mut effects.stale_policies) {
             if let Ok(vhost) = self.vhost_mut(&name) {
                 vhost.reapply_policies(&mut effects.changes);
@@ -284,7 +284,7 @@ impl Catalog {
         self.version += 1;
         if std::mem::take(&mut effects.access_changed) {
             self.access_version += 1;
-            effects.changes.push(Change::AccessChanged);
+            effects.changes.push(CatalogChange::AccessChanged);
         }
     }
 }

@@ -90,7 +90,7 @@ impl Password {
     }
 
     /// Compares in constant time. As in RabbitMQ, an empty password is never right.
-    pub(crate) fn admits(&self, password: &[u8]) -> bool {
+    pub(crate) fn matches(&self, password: &[u8]) -> bool {
         let (salt, digest) = self.hash.split_at_checked(SALT_BYTES).unwrap_or_default();
         bool::from(self.hashing.digest(salt, password).ct_eq(digest)) && !password.is_empty()
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::record::{BindingRecord, PolicyRecord, UserRecord, VhostRecord};
 use super::{
-    ApplyTo, Catalog, Effects, Hashing, Password, Permissions, Policy, PolicyKind, PolicySpec,
+    ApplyTo, Catalog, CatalogEffects, Hashing, Password, Permissions, Policy, PolicyKind, PolicySpec,
     Record, TopicPermissions, User, Vhost, precondition_failed,
 };
 use crate::base::{Error, ErrorKind, QueueId};
@@ -16,7 +16,7 @@ use crate::message::QueueKind;
     "entry {entry} of the catalog's journal cannot be used ({why}). Was it written by a newer release of Lepus?"
 )]
 /// An entry of the journal passed its checksum, but cannot be decoded or applied.
-pub struct Unreadable {
+pub struct JournalError {
     entry: usize,
     why: String,
 }
@@ -26,10 +26,10 @@ impl Catalog {
     ///
     /// A repaired journal has gaps. So a record that refers to something absent is skipped, and a
     /// queue or exchange replaces an earlier one whose deletion was lost.
-    pub fn load(mut self, entries: &[impl AsRef<[u8]>]) -> Result<Self, Unreadable> {
-        let mut effects = Effects::default();
+    pub fn load(mut self, entries: &[impl AsRef<[u8]>]) -> Result<Self, JournalError> {
+        let mut effects = CatalogEffects::default();
         for (entry, bytes) in entries.iter().enumerate() {
-            let unreadable = |why| Unreadable { entry, why };
+            let unreadable = |why| JournalError { entry, why };
             let record =
                 Record::decode(bytes.as_ref()).map_err(|why| unreadable(why.to_string()))?;
             match self.replay(&record, &mut effects) {
@@ -68,14 +68,14 @@ impl Catalog {
     pub(super) fn apply_record(
         &mut self,
         record: Record,
-        effects: &mut Effects,
+        effects: &mut CatalogEffects,
     ) -> Result<(), Error> {
         self.replay(&record, effects)?;
         effects.records.push(record);
         Ok(())
     }
 
-    fn replay(&mut self, record: &Record, effects: &mut Effects) -> Result<(), Error> {
+    fn replay(&mut self, record: &Record, effects: &mut CatalogEffects) -> Result<(), Error> {
         match record {
             Record::Vhost(vhost) => self.restore_vhost(vhost),
             Record::VhostDeleted { name } => self.remove_vhost(name)?,

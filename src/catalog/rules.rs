@@ -5,9 +5,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Command, Effects, Outcome, QueueDef, precondition_failed};
+use super::{Catalog, Command, CatalogEffects, Outcome, QueueDef, precondition_failed};
 use crate::base::Error;
-use crate::config::Declares;
+use crate::config::DeclareLimits;
 use crate::message::QueueKind;
 
 /// A cluster stores this inside a command, so never change a field: add another command.
@@ -22,8 +22,8 @@ pub struct DeclareRules {
     forbids_transient_shared_queues: bool,
 }
 
-impl From<Declares> for DeclareRules {
-    fn from(config: Declares) -> Self {
+impl From<DeclareLimits> for DeclareRules {
+    fn from(config: DeclareLimits) -> Self {
         Self {
             quorum_group_size: config.quorum_group_size,
             queue_limit: config.queue_limit,
@@ -57,7 +57,7 @@ impl DeclareRules {
         self,
         declare: &Command,
         catalog: &mut Catalog,
-        effects: &mut Effects,
+        effects: &mut CatalogEffects,
     ) -> Result<Outcome, Error> {
         catalog.default_group_size = self.quorum_group_size;
         let outcome = declare.run(catalog, effects);

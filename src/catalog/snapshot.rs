@@ -14,7 +14,7 @@ use super::owner::Owner;
 use super::queue::QueueDeclare;
 use super::record::{BindingRecord, ExchangeRecord};
 use super::{
-    Catalog, Change, Defaults, Effects, Members, Placement, QueueAllocator, QueueDef, Record, Vhost,
+    Catalog, CatalogChange, Defaults, CatalogEffects, Members, Placement, QueueAllocator, QueueDef, Record, Vhost,
 };
 use crate::base::{ConnectionId, Error, LogId, Name, NodeId, QueueId, QueueRef};
 use crate::message::{QueueKind, Table};
@@ -59,12 +59,12 @@ impl Catalog {
     /// Takes a snapshot of a cluster member's catalog.
     pub(crate) fn to_snapshot(&self) -> CatalogSnapshot {
         let cluster = self.cluster.as_ref().expect("a lone node stores records");
-        self.to_snapshot_by(cluster.me, cluster.members.clone())
+        self.to_snapshot_as(cluster.me, cluster.members.clone())
     }
 
     /// Takes a snapshot as the node `author`. From a lone node's catalog this makes the first
     /// snapshot of a cluster, in which that node keeps all its queues.
-    pub(crate) fn to_snapshot_by(&self, author: NodeId, members: Members) -> CatalogSnapshot {
+    pub(crate) fn to_snapshot_as(&self, author: NodeId, members: Members) -> CatalogSnapshot {
         let mut snapshot = CatalogSnapshot {
             author,
             members,
@@ -99,7 +99,7 @@ impl Catalog {
         &mut self,
         snapshot: CatalogSnapshot,
         me: NodeId,
-        changes: &mut Vec<Change>,
+        changes: &mut Vec<CatalogChange>,
     ) -> Result<(), Error> {
         let mut installer = Installer {
             catalog: Self {
@@ -138,8 +138,8 @@ impl Catalog {
         installer.catalog.inherit_counters(self);
 
         changes.extend(installer.changes);
-        changes.extend(installer.old_queues.into_values().map(Change::QueueDeleted));
-        changes.push(Change::AccessChanged);
+        changes.extend(installer.old_queues.into_values().map(CatalogChange::QueueDeleted));
+        changes.push(CatalogChange::AccessChanged);
         *self = installer.catalog;
         Ok(())
     }
@@ -229,7 +229,7 @@ struct Installer {
     old_queues: HashMap<QueueId, Arc<QueueDef>>,
     author: NodeId,
     me: NodeId,
-    changes: Vec<Change>,
+    changes: Vec<CatalogChange>,
 }
 
 impl Installer {
@@ -241,7 +241,7 @@ impl Installer {
         }
         // The effects can be dropped. The snapshot is already stored, and policies are added before
         // the queues and exchanges that they apply to.
-        self.catalog.apply_record(record, &mut Effects::default())
+        self.catalog.apply_record(record, &mut CatalogEffects::default())
     }
 
     fn add_exchange(&mut self, snapshot: ExchangeSnapshot) -> Result<(), Error> {
@@ -313,8 +313,8 @@ impl Installer {
         let def = Arc::new(def);
         match old {
             Some(old) if old.settings == def.settings && old.placement == def.placement => {}
-            Some(_) => self.changes.push(Change::QueueChanged(def.clone())),
-            None => self.changes.push(Change::QueueCreated(def.clone())),
+            Some(_) => self.changes.push(CatalogChange::QueueChanged(def.clone())),
+            None => self.changes.push(CatalogChange::QueueCreated(def.clone())),
         }
         def
     }

@@ -6,7 +6,7 @@ use super::exchange::ExchangeDeclare;
 use super::queue::QueueDeclare;
 use super::record::BindingRecord;
 use super::{
-    Binding, BindingDef, Catalog, Change, Command, Destination, Effects, MAX_NAME_BYTES, Outcome,
+    Binding, BindingDef, Catalog, CatalogChange, Command, Destination, CatalogEffects, MAX_NAME_BYTES, Outcome,
     QueueDef, Record, Vhost, access_refused, check_name, precondition_failed,
 };
 use crate::base::{ConnectionId, Error, Name, QueueId};
@@ -91,7 +91,7 @@ impl Command {
 /// Edits the exchanges, queues and bindings of a catalog, for the length of one command.
 pub(super) struct Topology<'a> {
     pub(super) catalog: &'a mut Catalog,
-    pub(super) effects: &'a mut Effects,
+    pub(super) effects: &'a mut CatalogEffects,
 }
 
 impl Topology<'_> {
@@ -157,7 +157,7 @@ impl Topology<'_> {
         if let Some(queue) = &exchange.delay_queue {
             self.effects
                 .changes
-                .push(Change::QueueCreated(queue.clone()));
+                .push(CatalogChange::QueueCreated(queue.clone()));
         }
         self.catalog
             .vhost_mut(declare.vhost)?
@@ -279,7 +279,7 @@ impl Topology<'_> {
         if queue.settings.survives_restart {
             self.effects.records.push(Record::queue(&queue));
         }
-        self.effects.changes.push(Change::QueueCreated(queue));
+        self.effects.changes.push(CatalogChange::QueueCreated(queue));
         Ok(Outcome::Created)
     }
 
@@ -317,7 +317,7 @@ impl Topology<'_> {
         self.catalog.allocator.count_removed(def.queue.log);
         self.catalog.adjust_leader_count(&def.placement, -1);
         self.catalog.exclusive_queues.remove(def);
-        self.effects.changes.push(Change::QueueDeleted(def.clone()));
+        self.effects.changes.push(CatalogChange::QueueDeleted(def.clone()));
     }
 
     fn delete_exclusive_queues(&mut self, owner: ConnectionId) -> Result<Outcome, Error> {

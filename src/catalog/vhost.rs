@@ -10,7 +10,7 @@ use imbl::OrdMap;
 use super::exchange::{ExchangeDeclare, PREDECLARED};
 use super::policy::{self, Policies};
 use super::{
-    BindingDef, Change, Destination, Exchange, Policy, PolicyKind, QueueDef, precondition_failed,
+    BindingDef, CatalogChange, Destination, Exchange, Policy, PolicyKind, QueueDef, precondition_failed,
 };
 use crate::base::{ConnectionId, Error, ErrorKind, Name, QueueId, Quota, SharedCounters};
 use crate::message::{QueueKind, Table};
@@ -289,11 +289,11 @@ impl Vhost {
     }
 
     /// Applies the current policies to every queue and exchange.
-    pub(super) fn reapply_policies(&mut self, changes: &mut Vec<Change>) {
+    pub(super) fn reapply_policies(&mut self, changes: &mut Vec<CatalogChange>) {
         for queue in self.listed_queues.clone().values() {
             if let Some(changed) = queue.with_policies(&self.policies).map(Arc::new) {
                 if changed.settings != queue.settings {
-                    changes.push(Change::QueueChanged(changed.clone()));
+                    changes.push(CatalogChange::QueueChanged(changed.clone()));
                 }
                 self.put_queue(changed);
             }

@@ -91,7 +91,7 @@ impl MemberDirectory {
 
     /// The names of the members other than this one, sorted.
     pub(crate) fn other_members(&self) -> Vec<&str> {
-        let Some(roster) = self.stored.catalog.roster() else {
+        let Some(roster) = self.stored.catalog.members() else {
             return Vec::new();
         };
         let others = roster.members().filter(|&(id, _)| id != self.stored.id);
@@ -102,7 +102,7 @@ impl MemberDirectory {
 
     /// The names of the members that hold a queue.
     pub(crate) fn holder_names(&self, def: &QueueDef) -> Vec<&str> {
-        let Some(roster) = self.stored.catalog.roster() else {
+        let Some(roster) = self.stored.catalog.members() else {
             return Vec::new();
         };
         let holders = def.placement.nodes().iter();
@@ -222,7 +222,7 @@ impl MemberDirectory {
                 let store_as_plain_messages = QueueEdit {
                     removed: replayed.removed,
                     added: replayed.added,
-                    returns: replayed.returns,
+                    delivery_states: replayed.returns,
                     seq_offset: self.random.u64(SEQ_OFFSETS),
                 };
                 self.repair.edit(def.queue, store_as_plain_messages);

@@ -14,7 +14,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::member_directory::{MemberDirectory, Recovery};
 use crate::base::{BootEpoch, Name, QueueRef};
-use crate::catalog::{Catalog, Command, Defaults, Effects, QueueDef, Record, SalvagedQueue};
+use crate::catalog::{Catalog, Command, Defaults, CatalogEffects, QueueDef, Record, SalvagedQueue};
 use crate::config::Environment;
 use crate::storage::repair::{MessageCounts, Repair};
 
@@ -60,7 +60,7 @@ fn repair(data_dir: &Path, apply: bool) -> anyhow::Result<ExitCode> {
     if MemberDirectory::belongs_to_cluster(data_dir, &repair) {
         return repair_member(MemberDirectory::read(data_dir, repair)?, apply);
     }
-    let counts_by_queue = repair.tallies();
+    let counts_by_queue = repair.message_counts();
     let records = if repair.is_journal_damaged() {
         add_lost_declarations(repair.records(), &counts_by_queue)?
     } else {
@@ -202,7 +202,7 @@ fn add_lost_declarations(
     let mut records = records_for_named_vhosts(intact)?;
     records.extend_from_slice(intact);
 
-    let mut effects = Effects::default();
+    let mut effects = CatalogEffects::default();
     let mut catalog = blank_catalog().load(&records)?;
     let known: BTreeSet<_> = catalog.all_queues().map(|def| def.queue).collect();
     for queue in counts_by_queue
@@ -244,7 +244,7 @@ fn records_for_named_vhosts(records: &[Vec<u8>]) -> anyhow::Result<Vec<Vec<u8>>>
         })
         .collect();
     let mut scratch = blank_catalog();
-    let mut effects = Effects::default();
+    let mut effects = CatalogEffects::default();
     for name in vhosts {
         scratch.apply(&Command::ensure_vhost(name), &mut effects)?;
     }

@@ -53,7 +53,7 @@ impl<'a> ClientContext<'a> {
             has_lease: shard.has_lease,
             session,
             server: &shard.server,
-            is_acknowledged: shard.is_acknowledged,
+            is_acknowledged: shard.is_catalog_on_all_nodes,
             outbox: &mut shard.outbox,
             routes: &mut shard.routes,
             shard_counters: &shard.counters,

@@ -51,13 +51,13 @@ pub(crate) struct ChannelReport {
     /// The prefetch of each new consumer.
     pub(crate) prefetch_count: u16,
     /// The prefetch that all of its consumers share.
-    pub(crate) shared_prefetch_count: u16,
+    pub(crate) global_prefetch_count: u16,
     pub(crate) unacked_count: u64,
     pub(crate) unconfirmed_count: usize,
     pub(crate) uncommitted_message_count: usize,
     pub(crate) uncommitted_ack_count: usize,
     /// The counts since it opened.
-    pub(crate) tally: LocalCounters,
+    pub(crate) counters: LocalCounters,
     pub(crate) consumers: Vec<ConsumerReport>,
 }
 

@@ -22,7 +22,7 @@ pub struct ShardContext {
     pub has_lease: bool,
     /// Whether no other node can be serving an older catalog. Until then, a call that `catalog`
     /// already satisfies goes to the cluster all the same, and so is answered once that holds.
-    pub(crate) is_acknowledged: bool,
+    pub(crate) is_catalog_on_all_nodes: bool,
     pub alarm: Option<Alarm>,
     /// Requests for queues, and events for connections.
     pub outbox: Outbox,
@@ -44,7 +44,7 @@ impl ShardContext {
             now,
             catalog,
             has_lease: true,
-            is_acknowledged: true,
+            is_catalog_on_all_nodes: true,
             alarm: None,
             outbox: Outbox::default(),
             commands: Vec::new(),

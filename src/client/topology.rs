@@ -13,7 +13,7 @@ use super::{
 };
 use crate::auth::{Permission, Resource};
 use crate::base::{ChannelId, Error, ErrorKind, Name, QueueRef};
-use crate::catalog::{Binding, Command, Destination, Membership, QueueDef};
+use crate::catalog::{Binding, Command, Destination, MembershipCommand, QueueDef};
 use crate::message::{QueueKind, QueueRequest, Reply};
 
 /// One channel's calls on exchanges, queues and bindings.
@@ -386,7 +386,7 @@ impl Topology {
             return Ok(deleted(0));
         }
         // Another node may still serve the queue, until a later change has been acknowledged.
-        cx.submit(self.channel, Command::Membership(Membership::Probe));
+        cx.submit(self.channel, Command::Membership(MembershipCommand::Probe));
         Ok(waiting(PendingTopologyCall::ConfirmAbsent))
     }
 }

@@ -45,7 +45,7 @@ impl Cluster {
     pub(crate) fn members(&self) -> Vec<Member> {
         let catalog = self.catalog.snapshot();
         let peers = self.links.peers();
-        let Some(roster) = catalog.roster() else {
+        let Some(roster) = catalog.members() else {
             return Vec::new();
         };
         let mut members = Vec::new();

@@ -135,7 +135,7 @@ fn read_certificate_login(settings: &mut Settings) -> CertificateLogin {
 
 /// What the first start creates, unless definitions are to be imported.
 #[derive(Clone, Debug)]
-pub struct Seed {
+pub struct DefaultAccount {
     pub(crate) user: String,
     pub(crate) password: Secret,
     pub(crate) tags: Vec<String>,
@@ -145,15 +145,15 @@ pub struct Seed {
     pub(crate) read: String,
 }
 
-impl Seed {
-    pub(super) fn read(settings: &mut Settings) -> Seed {
+impl DefaultAccount {
+    pub(super) fn read(settings: &mut Settings) -> DefaultAccount {
         let tags = settings.labelled("default_user_tags").unwrap_or_else(|| {
             vec![(
                 "administrator".to_owned(),
                 settings.get("default_user_tags.administrator", true),
             )]
         });
-        Seed {
+        DefaultAccount {
             user: read_name(settings, "default_user", "guest"),
             password: settings.get("default_pass", Secret::new("guest")),
             tags: labels_set_true(tags),

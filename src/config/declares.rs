@@ -5,7 +5,7 @@ use super::settings::Settings;
 const GROUP_SIZE: &str = "quorum_queue.initial_cluster_size";
 
 #[derive(Clone, Copy, Debug)]
-pub struct Declares {
+pub struct DeclareLimits {
     /// The number of replicas for a quorum queue whose declare does not give one. At least 1.
     pub(crate) quorum_group_size: Option<u16>,
     /// The most queues in all vhosts together.
@@ -18,7 +18,7 @@ pub struct Declares {
     pub(crate) allows_transient_shared_queues: bool,
 }
 
-impl Declares {
+impl DeclareLimits {
     pub(super) fn read(settings: &mut Settings) -> Self {
         let quorum_group_size = settings.optional::<u16>(GROUP_SIZE);
         if let Some(size) = quorum_group_size {

@@ -44,12 +44,12 @@ use std::time::Duration;
 pub use self::alarms::Alarms;
 pub(crate) use self::alarms::{DiskLimit, MemoryWatermark};
 pub use self::amqp::Amqp;
-pub use self::auth::{Auth, Seed};
+pub use self::auth::{Auth, DefaultAccount};
 pub(crate) use self::auth::{Mechanism, PasswordHashing};
 pub(crate) use self::certificates::Certificates;
 pub use self::certificates::crypto_provider;
 pub use self::cluster::{Clustering, NodeName};
-pub use self::declares::Declares;
+pub use self::declares::DeclareLimits;
 pub(crate) use self::environment::Environment;
 pub use self::http::{Api, Http, Metrics};
 pub use self::log::Log;
@@ -91,7 +91,7 @@ pub struct Config {
     pub default_queue_type: QueueType,
     pub vhost_max: Option<u64>,
     pub vhost_defaults: VhostDefaults,
-    pub declares: Declares,
+    pub declares: DeclareLimits,
     pub amqp: Amqp,
     pub auth: Auth,
     /// Present exactly when `amqp.tls_listeners` is not empty.
@@ -102,7 +102,7 @@ pub struct Config {
     pub metrics: Metrics,
     pub alarms: Alarms,
     pub scrub: Scrub,
-    pub seed: Seed,
+    pub seed: DefaultAccount,
     pub definitions: Option<Definitions>,
     pub log: Log,
     /// All of the above as `rabbitmq.conf` spells it, with secrets hidden.
@@ -162,7 +162,7 @@ impl Config {
             default_queue_type: settings.get("default_queue_type", QueueType::Classic),
             vhost_max: settings.limit("vhost_max"),
             vhost_defaults: VhostDefaults::read(settings),
-            declares: Declares::read(settings),
+            declares: DeclareLimits::read(settings),
             auth: Auth::read(settings),
             tls: Tls::read(settings, "ssl_options", !amqp.tls_listeners.is_empty()),
             management: Http::read_management(settings, overrides.management),
@@ -171,7 +171,7 @@ impl Config {
             metrics: Metrics::read(settings),
             alarms: Alarms::read(settings),
             scrub: Scrub::read(settings),
-            seed: Seed::read(settings),
+            seed: DefaultAccount::read(settings),
             log: Log::read(settings, &data_dir),
             effective: BTreeMap::new(),
             amqp,

@@ -13,7 +13,7 @@ use super::parameters::{self, CLUSTER_TAGS, IMPORTED_DIGEST};
 use super::plan::{OnRefusal, Plan};
 use super::{Import, vhost_defaults, with_defaults};
 use crate::base::BootEpoch;
-use crate::catalog::{CLUSTER_NAME, Catalog, Command, Defaults, Entry, Password};
+use crate::catalog::{CLUSTER_NAME, Catalog, Command, Defaults, ImportEntry, Password};
 use crate::config::{Config, Definitions};
 
 /// Returns one command for all of it, so that a crash or a faulty entry leaves nothing half done.
@@ -34,7 +34,7 @@ pub(crate) fn check_first_start(config: &Config) -> anyhow::Result<Vec<String>> 
     let is_new = true;
     let command = build_command(config, &catalog, is_new, &mut warnings)?;
     catalog
-        .rehearse(&command)
+        .dry_run(&command)
         .map_err(|error| anyhow!("cannot apply the configured definitions: {}", error.text))?;
     Ok(warnings)
 }
@@ -58,7 +58,7 @@ fn build_command(
 
     let is_name_configured = config.cluster_name != config.node_name;
     // Without a name in the catalog, each member would call the cluster by its own node name.
-    let is_nameless_cluster = catalog.roster().is_some() && catalog.cluster_name().is_none();
+    let is_nameless_cluster = catalog.members().is_some() && catalog.cluster_name().is_none();
     if is_name_configured || is_nameless_cluster {
         let name = Value::from(config.cluster_name.as_str());
         entries.push(parameter_entry(CLUSTER_NAME, &name));
@@ -70,19 +70,19 @@ fn build_command(
     Ok(Command::Import(entries))
 }
 
-fn parameter_entry(name: &str, value: &Value) -> Entry {
+fn parameter_entry(name: &str, value: &Value) -> ImportEntry {
     entry(name, parameters::set(name, value))
 }
 
-fn entry(label: &str, command: Command) -> Entry {
-    Entry {
+fn entry(label: &str, command: Command) -> ImportEntry {
+    ImportEntry {
         label: label.into(),
         command,
     }
 }
 
 /// Each entry is labelled with the setting that it comes from, which an error then names.
-fn default_user_and_vhost(config: &Config, catalog: &Catalog) -> anyhow::Result<Vec<Entry>> {
+fn default_user_and_vhost(config: &Config, catalog: &Catalog) -> anyhow::Result<Vec<ImportEntry>> {
     let seed = &config.seed;
     let put_vhost = Command::PutVhost {
         name: seed.vhost.as_str().into(),
@@ -121,7 +121,7 @@ fn load_definitions(
     config: &Config,
     catalog: &Catalog,
     warnings: &mut Vec<String>,
-) -> anyhow::Result<Vec<Entry>> {
+) -> anyhow::Result<Vec<ImportEntry>> {
     let path = &definitions.path;
     let cannot_load = |path: &Path| format!("cannot load definitions from {}", path.display());
     let mut import = Import::new(catalog, &config.vhost_defaults, None, None);

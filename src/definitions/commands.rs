@@ -61,7 +61,7 @@ pub(crate) fn vhost(name: &str, fields: &Object, creator: Option<Name>) -> Resul
 
 /// RabbitMQ writes `undefined` for a vhost that has no default queue type.
 fn stated_queue_type(fields: &Object) -> Result<Option<String>> {
-    let queue_type = fields.word("default_queue_type")?;
+    let queue_type = fields.keyword("default_queue_type")?;
     Ok(queue_type.filter(|name| name != "undefined"))
 }
 
@@ -99,7 +99,7 @@ fn user_password(user: &str, fields: &Object, catalog: &Catalog) -> Result<Passw
     // Keeping the current salt lets the same file be imported again without a change.
     if let Some(existing) = catalog.user(user)
         && existing.password.hashing == hashing
-        && existing.password.admits(password.as_bytes())
+        && existing.password.matches(password.as_bytes())
     {
         return Ok(existing.password.clone());
     }
@@ -107,7 +107,7 @@ fn user_password(user: &str, fields: &Object, catalog: &Catalog) -> Result<Passw
 }
 
 fn stated_hashing(fields: &Object) -> Result<Option<Hashing>> {
-    let Some(name) = fields.word("hashing_algorithm")? else {
+    let Some(name) = fields.keyword("hashing_algorithm")? else {
         return Ok(None);
     };
     match Hashing::from_name(&name) {
@@ -171,7 +171,7 @@ pub(crate) fn policy(
     name: &str,
     fields: &Object,
 ) -> Result<Command> {
-    let apply_to = fields.word("apply-to")?.unwrap_or_else(|| "all".into());
+    let apply_to = fields.keyword("apply-to")?.unwrap_or_else(|| "all".into());
     let policy = PolicySpec {
         name: name.into(),
         pattern: fields.required_text("pattern")?.into(),
@@ -198,7 +198,7 @@ pub(crate) fn exchange(vhost: &str, name: &str, fields: &Object) -> Result<Comma
     Ok(Command::DeclareExchange {
         vhost: vhost.into(),
         name: name.into(),
-        kind: fields.word("type")?.ok_or_else(|| missing("type"))?,
+        kind: fields.keyword("type")?.ok_or_else(|| missing("type"))?,
         durable: fields.flag("durable")?.unwrap_or(true),
         auto_delete: fields.flag("auto_delete")?.unwrap_or(false),
         internal: fields.flag("internal")?.unwrap_or(false),
@@ -209,7 +209,7 @@ pub(crate) fn exchange(vhost: &str, name: &str, fields: &Object) -> Result<Comma
 /// The field `type` stands for the argument `x-queue-type`, which wins if both are given.
 pub(crate) fn queue(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
     let mut arguments = fields.settings("arguments")?;
-    if let Some(kind) = fields.word("type")?
+    if let Some(kind) = fields.keyword("type")?
         && arguments.get("x-queue-type").is_none()
     {
         arguments.insert("x-queue-type", kind.as_str().into());

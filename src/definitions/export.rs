@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::definition_json;
-use super::json::{from_table, joined};
+use super::json::{from_table, comma_separated};
 use crate::catalog::{
     BindingDef, Catalog, Destination, Exchange, PolicyKind, QueueDef, User, Vhost,
 };
@@ -60,7 +60,7 @@ impl Section {
     fn into_pieces(self) -> impl Iterator<Item = Vec<u8>> + Send {
         let opening = format!(",\n\"{}\":[", self.key).into_bytes();
         iter::once(opening)
-            .chain(joined(self.entries))
+            .chain(comma_separated(self.entries))
             .chain([b"]".to_vec()])
     }
 }

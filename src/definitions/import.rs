@@ -9,7 +9,7 @@ use super::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
 use super::json::{self, Object, missing};
 use super::{Error, Result, mirroring, parameters, with_defaults};
 use crate::base::Name;
-use crate::catalog::{Catalog, Command, Destination, Entry, PolicyKind};
+use crate::catalog::{Catalog, Command, Destination, ImportEntry, PolicyKind};
 use crate::config::VhostDefaults;
 
 /// A list in a definitions file. Sections are applied in this order, in which each comes after
@@ -83,7 +83,7 @@ pub(crate) struct Import<'a> {
     /// The user who gets all permissions in the vhosts that the import creates.
     importer: Option<Name>,
     /// Kept by section, so that a binding in one file can name a queue in a later one.
-    entries: BTreeMap<Section, Vec<Entry>>,
+    entries: BTreeMap<Section, Vec<ImportEntry>>,
     warnings: Vec<String>,
 }
 
@@ -125,7 +125,7 @@ impl<'a> Import<'a> {
     }
 
     /// The entries in the order in which they must be applied, and the warnings.
-    pub(crate) fn finish(self) -> (Vec<Entry>, Vec<String>) {
+    pub(crate) fn finish(self) -> (Vec<ImportEntry>, Vec<String>) {
         let entries = self.entries.into_values().flatten().collect();
         (entries, self.warnings)
     }
@@ -151,7 +151,7 @@ impl<'a> Import<'a> {
             let entries = self.entries.entry(section).or_default();
             for command in commands {
                 let label = label.clone();
-                entries.push(Entry { label, command });
+                entries.push(ImportEntry { label, command });
             }
         }
         Ok(())
@@ -330,7 +330,7 @@ fn global_parameter(fields: &Object) -> Result<Vec<Command>> {
 
 fn destination(fields: &Object) -> Result<Destination> {
     let name = fields.required_text("destination")?.into();
-    match fields.word("destination_type")?.as_deref() {
+    match fields.keyword("destination_type")?.as_deref() {
         Some("queue") => Ok(Destination::Queue(name)),
         Some("exchange") => Ok(Destination::Exchange(name)),
         Some(other) => Err(one_of("destination_type", "queue or exchange", other)),

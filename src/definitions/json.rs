@@ -67,7 +67,7 @@ impl Object {
     }
 
     /// A keyword, trimmed and in lower case. A blank one counts as absent.
-    pub(crate) fn word(&self, name: &str) -> Result<Option<String>> {
+    pub(crate) fn keyword(&self, name: &str) -> Result<Option<String>> {
         Ok(self
             .text(name)?
             .map(|word| word.trim().to_ascii_lowercase())
@@ -245,7 +245,7 @@ pub(crate) fn from_field(value: &message::Value) -> Value {
 }
 
 /// Encodes the items of a JSON list one at a time, with commas between them and no brackets.
-pub(crate) fn joined(items: impl Iterator<Item = Value>) -> impl Iterator<Item = Vec<u8>> {
+pub(crate) fn comma_separated(items: impl Iterator<Item = Value>) -> impl Iterator<Item = Vec<u8>> {
     items.enumerate().map(|(index, item)| {
         let mut piece = if index == 0 { Vec::new() } else { vec![b','] };
         serde_json::to_writer(&mut piece, &item).expect("a JSON value can be written to memory");

@@ -8,7 +8,7 @@ use foldhash::HashSet;
 
 use super::{Error, Result};
 use crate::base::Name;
-use crate::catalog::{Catalog, Command, DeclareRules, Destination, Entry, Outcome, PolicyKind};
+use crate::catalog::{Catalog, Command, DeclareRules, Destination, ImportEntry, Outcome, PolicyKind};
 
 /// What becomes of an entry that the catalog refuses, other than for a queue or exchange that
 /// differs.
@@ -25,7 +25,7 @@ pub(crate) enum OnRefusal {
 #[derive(Default)]
 pub(crate) struct Plan {
     /// What to submit as one [`Command::Import`].
-    pub(crate) entries: Vec<Entry>,
+    pub(crate) entries: Vec<ImportEntry>,
     /// In words, one for each entry of the file that changes something.
     pub(crate) changes: Vec<String>,
     pub(crate) warnings: Vec<String>,
@@ -36,7 +36,7 @@ pub(crate) struct Plan {
 impl Plan {
     pub(crate) fn new(
         catalog: &Catalog,
-        entries: Vec<Entry>,
+        entries: Vec<ImportEntry>,
         rules: DeclareRules,
         on_refusal: OnRefusal,
     ) -> Result<Self> {
@@ -69,7 +69,7 @@ struct Planner {
 }
 
 impl Planner {
-    fn add(&mut self, Entry { label, command }: Entry) -> Result<()> {
+    fn add(&mut self, ImportEntry { label, command }: ImportEntry) -> Result<()> {
         // The binding is meant for the file's queue, and would hand its messages to whichever
         // client holds the name.
         if self.binds_exclusive_queue(&command) {
@@ -79,12 +79,12 @@ impl Planner {
             return Ok(());
         }
         let with_rules = self.rules.attach(command.clone());
-        match self.catalog.rehearse(&with_rules) {
+        match self.catalog.dry_run(&with_rules) {
             Ok(outcome) => {
                 if outcome.is_change() {
                     self.record_change(&label, &command, outcome);
                 }
-                self.plan.entries.push(Entry {
+                self.plan.entries.push(ImportEntry {
                     label,
                     command: with_rules,
                 });

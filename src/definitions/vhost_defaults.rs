@@ -7,7 +7,7 @@
 use super::commands::parse_apply_to;
 use super::{Error, Result};
 use crate::base::Name;
-use crate::catalog::{Catalog, Command, Entry, Limit, Password, Pattern, PolicyKind, PolicySpec};
+use crate::catalog::{Catalog, Command, ImportEntry, Limit, Password, Pattern, PolicyKind, PolicySpec};
 use crate::config::{DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector};
 use crate::message::Value;
 
@@ -53,7 +53,7 @@ pub(crate) fn with_defaults(
 pub(crate) fn check(defaults: &VhostDefaults, empty: &Catalog) -> Result<()> {
     let vhost = Name::from("example");
     let put = Command::ensure_vhost(vhost.clone());
-    let mut entries = vec![Entry {
+    let mut entries = vec![ImportEntry {
         label: vhost.to_string(),
         command: put,
     }];
@@ -83,14 +83,14 @@ fn compile_pattern(vhosts: &VhostSelector) -> Result<Pattern> {
 }
 
 /// An entry that an error names by the setting that it comes from.
-fn entry(vhosts: &VhostSelector, command: Command) -> Entry {
-    Entry {
+fn entry(vhosts: &VhostSelector, command: Command) -> ImportEntry {
+    ImportEntry {
         label: vhosts.family.clone(),
         command,
     }
 }
 
-fn limit_entries(limits: &DefaultLimits, vhost: &Name) -> [Entry; 2] {
+fn limit_entries(limits: &DefaultLimits, vhost: &Name) -> [ImportEntry; 2] {
     let set = |limit, value| {
         let of = vhost.clone();
         entry(&limits.vhosts, Command::SetLimit { limit, of, value })
@@ -101,7 +101,7 @@ fn limit_entries(limits: &DefaultLimits, vhost: &Name) -> [Entry; 2] {
     ]
 }
 
-fn policy_entry(policy: &DefaultPolicy, vhost: &Name) -> Result<Entry> {
+fn policy_entry(policy: &DefaultPolicy, vhost: &Name) -> Result<ImportEntry> {
     let apply_to = parse_apply_to("apply_to", &policy.apply_to)
         .map_err(|error| error.within(&policy.vhosts.family))?;
     let spec = PolicySpec {
@@ -124,7 +124,7 @@ fn policy_entry(policy: &DefaultPolicy, vhost: &Name) -> Result<Entry> {
 }
 
 /// A user who exists already keeps the password and the tags, and only gains the permissions.
-fn user_entries(user: &DefaultUser, vhost: &Name, catalog: &Catalog) -> [Entry; 2] {
+fn user_entries(user: &DefaultUser, vhost: &Name, catalog: &Catalog) -> [ImportEntry; 2] {
     let name = Name::from(user.name.as_str());
     let create_if_absent = Command::PutUser {
         name: name.clone(),

@@ -23,7 +23,7 @@ pub(crate) fn sample_period(config: &Config) -> Duration {
 /// The counters and depths of a queue, an exchange or a vhost at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Reading {
-    pub(crate) tally: LocalCounters,
+    pub(crate) counters: LocalCounters,
     pub(crate) ready: u64,
     pub(crate) unacked: u64,
     /// Waiting for a retry.
@@ -34,7 +34,7 @@ impl Reading {
     pub(crate) fn of_queue(queue: &QueueDef) -> Self {
         let metrics = &queue.metrics;
         Self {
-            tally: metrics.counters.read(),
+            counters: metrics.counters.read(),
             ready: metrics.ready.get(),
             unacked: metrics.unacked.get(),
             delayed: metrics.delayed.get(),
@@ -54,7 +54,7 @@ impl Reading {
 
     fn of_counters(metrics: &SharedCounters) -> Self {
         Self {
-            tally: metrics.read(),
+            counters: metrics.read(),
             ..Self::default()
         }
     }
@@ -66,7 +66,7 @@ impl Reading {
     pub(crate) fn sum(&self, counters: &[Counter]) -> u64 {
         counters
             .iter()
-            .map(|&counter| self.tally.get(counter))
+            .map(|&counter| self.counters.get(counter))
             .sum()
     }
 
@@ -75,7 +75,7 @@ impl Reading {
     }
 
     fn absorb(&mut self, other: &Self) {
-        self.tally.absorb(&other.tally);
+        self.counters.absorb(&other.counters);
         self.ready += other.ready;
         self.unacked += other.unacked;
         self.delayed += other.delayed;

@@ -265,7 +265,7 @@ impl SharedMessage {
     }
 
     /// Whether other deliveries wait for the memory that this message takes.
-    pub(crate) fn is_in_the_way(&self, now: SteadyTime) -> bool {
+    pub(crate) fn blocks_other_consumers(&self, now: SteadyTime) -> bool {
         now.0 < self.content.usage.contended_until.load(Relaxed)
     }
 
@@ -323,7 +323,7 @@ mod tests {
         assert!(!budget.reserve(queue(2), HALF as u32, NOW));
         assert!(budget.reserve(queue(4), 100, NOW));
         assert_eq!(budget.next_admitted(NOW), None);
-        assert!(held.is_in_the_way(NOW));
+        assert!(held.blocks_other_consumers(NOW));
 
         drop(held);
         assert_eq!(budget.next_admitted(NOW), Some(queue(3)));

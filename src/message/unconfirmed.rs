@@ -30,11 +30,11 @@ pub(crate) struct Confirm {
 
 impl Unconfirmed {
     /// The number that the next publish will have. The first is 1.
-    pub(crate) fn next_number(&self) -> u64 {
+    pub(crate) fn next_publish_seq(&self) -> u64 {
         self.confirmed_count + self.pending.len() as u64 + 1
     }
 
-    pub(crate) fn open_count(&self) -> usize {
+    pub(crate) fn pending_count(&self) -> usize {
         self.pending.len()
     }
 
@@ -117,7 +117,7 @@ mod tests {
             })
         );
         assert_eq!(
-            (unconfirmed.pop_confirm(), unconfirmed.next_number()),
+            (unconfirmed.pop_confirm(), unconfirmed.next_publish_seq()),
             (None, 5)
         );
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::base::{BootEpoch, Name};
 use crate::catalog::{CatalogHandle, Command, Reply};
-use crate::cluster::links::{MembershipView, Status};
+use crate::cluster::links::{MembershipView, NodeStatus};
 use crate::storage::DataDir;
 
 /// What the service needs to know about this start of the node.
@@ -23,7 +23,7 @@ pub struct Boot {
 
 /// What a member's links start from.
 pub struct LinkSetup {
-    pub own: Status,
+    pub own: NodeStatus,
     pub membership: MembershipView,
     /// The nodes to dial besides the members.
     pub seeds: Vec<Name>,

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use crate::base::{NodeId, QueueId, SteadyTime};
-use crate::catalog::{self, Catalog, Change, SnapshotWriter};
-use crate::cluster::links::{Links, Routes};
+use crate::catalog::{self, Catalog, CatalogChange, SnapshotWriter};
+use crate::cluster::links::{Links, QueueChanges};
 use crate::cluster::metadata::{ACKNOWLEDGEMENT_TIMEOUT, MetadataMessage, RaftOutput};
 use crate::shard::{NodeState, ShardMessage};
 
@@ -38,7 +38,7 @@ enum Shards {
     Restoring {
         /// The newest catalog that has been held back, and the changes that led to it.
         latest: Option<Box<Catalog>>,
-        changes: Vec<Change>,
+        changes: Vec<CatalogChange>,
     },
     Serving(Arc<NodeState>),
 }
@@ -46,7 +46,7 @@ enum Shards {
 /// A shard answers `queue.delete` when it hears of the deletion, so it must not hear of that until
 /// the change is acknowledged.
 struct Deletion {
-    change: Change,
+    change: CatalogChange,
     /// The first version of the catalog without the queue.
     version: u64,
     /// The deletion is committed, so without a majority it is announced in the end all the same.
@@ -123,16 +123,16 @@ impl CatalogOutput {
             deletion.version <= self.acknowledged_version || deletion.deadline <= self.now
         };
         while let Some(deletion) = self.deletions.pop_front_if(is_due) {
-            if let Change::QueueDeleted(def) = &deletion.change {
+            if let CatalogChange::QueueDeleted(def) = &deletion.change {
                 deleted.push(def.queue.id);
             }
             node_state.announce(deletion.change);
         }
         if !deleted.is_empty() {
-            self.links.reroute(Routes {
+            self.links.update_queues(QueueChanges {
                 created: Vec::new(),
                 deleted,
-                horizon: self.next_queue_id,
+                next_queue_id: self.next_queue_id,
             });
         }
     }
@@ -146,7 +146,7 @@ impl RaftOutput for CatalogOutput {
 
     /// Shards hear of a new queue before any snapshot shows it, and of a deleted queue only once no
     /// snapshot does. So a request never reaches a shard that does not know its queue yet.
-    fn publish(&mut self, catalog: &Catalog, mut new_changes: Vec<Change>) {
+    fn publish(&mut self, catalog: &Catalog, mut new_changes: Vec<CatalogChange>) {
         let node_state = match &mut self.shards {
             Shards::NotStarted => {
                 self.snapshots.publish(catalog);
@@ -163,19 +163,19 @@ impl RaftOutput for CatalogOutput {
         let mut after_snapshot = Vec::new();
         for change in new_changes {
             match change {
-                Change::QueueCreated(ref def) => {
+                CatalogChange::QueueCreated(ref def) => {
                     created.push(def.queue);
                     node_state.announce(change);
                 }
-                Change::QueueChanged(_) if !change.ends_a_queue() => node_state.announce(change),
-                Change::QueueChanged(_) | Change::QueueDeleted(_) => {
+                CatalogChange::QueueChanged(_) if !change.ends_a_queue() => node_state.announce(change),
+                CatalogChange::QueueChanged(_) | CatalogChange::QueueDeleted(_) => {
                     self.deletions.push_back(Deletion {
                         change,
                         version: catalog.version(),
                         deadline: self.now + ACKNOWLEDGEMENT_TIMEOUT,
                     })
                 }
-                Change::AccessChanged => after_snapshot.push(change),
+                CatalogChange::AccessChanged => after_snapshot.push(change),
             }
         }
         self.snapshots.publish(catalog);
@@ -183,10 +183,10 @@ impl RaftOutput for CatalogOutput {
             node_state.announce(change);
         }
         self.next_queue_id = catalog.next_queue_id();
-        self.links.reroute(Routes {
+        self.links.update_queues(QueueChanges {
             created,
             deleted: Vec::new(),
-            horizon: self.next_queue_id,
+            next_queue_id: self.next_queue_id,
         });
     }
 

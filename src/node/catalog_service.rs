@@ -16,7 +16,7 @@ use super::joining::{self, Joining};
 use super::replicated_catalog::ReplicatedCatalog;
 use crate::base::SteadyTime;
 use crate::catalog::{Catalog, CatalogHandle, CatalogMessage};
-use crate::cluster::links::{Event, Links};
+use crate::cluster::links::{LinkEvent, Links};
 use crate::cluster::{Cluster, metadata};
 use crate::config::Config;
 use crate::definitions;
@@ -68,7 +68,7 @@ impl CatalogService {
         journal: Journal,
         records: &[Vec<u8>],
         now: SteadyTime,
-        start_links: impl FnOnce(LinkSetup) -> anyhow::Result<(Links, Receiver<Event>)>,
+        start_links: impl FnOnce(LinkSetup) -> anyhow::Result<(Links, Receiver<LinkEvent>)>,
     ) -> anyhow::Result<Self> {
         if config.clustering.is_wanted || metadata::is_member(records) {
             let (joining, handle, cluster) =

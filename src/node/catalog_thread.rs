@@ -13,7 +13,7 @@ use super::catalog_service::CatalogService;
 use crate::base::{Now, SteadyTime, SystemClock};
 use crate::catalog::CatalogHandle;
 use crate::cluster::Cluster;
-use crate::cluster::links::{self, Event, Links};
+use crate::cluster::links::{self, LinkEvent, Links};
 use crate::config::Config;
 use crate::runtime;
 use crate::shard::NodeState;
@@ -121,7 +121,7 @@ fn now() -> SteadyTime {
     Now::read(&SystemClock).steady
 }
 
-fn start_links(config: &Config, setup: LinkSetup) -> anyhow::Result<(Links, Receiver<Event>)> {
+fn start_links(config: &Config, setup: LinkSetup) -> anyhow::Result<(Links, Receiver<LinkEvent>)> {
     let clustering = &config.clustering;
     let secret = clustering.secret.clone().context(
         "this data directory belongs to a cluster: pass --cluster-secret-file, or set \

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::base::{ConnectionId, Error, ErrorKind, SteadyTime};
 use crate::catalog::{
-    Catalog, CatalogHandle, CatalogMessage, Change, Command, Effects, Outcome, Record, Reply,
+    Catalog, CatalogHandle, CatalogMessage, CatalogChange, Command, CatalogEffects, Outcome, Record, Reply,
     SnapshotWriter,
 };
 use crate::storage::{self, Journal};
@@ -64,7 +64,7 @@ impl CatalogWriter {
         &mut self,
         commands: Vec<(Command, Reply)>,
         now: SteadyTime,
-        on_change: &mut impl FnMut(Change),
+        on_change: &mut impl FnMut(CatalogChange),
     ) -> Result<(), storage::Error> {
         if commands.is_empty() && self.next_timeout().is_none_or(|due| now < due) {
             return Ok(());
@@ -96,7 +96,7 @@ impl CatalogWriter {
     fn commit_alone(
         &mut self,
         command: &Command,
-        on_change: &mut impl FnMut(Change),
+        on_change: &mut impl FnMut(CatalogChange),
     ) -> Result<CommandResult, storage::Error> {
         match self.commit([command], on_change) {
             Ok(mut results) => Ok(results.swap_remove(0)),
@@ -116,10 +116,10 @@ impl CatalogWriter {
     fn commit<'a>(
         &mut self,
         commands: impl IntoIterator<Item = &'a Command>,
-        on_change: &mut impl FnMut(Change),
+        on_change: &mut impl FnMut(CatalogChange),
     ) -> Result<Vec<CommandResult>, storage::Error> {
         let mut next = self.catalog.clone();
-        let mut effects = Effects::default();
+        let mut effects = CatalogEffects::default();
         let results = commands
             .into_iter()
             .map(|command| next.apply(command, &mut effects))
@@ -127,8 +127,8 @@ impl CatalogWriter {
         if next.version() != self.catalog.version() {
             self.journal
                 .commit(effects.records.iter().map(Record::encode))?;
-            let precedes_snapshot = |change: &Change| {
-                !change.ends_a_queue() && !matches!(change, Change::AccessChanged)
+            let precedes_snapshot = |change: &CatalogChange| {
+                !change.ends_a_queue() && !matches!(change, CatalogChange::AccessChanged)
             };
             let (before, after): (Vec<_>, Vec<_>) =
                 effects.changes.into_iter().partition(precedes_snapshot);

@@ -14,10 +14,10 @@ use super::catalog_output::CatalogOutput;
 use super::reminder::Reminder;
 use super::replicated_catalog::ReplicatedCatalog;
 use crate::base::{Name, SteadyTime};
-use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Defaults, Effects, Members};
+use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Defaults, CatalogEffects, Members};
 use crate::cluster::Cluster;
 use crate::cluster::links::{
-    ClusterId, Event, Expulsion, Incarnation, Links, MembershipView, Status,
+    ClusterId, LinkEvent, Expulsion, Incarnation, Links, MembershipView, NodeStatus,
 };
 use crate::cluster::metadata::formation::{self, Step};
 use crate::cluster::metadata::{self, Identity, MetadataRaft, RaftStorage, TICK};
@@ -38,12 +38,12 @@ pub(super) struct Joining {
     /// The catalog that the node had while it ran alone. A cluster that it founds starts from this.
     lone: Catalog,
     /// What this node tells the others about itself.
-    own: Status,
+    own: NodeStatus,
     /// The nodes to form a cluster with.
     listed: Vec<Name>,
-    peers: Arc<Vec<Status>>,
+    peers: Arc<Vec<NodeStatus>>,
     output: CatalogOutput,
-    events: Receiver<Event>,
+    events: Receiver<LinkEvent>,
     random: Rng,
     started_at: SteadyTime,
     next_step_at: SteadyTime,
@@ -57,7 +57,7 @@ impl Joining {
         journal: Journal,
         records: &[Vec<u8>],
         now: SteadyTime,
-        start_links: impl FnOnce(LinkSetup) -> anyhow::Result<(Links, Receiver<Event>)>,
+        start_links: impl FnOnce(LinkSetup) -> anyhow::Result<(Links, Receiver<LinkEvent>)>,
     ) -> anyhow::Result<(Self, CatalogHandle, Cluster)> {
         let mut random = Rng::with_seed(boot.seed);
         let mut lone = Catalog::new(boot.epoch, boot.shard_count, config.into());
@@ -97,10 +97,10 @@ impl Joining {
             epoch: boot.epoch,
             nonce: random.u64(..),
         };
-        let own = Status {
+        let own = NodeStatus {
             id: identity.id,
             name: config.node_name.as_str().into(),
-            run,
+            incarnation: run,
             cluster: identity.cluster,
             has_data,
             stats: None,
@@ -161,7 +161,7 @@ impl Joining {
         self.next_step_at = now + TICK;
         // Raft messages can be dropped, because their senders repeat them.
         for event in self.events.try_iter() {
-            if let Event::Peers(peers) = event {
+            if let LinkEvent::Peers(peers) = event {
                 self.peers = peers;
             }
         }
@@ -191,7 +191,7 @@ impl Joining {
         if !self.own.has_data && self.config.definitions.is_none() {
             let default_user_and_vhost = definitions::boot_command(&self.config, &self.lone, true)?;
             self.lone
-                .apply(&default_user_and_vhost, &mut Effects::default())?;
+                .apply(&default_user_and_vhost, &mut CatalogEffects::default())?;
         }
         let founders = self.peers.iter().chain([&self.own]);
         let members = Members::new(founders.map(|node| (node.id, node.name.clone())));
@@ -203,7 +203,7 @@ impl Joining {
     pub(super) fn into_member(mut self, now: SteadyTime) -> anyhow::Result<ReplicatedCatalog> {
         let mut raft = MetadataRaft::new(
             self.storage,
-            self.own.run,
+            self.own.incarnation,
             self.shard_count,
             self.random.u64(..),
             now,

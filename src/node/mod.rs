@@ -57,7 +57,7 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     };
     // Binding now reports a port that is in use before a recovery that may be long.
     let acceptors = Acceptor::bind_all(&config)?;
-    let http = management::Sockets::bind(&config)?;
+    let http = management::HttpSockets::bind(&config)?;
 
     let resources = ResourceMonitor::new(&config.alarms, data_dir.path());
     let mut node_state = NodeState::new(

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use crate::cluster::Cluster;
-use crate::cluster::links::{Links, Status};
+use crate::cluster::links::{Links, NodeStatus};
 use crate::storage::{DataDir, LogMetrics, PeersFile};
 
 /// A busy node sends no more than one extra status in this time.
@@ -59,7 +59,7 @@ impl ProgressThreads {
         let links = &self.cluster.links;
         let me = self.cluster.me();
         let report = links.progress().report();
-        let has_heard = |peer: &Status| match (peer.progress.of(me), report.of(me)) {
+        let has_heard = |peer: &NodeStatus| match (peer.progress.of(me), report.of(me)) {
             (Some(known), Some(own)) => known.synced.covers(&own.synced),
             // The peer is not a member of this cluster yet.
             _ => true,

@@ -14,8 +14,8 @@ use super::catalog_lifecycle::{Batch, Phase};
 use super::catalog_output::CatalogOutput;
 use super::reminder::Reminder;
 use crate::base::{Error, ErrorKind, SteadyTime};
-use crate::catalog::{CatalogMessage, Command, Membership, Outcome};
-use crate::cluster::links::{Event, Expulsion, MembershipView};
+use crate::catalog::{CatalogMessage, Command, MembershipCommand, Outcome};
+use crate::cluster::links::{LinkEvent, Expulsion, MembershipView};
 use crate::cluster::metadata::{MetadataRaft, TICK};
 use crate::config::Config;
 use crate::definitions;
@@ -31,7 +31,7 @@ const IMPORT_RETRIES: u8 = 3;
 pub(super) struct ReplicatedCatalog {
     raft: MetadataRaft,
     output: CatalogOutput,
-    events: Receiver<Event>,
+    events: Receiver<LinkEvent>,
     config: Config,
     stage: Stage,
     /// What the links were last told.
@@ -71,11 +71,11 @@ impl ReplicatedCatalog {
     pub(super) fn new(
         raft: MetadataRaft,
         output: CatalogOutput,
-        events: Receiver<Event>,
+        events: Receiver<LinkEvent>,
         config: Config,
         reminder: Reminder,
     ) -> Self {
-        let started = Command::Membership(Membership::Booted {
+        let started = Command::Membership(MembershipCommand::Booted {
             name: config.node_name.as_str().into(),
             defaults: (&config).into(),
         });
@@ -143,13 +143,13 @@ impl ReplicatedCatalog {
         }
         for event in self.events.try_iter() {
             match event {
-                Event::Peers(peers) => self.raft.set_peers(&peers),
-                Event::Metadata(from, bytes) => {
+                LinkEvent::Peers(peers) => self.raft.set_peers(&peers),
+                LinkEvent::Metadata(from, bytes) => {
                     self.raft
                         .handle_message(from, postcard::from_bytes(&bytes)?)?;
                 }
                 // A former member must not be able to stop the cluster that has removed it.
-                Event::Expelled(Expulsion::Superseded { by })
+                LinkEvent::Expelled(Expulsion::Superseded { by })
                     if self.membership.retired.contains(&by) =>
                 {
                     if self.reminder.take_if_due(now) {
@@ -159,7 +159,7 @@ impl ReplicatedCatalog {
                         );
                     }
                 }
-                Event::Expelled(expulsion) => return Err(self.raft.expel(expulsion)),
+                LinkEvent::Expelled(expulsion) => return Err(self.raft.expel(expulsion)),
             }
         }
         self.raft.advance(now, &mut self.output)?;

@@ -52,7 +52,7 @@ impl<D: Disk> ClusterResources<D> {
 
     /// Learns of retired nodes, and renews the snapshots' budget if its period is over.
     pub(super) fn begin_flush(&mut self, context: &QueueContext) {
-        if let Some(members) = context.catalog.roster() {
+        if let Some(members) = context.catalog.members() {
             self.peers.set_retired(members.retired());
         }
         let now = context.now.steady;

@@ -153,7 +153,7 @@ impl PendingConfirms {
     pub(super) fn send<D: Disk>(&mut self, store: &Store<D>, outbox: &mut Outbox) {
         if !self.unsynced.is_empty() {
             self.syncing
-                .push_back((store.lsn(), mem::take(&mut self.unsynced)));
+                .push_back((store.request_sync(), mem::take(&mut self.unsynced)));
         }
         while let Some((_, batch)) = self.syncing.pop_front_if(|(lsn, _)| *lsn <= store.synced()) {
             self.ready.extend(batch);

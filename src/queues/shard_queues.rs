@@ -8,7 +8,7 @@ use std::task::{self, Poll};
 use super::dead_letter::DeadLetterPublisher;
 use super::{Partition, QueueContext};
 use crate::base::{Deadline, LogId, NodeId, Now, QueueRef, ShardId};
-use crate::catalog::Change;
+use crate::catalog::CatalogChange;
 use crate::cluster::links::PeerBatch;
 use crate::message::{BUDGET_POLL_INTERVAL, DropReason, Event, Requests};
 use crate::runtime::disk::Disk;
@@ -75,16 +75,16 @@ impl<D: Disk> ShardQueues<D> {
     }
 
     /// Follows a change to one of the shard's queues, and ignores any other change.
-    pub(crate) fn handle_catalog_change(&mut self, change: Change, context: &mut QueueContext) {
+    pub(crate) fn handle_catalog_change(&mut self, change: CatalogChange, context: &mut QueueContext) {
         let now = context.now;
         match change {
-            Change::QueueCreated(def) => self.partition(def.queue.log).create_queue(def, now),
-            Change::QueueChanged(def) if def.settings.deleted_at.is_some() => {
+            CatalogChange::QueueCreated(def) => self.partition(def.queue.log).create_queue(def, now),
+            CatalogChange::QueueChanged(def) if def.settings.deleted_at.is_some() => {
                 let partition = self.partition(def.queue.log);
                 partition.close_queue(def, now, context.outbox);
             }
-            Change::QueueChanged(def) => self.partition(def.queue.log).change_queue(def, now),
-            Change::QueueDeleted(def) => {
+            CatalogChange::QueueChanged(def) => self.partition(def.queue.log).change_queue(def, now),
+            CatalogChange::QueueDeleted(def) => {
                 let partition = self.partition(def.queue.log);
                 let dropped_count = partition.remove_queue(def.queue.id, now, context.outbox);
                 self.dead_letter_publisher.count_dropped(
@@ -94,7 +94,7 @@ impl<D: Disk> ShardQueues<D> {
                     context,
                 );
             }
-            Change::AccessChanged => {}
+            CatalogChange::AccessChanged => {}
         }
     }
 

@@ -268,6 +268,6 @@ fn advance_proxy<D: Disk>(
     let shard = &mut context.shard;
     match proxy.advance(&mut cluster.proxy_context(shard.now, shard.outbox)) {
         CatalogAction::None => {}
-        CatalogAction::DeleteQueue => shard.submit(def.deletion()),
+        CatalogAction::DeleteQueue => shard.submit(def.delete_command()),
     }
 }

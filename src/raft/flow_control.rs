@@ -36,14 +36,14 @@ impl<L: Log> RaftGroup<L> {
         let progress = self.node.raft.prs().get(follower);
         let Some(probed) = progress.filter(|progress| progress.state == ProgressState::Probe)
         else {
-            return self.step_crate(response);
+            return self.step_raw_node(response);
         };
         let confirms_position = !response.reject
             && response.term == self.term()
             && response.index == probed.matched
             && response.index + 1 == probed.next_idx;
         self.shorten_probes();
-        self.step_crate(response);
+        self.step_raw_node(response);
         if confirms_position && let Some(progress) = self.node.raft.mut_prs().get_mut(follower) {
             progress.become_replicate();
             self.node.raft.send_append(follower);
@@ -54,7 +54,7 @@ impl<L: Log> RaftGroup<L> {
     /// the link's buffer without bound.
     pub(super) fn step_heartbeat_response(&mut self, response: Message) {
         let Some(empty_append) = self.append_behind_full_window(&response) else {
-            return self.step_crate(response);
+            return self.step_raw_node(response);
         };
         let raft = &mut self.node.raft;
         // The crate never sees this response, but must count it when it checks for a majority.

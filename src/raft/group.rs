@@ -52,7 +52,7 @@ pub(crate) struct GroupConfig {
     pub(crate) limits_resends: bool,
     /// Ignores two responses that would mislead the crate: a pre-vote granted for an earlier term,
     /// and a rejection from a follower that has lost entries (see the `lost_entries` module).
-    pub(crate) screens_responses: bool,
+    pub(crate) drops_stale_responses: bool,
 }
 
 /// What a leader knows of one member's log.
@@ -201,7 +201,7 @@ impl<L: Log> RaftGroup<L> {
     /// Takes a message from another member.
     pub(crate) fn step(&mut self, message: Message) -> Stepped {
         let message = message.0;
-        if self.config.screens_responses
+        if self.config.drops_stale_responses
             && (self.is_late_pre_vote(&message) || self.contradicts_acknowledged(&message))
         {
             return Stepped::Ignored;
@@ -212,14 +212,14 @@ impl<L: Log> RaftGroup<L> {
             MessageType::MsgHeartbeatResponse if limits_resends => {
                 self.step_heartbeat_response(message);
             }
-            _ => self.step_crate(message),
+            _ => self.step_raw_node(message),
         }
         Stepped::Delivered
     }
 
     /// A message that the crate refuses is as good as lost, which Raft allows for.
     #[inline]
-    pub(super) fn step_crate(&mut self, message: proto::Message) {
+    pub(super) fn step_raw_node(&mut self, message: proto::Message) {
         _ = self.node.step(message);
     }
 

@@ -19,7 +19,7 @@ const fn config(sync_mode: SyncMode) -> GroupConfig {
         max_inflight_appends: 8,
         announces_commits: true,
         limits_resends: true,
-        screens_responses: true,
+        drops_stale_responses: true,
     }
 }
 

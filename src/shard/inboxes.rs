@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use rustls::ServerConfig;
 
 use crate::base::{ChannelAddress, ConnectionId, Error, LogId, NodeId, QueueRef, ShardId};
-use crate::catalog::Change;
+use crate::catalog::CatalogChange;
 use crate::client::ConnectionReport;
 use crate::cluster::links::{Fence, PeerBatch};
 use crate::message::{Events, Outbox, Requests};
@@ -20,7 +20,7 @@ pub enum ShardMessage {
     Events(Events),
     /// A new connection, and the TLS that it must speak, if any.
     Accepted(Box<dyn AcceptedSocket>, Option<Arc<ServerConfig>>),
-    CatalogChange(Change),
+    CatalogChange(CatalogChange),
     /// The catalog's answer to a connection's command.
     CommandResult(ChannelAddress, Result<(), Error>),
     /// Messages from the replicas and proxies of `log`'s queues on the node `from`.

@@ -20,7 +20,7 @@ pub(crate) use self::node_state::{Listener, ShardMetrics};
 pub use self::node_state::{NodeState, ResourceMonitor};
 pub use self::recovery::LogSetup;
 use crate::base::{Address, ChannelAddress, LogId, ShardId};
-use crate::catalog::{Change, Command, DeclareRules};
+use crate::catalog::{CatalogChange, Command, DeclareRules};
 use crate::client::ShardContext;
 use crate::message::{DeliveryBudget, Events};
 use crate::net::{CloseReason, ConnectionTable, Protocol};
@@ -290,7 +290,7 @@ impl<R: Runtime> Shard<R> {
                     );
                 }
             }
-            ShardMessage::CatalogChange(Change::AccessChanged) => self.connections.mark_all_dirty(),
+            ShardMessage::CatalogChange(CatalogChange::AccessChanged) => self.connections.mark_all_dirty(),
             ShardMessage::CatalogChange(change) => self
                 .queues
                 .handle_catalog_change(change, &mut queue_context(context)),
@@ -406,5 +406,5 @@ fn refresh(context: &mut ShardContext, node_state: &NodeState) {
     if context.catalog.version() != node_state.catalog.version() {
         context.catalog = node_state.catalog.snapshot();
     }
-    context.is_acknowledged = node_state.catalog.is_acknowledged(&context.catalog);
+    context.is_catalog_on_all_nodes = node_state.catalog.is_acknowledged(&context.catalog);
 }

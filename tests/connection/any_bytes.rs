@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use lepus::base::{BootEpoch, ConnectionId, Now, QueueId, Seq, ShardId};
-use lepus::catalog::{self, Catalog, Change, Command, Defaults, QueueDef};
+use lepus::catalog::{self, Catalog, CatalogChange, Command, Defaults, QueueDef};
 use lepus::client::{Peer, Server, ShardContext};
 use lepus::config::Config;
 use lepus::message::{Delivery, Event, Request, Table, TableView, Value};
@@ -25,7 +25,7 @@ static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
     let mut catalog = Catalog::new(BootEpoch(1), 1, Defaults::default());
     let seed = lepus::definitions::boot_command(&config, &catalog, true).unwrap();
     catalog
-        .apply(&seed, &mut catalog::Effects::default())
+        .apply(&seed, &mut catalog::CatalogEffects::default())
         .unwrap();
     (config, catalog)
 });
@@ -245,11 +245,11 @@ impl World {
 
     fn serve_commands(&mut self) {
         for (reply_to, command) in std::mem::take(&mut self.context.commands) {
-            let mut effects = catalog::Effects::default();
+            let mut effects = catalog::CatalogEffects::default();
             let result = Arc::make_mut(&mut self.context.catalog).apply(&command, &mut effects);
             for change in effects.changes {
                 match change {
-                    Change::QueueCreated(def) => {
+                    CatalogChange::QueueCreated(def) => {
                         let queue = Queue::new(
                             def.settings.clone(),
                             Stored::default(),
@@ -266,7 +266,7 @@ impl World {
                             },
                         );
                     }
-                    Change::QueueDeleted(def) => {
+                    CatalogChange::QueueDeleted(def) => {
                         let TestQueue {
                             mut queue,
                             mut effects,

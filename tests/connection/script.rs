@@ -58,7 +58,7 @@ impl Script {
         let mut catalog = Catalog::new(BootEpoch(1), 1, Defaults::default());
         let seed = lepus::definitions::boot_command(&config, &catalog, true).unwrap();
         catalog
-            .apply(&seed, &mut catalog::Effects::default())
+            .apply(&seed, &mut catalog::CatalogEffects::default())
             .unwrap();
         let server = Server::new(&config).into();
         let context = ShardContext::new(server, catalog.into(), Now::from_millis(1 << 40), 1);
@@ -126,7 +126,7 @@ impl Script {
     pub fn apply(&mut self, command: Command) {
         let catalog = Arc::make_mut(&mut self.context.catalog);
         catalog
-            .apply(&command, &mut catalog::Effects::default())
+            .apply(&command, &mut catalog::CatalogEffects::default())
             .unwrap();
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use lepus::catalog::{ApplyTo, Command, Membership, PolicyKind, PolicySpec, QueueDef};
+use lepus::catalog::{ApplyTo, Command, MembershipCommand, PolicyKind, PolicySpec, QueueDef};
 use lepus::message::{QueueKind, Table, Value};
 use lepus::shard::{NodeState, ShardMessage};
 
@@ -440,7 +440,7 @@ impl Faults {
             return;
         };
         let catalog = broker.catalog.snapshot();
-        let roster = catalog.roster().expect("it is a cluster");
+        let roster = catalog.members().expect("it is a cluster");
         let mut leader = None;
         let mut followers = Vec::new();
         for number in 0..cluster.nodes.len() {
@@ -555,8 +555,8 @@ pub fn set_replica(broker: &NodeState, def: &QueueDef, member: usize, is_wanted:
     let queue = def.name.clone();
     let node = node_name(member).into();
     let change = match is_wanted {
-        true => Membership::AddReplica { vhost, queue, node },
-        false => Membership::DeleteReplica { vhost, queue, node },
+        true => MembershipCommand::AddReplica { vhost, queue, node },
+        false => MembershipCommand::DeleteReplica { vhost, queue, node },
     };
     broker
         .catalog

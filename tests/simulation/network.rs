@@ -9,7 +9,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use lepus::base::Now;
 use lepus::cluster::links::{
-    Action, Endpoint, EndpointConfig, Event, LinkError, Links, Protocols, StreamId,
+    Action, Endpoint, EndpointConfig, LinkEvent, LinkError, Links, Protocols, StreamId,
 };
 use lepus::node::LinkSetup;
 
@@ -163,7 +163,7 @@ impl Network {
         node: usize,
         setup: LinkSetup,
         clock: Arc<FakeClock>,
-    ) -> (Links, mpsc::Receiver<Event>) {
+    ) -> (Links, mpsc::Receiver<LinkEvent>) {
         let (sender, events) = mpsc::channel();
         let catalog = setup.catalog;
         let config = EndpointConfig {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use lepus::base::NodeId;
-use lepus::catalog::{Command, Membership, QueueDef};
+use lepus::catalog::{Command, MembershipCommand, QueueDef};
 use lepus::shard::NodeState;
 
 use crate::clients::{Clients, Environment, scripted};
@@ -194,7 +194,7 @@ impl Scenario {
         let command = self
             .queue(founder)
             .unwrap()
-            .refounding(self.id(founder).unwrap());
+            .refound_command(self.id(founder).unwrap());
         self.submit(founder, command);
         self.run_until("the founder does not serve", |this| {
             let generation = this
@@ -306,7 +306,7 @@ fn one_of_three_voters_waits_for_an_operator() {
         scenario.world.run_for(UNTIL_IDLE);
         for node in [0, 1] {
             let name = node_name(node).into();
-            scenario.submit(2, Command::Membership(Membership::Forget { name }));
+            scenario.submit(2, Command::Membership(MembershipCommand::Forget { name }));
         }
         scenario.world.run_for(Duration::from_secs(8));
         let queue = scenario.queue(2).unwrap();

@@ -30,7 +30,7 @@ pub async fn until<D: Disk>(store: &Store<D>, mut condition: impl FnMut() -> boo
 }
 
 pub async fn sync<D: Disk>(store: &Store<D>) {
-    let lsn = store.lsn();
+    let lsn = store.request_sync();
     until(store, || store.synced() >= lsn).await;
 }
 

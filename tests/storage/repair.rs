@@ -32,7 +32,7 @@ fn filled() -> (tempfile::TempDir, PathBuf) {
         for seq in (0..COUNT).filter(|&seq| is_acked(seq)) {
             store.remove(QueueId(1), Seq(seq));
         }
-        store.set_returns(
+        store.save_delivery_state(
             QueueId(1),
             Seq(COUNT - 1),
             DeliveryState {
@@ -78,7 +78,7 @@ fn one_bad_body_costs_one_message_and_its_file_is_kept() {
     );
     assert!(
         repair
-            .tallies()
+            .message_counts()
             .values()
             .map(|counts| (counts.whole, counts.lost))
             .eq([(179, 1)])
@@ -92,7 +92,7 @@ fn one_bad_body_costs_one_message_and_its_file_is_kept() {
             .eq((0..COUNT).filter(|&seq| seq != 17 && !is_acked(seq)))
     );
     with_open_log(&log, small_options(), async |_, recovered| {
-        let delivery_state = recovered[&QueueId(1)].returns.get(Seq(COUNT - 1));
+        let delivery_state = recovered[&QueueId(1)].delivery_states.get(Seq(COUNT - 1));
         assert_eq!(delivery_state.unwrap().count, 7);
     })
     .unwrap();
@@ -128,7 +128,7 @@ fn every_loss_of_a_block_or_a_file_is_reported() {
             }
 
             let repair = check(temp.path());
-            let counts = repair.tallies().into_values().next().unwrap();
+            let counts = repair.message_counts().into_values().next().unwrap();
             repair.apply(&[], 0, &|_, _| {}).unwrap();
             let found = survivors(&log);
             assert_eq!(found.len() as u64, counts.whole, "{path:?} {block:?}");

@@ -9,7 +9,7 @@ use crate::base::{Error, Name, NodeId, QueueRef};
 use crate::catalog::members::ClusterState;
 use crate::catalog::queue::QueueDeclare;
 use crate::catalog::{
-    Catalog, Command, Effects, Members, Outcome, Placement, QueueDef, SalvagedQueue,
+    Catalog, Command, CatalogEffects, Members, Outcome, Placement, QueueDef, SalvagedQueue,
     precondition_failed,
 };
 use crate::message::QueueKind;
@@ -28,12 +28,12 @@ impl Catalog {
     /// Retires every member but `me`, which takes over all queues. Those that had no copy there are
     /// empty, and keep their bindings.
     pub(crate) fn continue_alone(&mut self, me: NodeId) -> Result<(), Error> {
-        let members = self.roster().expect("only a member has others").clone();
+        let members = self.members().expect("only a member has others").clone();
         // As this node sees the cluster, no other is up.
         let before = ClusterState::new(me, members);
         let mut editor = MembershipEditor {
             catalog: self,
-            effects: &mut Effects::default(),
+            effects: &mut CatalogEffects::default(),
             before: &before,
         };
         // This includes queues that should have no replica here: one that was being removed may
@@ -69,7 +69,7 @@ impl Catalog {
         } = SalvagedQueue::new(queue.id);
         self.apply(
             &Command::ensure_vhost(vhost.clone()),
-            &mut Effects::default(),
+            &mut CatalogEffects::default(),
         )?;
         let declare = QueueDeclare::durable(&vhost, &name, &arguments);
         let mut def = declare.define(kind, queue, &self.find_vhost(&vhost)?.policies);
@@ -94,7 +94,7 @@ impl Catalog {
         };
         let mut editor = MembershipEditor {
             catalog: self,
-            effects: &mut Effects::default(),
+            effects: &mut CatalogEffects::default(),
             before: &before,
         };
         editor.set_placement(&moved, def.placement.clone())

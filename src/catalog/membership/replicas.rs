@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::MembershipEditor;
 use crate::base::{Error, Name, NodeId, QueueId};
-use crate::catalog::{Catalog, Effects, Outcome, Placement, QueueDef, precondition_failed};
+use crate::catalog::{Catalog, CatalogEffects, Outcome, Placement, QueueDef, precondition_failed};
 
 /// Adds or deletes a replica of a queue that its name does not identify: that of a delayed
 /// exchange, or a deleted one that is draining. A cluster stores this inside a command, so never
@@ -37,7 +37,7 @@ impl HiddenReplica {
     pub(in crate::catalog) fn run(
         &self,
         catalog: &mut Catalog,
-        effects: &mut Effects,
+        effects: &mut CatalogEffects,
     ) -> Result<Outcome, Error> {
         let Self {
             vhost,

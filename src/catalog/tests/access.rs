@@ -22,7 +22,7 @@ fn only_the_right_password_of_a_known_user_is_admitted() {
             [true, false, false, false]
         );
     }
-    assert!(!Password::none(Hashing::Sha256).admits(b"pw"));
+    assert!(!Password::none(Hashing::Sha256).matches(b"pw"));
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn a_deleted_vhost_takes_its_queues_and_permissions() {
     fixture.apply_all([Command::DeleteVhost { name: "/".into() }]);
     assert!(matches!(
         &fixture.changes[..],
-        [Change::QueueDeleted(_), Change::AccessChanged]
+        [CatalogChange::QueueDeleted(_), CatalogChange::AccessChanged]
     ));
     fixture.apply_all([vhost("/")]);
     assert!(

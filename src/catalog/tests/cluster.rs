@@ -21,7 +21,7 @@ impl Pair {
         let members = Members::new([(A, "a".into()), (B, "b".into()), (C, "c".into())]);
         let lone = Fixture::new().catalog;
         Self {
-            catalogs: [A, B].map(|me| installed(lone.to_snapshot_by(A, members.clone()), me)),
+            catalogs: [A, B].map(|me| installed(lone.to_snapshot_as(A, members.clone()), me)),
             up: vec![A, B, C],
         }
     }
@@ -36,7 +36,7 @@ impl Pair {
         let [one, other] = self
             .catalogs
             .each_mut()
-            .map(|catalog| catalog.apply_from(&origin, command.clone(), &mut Effects::default()));
+            .map(|catalog| catalog.apply_from(&origin, command.clone(), &mut CatalogEffects::default()));
         assert_eq!(one, other);
         one
     }
@@ -145,13 +145,13 @@ fn forgotten_node_takes_only_what_it_alone_held() {
     assert!(
         pair.apply(
             A,
-            Command::Membership(Membership::Forget { name: "b".into() })
+            Command::Membership(MembershipCommand::Forget { name: "b".into() })
         )
         .is_err()
     );
     pair.apply_all(
         A,
-        [Command::Membership(Membership::Forget { name: "c".into() })],
+        [Command::Membership(MembershipCommand::Forget { name: "c".into() })],
     );
     let left = ["classic", "quorum", "xd", "transient", "own"].map(|name| pair.nodes(name));
     assert_eq!(left, [None, Some(vec![A, B]), Some(vec![A]), None, None]);
@@ -169,7 +169,7 @@ fn successor_gets_the_replicas_and_new_classic_queues_with_the_old_bindings() {
         .id;
     pair.apply_all(
         A,
-        [Command::Membership(Membership::Admit {
+        [Command::Membership(MembershipCommand::Admit {
             node: D,
             name: "c".into(),
         })],
@@ -192,14 +192,14 @@ fn successor_gets_the_replicas_and_new_classic_queues_with_the_old_bindings() {
 fn snapshot_tells_the_shards_only_what_differs() {
     let mut pair = with_queues_on_c();
     let mut behind = pair.catalogs[1].clone();
-    let drop_replica = Membership::DeleteReplica {
+    let drop_replica = MembershipCommand::DeleteReplica {
         vhost: "/".into(),
         queue: "quorum".into(),
         node: "c".into(),
     };
     pair.apply_all(
         A,
-        [Membership::Evict(C), drop_replica].map(Command::Membership),
+        [MembershipCommand::Evict(C), drop_replica].map(Command::Membership),
     );
     pair.apply_all(A, [queue("new", NO_ARGUMENTS)]);
     let mut changes = Vec::new();
@@ -207,10 +207,10 @@ fn snapshot_tells_the_shards_only_what_differs() {
         .install(pair.catalogs[0].to_snapshot(), B, &mut changes)
         .unwrap();
     let told = changes.iter().filter_map(|change| match change {
-        Change::QueueCreated(def) => Some(format!("+{}", def.name)),
-        Change::QueueChanged(def) => Some(format!("~{}", def.name)),
-        Change::QueueDeleted(def) => Some(format!("-{}", def.name)),
-        Change::AccessChanged => None,
+        CatalogChange::QueueCreated(def) => Some(format!("+{}", def.name)),
+        CatalogChange::QueueChanged(def) => Some(format!("~{}", def.name)),
+        CatalogChange::QueueDeleted(def) => Some(format!("-{}", def.name)),
+        CatalogChange::AccessChanged => None,
     });
     assert!(
         told.collect::<BTreeSet<_>>()
@@ -223,14 +223,14 @@ fn snapshot_tells_the_shards_only_what_differs() {
 #[test]
 fn replica_is_neither_added_on_a_node_that_is_down_nor_deleted_if_it_is_the_last() {
     let add = |node: &str| {
-        Command::Membership(Membership::AddReplica {
+        Command::Membership(MembershipCommand::AddReplica {
             vhost: "/".into(),
             queue: "quorum".into(),
             node: node.into(),
         })
     };
     let delete = |node: &str| {
-        Command::Membership(Membership::DeleteReplica {
+        Command::Membership(MembershipCommand::DeleteReplica {
             vhost: "/".into(),
             queue: "quorum".into(),
             node: node.into(),
@@ -258,11 +258,11 @@ fn first_of_two_rival_refoundings_counts_and_survives_a_snapshot() {
     let mut pair = with_queues_on_c();
     let find = |catalog: &Catalog| catalog.vhost("/").unwrap().queue("quorum").unwrap().clone();
     let def = find(&pair.catalogs[0]);
-    assert_eq!(pair.apply(A, def.sealing()), Ok(Outcome::Updated));
-    assert!(pair.apply(A, def.refounding(D)).is_err());
-    assert_eq!(pair.apply(B, def.refounding(B)), Ok(Outcome::Updated));
-    assert_eq!(pair.apply(A, def.refounding(A)), Ok(Outcome::Unchanged));
-    assert_eq!(pair.apply(A, def.sealing()), Ok(Outcome::Unchanged));
+    assert_eq!(pair.apply(A, def.seal_command()), Ok(Outcome::Updated));
+    assert!(pair.apply(A, def.refound_command(D)).is_err());
+    assert_eq!(pair.apply(B, def.refound_command(B)), Ok(Outcome::Updated));
+    assert_eq!(pair.apply(A, def.refound_command(A)), Ok(Outcome::Unchanged));
+    assert_eq!(pair.apply(A, def.seal_command()), Ok(Outcome::Unchanged));
 
     let bytes = postcard::to_stdvec(&pair.catalogs[0].to_snapshot()).unwrap();
     let restored = installed(postcard::from_bytes(&bytes).unwrap(), B);
@@ -283,7 +283,7 @@ fn placement_stored_without_a_generation_is_of_the_first() {
 #[test]
 fn admission_without_an_operator_gives_up_no_queue() {
     let admit = |predecessor| {
-        Command::Membership(Membership::AdmitWithoutLoss {
+        Command::Membership(MembershipCommand::AdmitWithoutLoss {
             node: D,
             name: "c".into(),
             predecessor,
@@ -319,14 +319,14 @@ fn defaults_change_when_the_last_member_that_differed_is_forgotten() {
         let name = name.into();
         pair.apply_all(
             node,
-            [Command::Membership(Membership::Booted { name, defaults })],
+            [Command::Membership(MembershipCommand::Booted { name, defaults })],
         );
     }
     assert_eq!(pair.catalogs[0].defaults(), Defaults::default());
     pair.up = vec![A, B];
     pair.apply_all(
         A,
-        [Command::Membership(Membership::Forget { name: "c".into() })],
+        [Command::Membership(MembershipCommand::Forget { name: "c".into() })],
     );
     assert_eq!(pair.catalogs[0].defaults(), limited());
 }
@@ -334,7 +334,7 @@ fn defaults_change_when_the_last_member_that_differed_is_forgotten() {
 #[test]
 fn start_in_an_old_journal_still_sets_the_defaults_at_once() {
     let mut pair = Pair::new();
-    let started = Membership::Started {
+    let started = MembershipCommand::Started {
         name: "c".into(),
         defaults: limited(),
     };

@@ -12,7 +12,7 @@ fn with_dead_letters() -> Table {
 }
 
 fn deletion(def: &QueueDef) -> Command {
-    let mut command = def.deletion();
+    let mut command = def.delete_command();
     command.keep_dead_letters(DELETED_AT);
     command
 }
@@ -32,7 +32,7 @@ fn draining(catalog: &Catalog) -> Vec<(QueueRef, QueueSettings)> {
 fn clustered(lone: &Catalog) -> Catalog {
     let members = Members::new([(A, "a".into()), (B, "b".into())]);
     let mut catalog = empty(9);
-    let snapshot = lone.to_snapshot_by(A, members);
+    let snapshot = lone.to_snapshot_as(A, members);
     catalog.install(snapshot, A, &mut Vec::new()).unwrap();
     catalog
 }
@@ -43,7 +43,7 @@ fn apply_from(catalog: &mut Catalog, node: NodeId, up: &[NodeId], command: Comma
         up: up.to_vec(),
         drained: Vec::new(),
     };
-    let outcome = catalog.apply_from(&origin, command, &mut Effects::default());
+    let outcome = catalog.apply_from(&origin, command, &mut CatalogEffects::default());
     outcome.unwrap();
 }
 
@@ -68,7 +68,7 @@ fn deleted_queue_frees_its_name_and_drains_across_restarts_until_it_is_removed()
         assert_eq!(draining(&fixture.catalog), expected);
         assert_eq!(fixture.route("", "q", NO_ARGUMENTS), ["q"]);
         assert_eq!(fixture.route("amq.fanout", "", NO_ARGUMENTS), [""; 0]);
-        fixture.apply_all([deleted.removal()]);
+        fixture.apply_all([deleted.remove_command()]);
         assert_eq!(draining(&fixture.restarted().catalog), []);
     }
 }
@@ -80,7 +80,7 @@ fn queue_that_can_keep_no_dead_letters_is_deleted_in_one_step() {
     fixture.apply_all([queue("plain", NO_ARGUMENTS), transient]);
     for name in ["plain", "transient"] {
         delete(&mut fixture, name);
-        assert!(matches!(fixture.changes[..], [Change::QueueDeleted(_)]));
+        assert!(matches!(fixture.changes[..], [CatalogChange::QueueDeleted(_)]));
     }
 }
 
@@ -93,7 +93,7 @@ fn draining_queue_is_in_a_clusters_snapshot_and_goes_with_its_only_node() {
     assert_eq!(draining(&catalog), draining(&fixture.catalog));
     assert_eq!(catalog.all_queues().count(), 1);
 
-    let forget = Membership::Forget { name: "a".into() };
+    let forget = MembershipCommand::Forget { name: "a".into() };
     apply_from(&mut catalog, B, &[B], Command::Membership(forget));
     assert_eq!(catalog.all_queues().count(), 0);
 }
@@ -117,7 +117,7 @@ fn delayed_exchange_is_replicated_unless_an_old_journal_declared_it() {
     assert_eq!(nodes(&catalog, "old"), [A]);
     assert_eq!(nodes(&catalog, "new"), [A, B]);
 
-    let forget = Membership::Forget { name: "b".into() };
+    let forget = MembershipCommand::Forget { name: "b".into() };
     apply_from(&mut catalog, A, &[A], Command::Membership(forget));
     assert_eq!(nodes(&catalog, "new"), [A]);
     assert!(catalog.vhost("/").unwrap().queue("new").is_none());

@@ -16,7 +16,7 @@ struct Fixture {
     catalog: Catalog,
     journal: Vec<Vec<u8>>,
     /// Of the last command.
-    changes: Vec<Change>,
+    changes: Vec<CatalogChange>,
 }
 
 impl Fixture {
@@ -31,7 +31,7 @@ impl Fixture {
     }
 
     fn apply(&mut self, command: Command) -> Result<Outcome, Error> {
-        let mut effects = Effects::default();
+        let mut effects = CatalogEffects::default();
         let outcome = self.catalog.apply(&command, &mut effects);
         self.journal
             .extend(effects.records.iter().map(Record::encode));

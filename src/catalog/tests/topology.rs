@@ -118,7 +118,7 @@ fn a_delayed_exchange_holds_only_messages_with_a_positive_delay() {
         if_unused: false,
     }]);
     assert!(
-        matches!(&fixture.changes[..], [Change::QueueDeleted(def)] if def.settings.kind == QueueKind::Delay)
+        matches!(&fixture.changes[..], [CatalogChange::QueueDeleted(def)] if def.settings.kind == QueueKind::Delay)
     );
 }
 
@@ -210,7 +210,7 @@ fn the_order_and_width_of_arguments_do_not_make_another_binding() {
 #[test]
 fn an_import_is_all_or_nothing_and_names_the_entry_at_fault() {
     let mut fixture = Fixture::new();
-    let entry = |label: &str, command| Entry {
+    let entry = |label: &str, command| ImportEntry {
         label: label.into(),
         command,
     };

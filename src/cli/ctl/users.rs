@@ -280,7 +280,7 @@ fn authenticate(session: &Session, user: &str, password: &str) -> Result<Output>
     session.banner(format!("Authenticating user \"{user}\""));
     let existing = session.get(&["users", user]).optional()?;
     let stored = existing.as_ref().and_then(stored_password);
-    if stored.is_some_and(|stored| stored.admits(password.as_bytes())) {
+    if stored.is_some_and(|stored| stored.matches(password.as_bytes())) {
         return Ok(Output::sentence("Success"));
     }
     Err(Status::BadData.because(format!(

@@ -66,12 +66,12 @@ impl ClientChannel {
             }
             Call::Commit => self.start_commit(cx, sink)?,
         };
-        Ok(self.record(progress))
+        Ok(self.store_pending_or_answer(progress))
     }
 
     /// Takes the catalog's answer to the pending call's command. An outcome that comes after the
     /// channel has closed is dropped.
-    pub(crate) fn handle_outcome(
+    pub(crate) fn handle_command_result(
         &mut self,
         outcome: Result<(), Error>,
         cx: &mut ClientContext,
@@ -93,7 +93,7 @@ impl ClientChannel {
             | PendingCall::Get { .. }
             | PendingCall::Commit(_) => Progress::Waiting(call),
         };
-        Ok(self.record(progress))
+        Ok(self.store_pending_or_answer(progress))
     }
 
     /// Whether a queue has answered the pending get with a message that waits for the lease.
@@ -172,11 +172,11 @@ impl ClientChannel {
             PendingCall::Commit(commit) => self.handle_synced(commit)?,
             PendingCall::DeclareReplyQueue { .. } => Progress::Waiting(call),
         };
-        Ok(self.record(progress))
+        Ok(self.store_pending_or_answer(progress))
     }
 
     /// Keeps a call that must wait, and returns the answer of one that has ended.
-    pub(super) fn record(&mut self, progress: Progress) -> Option<Answer> {
+    pub(super) fn store_pending_or_answer(&mut self, progress: Progress) -> Option<Answer> {
         match progress {
             Progress::Answered(answer) => Some(answer),
             Progress::Waiting(call) => {

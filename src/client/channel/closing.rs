@@ -13,7 +13,7 @@ use crate::client::{ClientContext, Sink};
 impl ClientChannel {
     /// Gives up the get, consume, cancel or request for counts that is under way, and skips later
     /// ones. Their answers are of no use to a client that is leaving.
-    pub(crate) fn stop_reading(&mut self, cx: &mut ClientContext) {
+    pub(crate) fn abandon_read_only_calls(&mut self, cx: &mut ClientContext) {
         self.has_stopped_reading = true;
         self.topology.skip_counts();
         match &self.pending_call {
@@ -32,7 +32,7 @@ impl ClientChannel {
 
     /// Makes sure that a purge or a delete that has not reached its queue never does. The call
     /// still gets its answer.
-    pub(crate) fn withdraw_change(&mut self, cx: &mut ClientContext) {
+    pub(crate) fn withdraw_purge_or_delete(&mut self, cx: &mut ClientContext) {
         if let Some(PendingCall::Topology(
             PendingTopologyCall::Purge { queue, .. } | PendingTopologyCall::Delete { queue, .. },
         )) = self.pending_call
@@ -52,8 +52,8 @@ impl ClientChannel {
     ///
     /// The queues have their messages back once the subscriptions no longer await releases.
     pub(crate) fn close(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
-        self.withdraw_change(cx);
-        self.stop_reading(cx);
+        self.withdraw_purge_or_delete(cx);
+        self.abandon_read_only_calls(cx);
         self.pending_call = None;
         self.publisher.drop_waiting(cx);
         self.publisher.take_transaction(cx);

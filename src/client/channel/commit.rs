@@ -81,7 +81,7 @@ impl ClientChannel {
             return Ok(None);
         };
         let progress = self.advance_commit(commit)?;
-        Ok(self.record(progress))
+        Ok(self.store_pending_or_answer(progress))
     }
 
     /// A failover has requeued the deliveries of `serial`, or has lost a sync if that is

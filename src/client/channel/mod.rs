@@ -256,12 +256,12 @@ impl ClientChannel {
             confirming: self.publisher.is_confirming(),
             transactional: transaction.is_some(),
             prefetch_count: self.subscriptions.consumer_prefetch_count(),
-            shared_prefetch_count: self.subscriptions.global_prefetch_count(),
+            global_prefetch_count: self.subscriptions.global_prefetch_count(),
             unacked_count: self.subscriptions.unacked_count(),
             unconfirmed_count: self.publisher.unconfirmed_count(),
             uncommitted_message_count: transaction.map_or(0, |open| open.message_count()),
             uncommitted_ack_count: transaction.map_or(0, |open| open.settlements.len()),
-            tally: self.counters,
+            counters: self.counters,
             consumers: self.subscriptions.report(),
         }
     }

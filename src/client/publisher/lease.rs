@@ -69,7 +69,7 @@ impl Publisher {
 
     /// Sends what still waits by the last known routes, if the client takes no confirms. It is for
     /// a channel that must close before the wait is over.
-    pub(crate) fn salvage_waiting(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
+    pub(crate) fn send_waiting_by_stale_routes(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
         if matches!(self.mode, Mode::Plain) && !cx.has_lease {
             // There is nobody left to tell of a message that has no route.
             _ = self.end_lease_wait(cx, sink);
@@ -94,7 +94,7 @@ impl Publisher {
             && self.transaction().is_none()
             && let Some(queue) = sole_quorum_target(&message, cx.vhost()?)
         {
-            let publish_seq = self.unconfirmed.next_number();
+            let publish_seq = self.unconfirmed.next_publish_seq();
             self.route_and_send(message, if_unroutable, cx, sink)?;
             if self.is_confirming() {
                 self.sent_without_lease.insert(publish_seq, queue.clone());
@@ -137,7 +137,7 @@ impl Publisher {
 
     /// Numbers a publish that goes to no queue, and refuses it in its turn.
     fn refuse_unsent(&mut self) {
-        let publish_seq = self.unconfirmed.next_number();
+        let publish_seq = self.unconfirmed.next_publish_seq();
         self.unconfirmed.push(1);
         self.unconfirmed.handle_confirmed(publish_seq, 1, false);
     }

@@ -139,7 +139,7 @@ impl Publisher {
     }
 
     pub(crate) fn unconfirmed_count(&self) -> usize {
-        let mut count = self.unconfirmed.open_count();
+        let mut count = self.unconfirmed.pending_count();
         if self.is_confirming() {
             count += self.waiting.len();
         }
@@ -269,7 +269,7 @@ impl Publisher {
         // A commit waits for confirms too. The number 0 asks for none.
         let wants_confirm = !matches!(self.mode, Mode::Plain);
         let publish_seq = if wants_confirm {
-            self.unconfirmed.next_number()
+            self.unconfirmed.next_publish_seq()
         } else {
             0
         };

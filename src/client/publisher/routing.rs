@@ -124,7 +124,7 @@ impl Publisher {
         vhost.metrics.absorb(&counters);
         from.server.metrics.absorb(&counters);
 
-        let publish_seq = from.unconfirmed.next_number();
+        let publish_seq = from.unconfirmed.next_publish_seq();
         let sent = from
             .outbox
             .publish(from.address, &message, meta, queues, publish_seq);

@@ -12,7 +12,7 @@ use super::handle::ProbeReply;
 use super::peer_table::PeerTable;
 use super::tunnel::Tunnel;
 use super::wire::{ControlFrame, Heartbeat, Sections};
-use super::{LinkError, Protocols, Refusal, Status};
+use super::{LinkError, Protocols, Refusal, NodeStatus};
 use crate::base::{Name, NodeId};
 
 /// Time is counted in ticks, and a tick that comes late counts once. So a node that stalls does not
@@ -45,7 +45,7 @@ pub(crate) enum Origin {
 #[derive(Clone)]
 pub(crate) struct Peer {
     /// As of the handshake.
-    pub(crate) status: Status,
+    pub(crate) status: NodeStatus,
     pub(crate) protocols: Protocols,
 }
 

@@ -7,7 +7,7 @@ use arc_swap::ArcSwap;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    Answerer, LinkListener, MAX_CLOCK_OFFSET, MembershipView, PeerBatch, Protocols, Routes, Status,
+    RequestHandler, LinkListener, MAX_CLOCK_OFFSET, MembershipView, PeerBatch, Protocols, QueueChanges, NodeStatus,
 };
 use crate::base::{Alarm, Name, NodeId};
 use crate::catalog::Catalog;
@@ -24,12 +24,12 @@ pub struct Links {
 /// What the endpoint shows to other threads.
 #[derive(Default)]
 pub(super) struct Shared {
-    pub(crate) peers: ArcSwap<Vec<Status>>,
+    pub(crate) peers: ArcSwap<Vec<NodeStatus>>,
     pub(crate) reports: ArcSwap<Vec<LinkReport>>,
     pub(crate) lowest_protocol: AtomicU32,
     pub(crate) memory_alarm: AtomicBool,
     pub(crate) disk_alarm: AtomicBool,
-    pub(crate) answerer: OnceLock<Answerer>,
+    pub(crate) answerer: OnceLock<RequestHandler>,
     pub(crate) progress: ProgressTracker,
 }
 
@@ -51,14 +51,14 @@ impl LinkReport {
     }
 }
 
-pub(super) type ProbeReply = oneshot::Sender<Result<Status, String>>;
+pub(super) type ProbeReply = oneshot::Sender<Result<NodeStatus, String>>;
 
 pub(super) enum LinkCommand {
     SendBatch(NodeId, PeerBatch),
     SendMetadata(NodeId, Vec<u8>),
     SetMembership(MembershipView),
     Open(Arc<dyn LinkListener>, Arc<Catalog>),
-    Reroute(Routes),
+    Reroute(QueueChanges),
     Announce,
     Request {
         to: NodeId,
@@ -107,7 +107,7 @@ impl Links {
 
     /// Tells the links which queues exist. Call it only after sending the same changes to the
     /// shards, so that a shard knows of a queue before any batch for it arrives.
-    pub(crate) fn reroute(&self, routes: Routes) {
+    pub(crate) fn update_queues(&self, routes: QueueChanges) {
         self.command(LinkCommand::Reroute(routes));
     }
 
@@ -116,7 +116,7 @@ impl Links {
         self.command(LinkCommand::Announce);
     }
 
-    pub(crate) fn peers(&self) -> Arc<Vec<Status>> {
+    pub(crate) fn peers(&self) -> Arc<Vec<NodeStatus>> {
         self.shared.peers.load_full()
     }
 
@@ -168,12 +168,12 @@ impl Links {
     }
 
     /// Sets what serves other nodes' requests. Only the first call has an effect.
-    pub(crate) fn answer_with(&self, answerer: Answerer) {
+    pub(crate) fn set_request_handler(&self, answerer: RequestHandler) {
         _ = self.shared.answerer.set(answerer);
     }
 
     /// Gets the status of the node that has this name, whatever its cluster, without linking to it.
-    pub(crate) async fn probe(&self, name: NodeName) -> Result<Status, String> {
+    pub(crate) async fn probe(&self, name: NodeName) -> Result<NodeStatus, String> {
         let (reply, response) = oneshot::channel();
         self.command(LinkCommand::Probe(name.to_string().into(), reply));
         response.await.map_err(|error| error.to_string())?

@@ -11,7 +11,7 @@ use super::connection::Peer;
 use super::frame::{FrameBuffer, FrameKind, Lane, MAX_MESSAGE_BYTES, Reassembler};
 use super::scheduler::Scheduler;
 use super::wire::Neighbor;
-use super::{LinkError, Protocols, Status, StreamId};
+use super::{LinkError, Protocols, NodeStatus, StreamId};
 use crate::base::NodeId;
 
 /// Senders keep to their credit, so only a peer that sends but does not read lets this much pile
@@ -20,7 +20,7 @@ const MAX_QUEUED_BYTES: usize = 768 << 20;
 
 pub(super) struct Link {
     /// As of the latest heartbeat.
-    pub(super) peer: Status,
+    pub(super) peer: NodeStatus,
     /// Tells this link from earlier and later ones between the same two nodes.
     pub(super) serial: u64,
     /// The connection that carries it.

@@ -42,9 +42,9 @@ pub use self::endpoint::{Action, Endpoint, EndpointConfig};
 pub use self::error::LinkError;
 pub(crate) use self::handle::LinkReport;
 pub use self::handle::Links;
-pub(crate) use self::router::Routes;
+pub(crate) use self::router::QueueChanges;
 pub(crate) use self::status::{ClusterId, Incarnation, NodeStats};
-pub use self::status::{Expulsion, MembershipView, Refusal, Status};
+pub use self::status::{Expulsion, MembershipView, Refusal, NodeStatus};
 
 pub use self::wire::Protocols;
 use crate::base::{LogId, NodeId, QueueId};
@@ -84,9 +84,9 @@ pub(crate) trait LinkListener: Send + Sync {
 }
 
 /// What the catalog's thread hears from the links.
-pub enum Event {
+pub enum LinkEvent {
     /// The status of every node to which there is a link.
-    Peers(Arc<Vec<Status>>),
+    Peers(Arc<Vec<NodeStatus>>),
     /// What that node gave to [`Links::send_metadata`].
     Metadata(NodeId, Vec<u8>),
     /// A peer refused this node for good.
@@ -95,4 +95,4 @@ pub enum Event {
 
 /// Serves [`Links::ask`]. It gets the request, and a function to call with the response from any
 /// thread. It must not block.
-pub(crate) type Answerer = Box<dyn Fn(Vec<u8>, Box<dyn FnOnce(Vec<u8>) + Send>) + Send + Sync>;
+pub(crate) type RequestHandler = Box<dyn Fn(Vec<u8>, Box<dyn FnOnce(Vec<u8>) + Send>) + Send + Sync>;

@@ -17,8 +17,8 @@ use super::link::Link;
 use super::router::BatchRouter;
 use super::wire::{ControlFrame, Heartbeat, Neighbor};
 use super::{
-    Event, Expulsion, Fence, LinkError, LinkListener, LinkReport, Links, MembershipView, PeerBatch,
-    Protocols, Refusal, Routes, Status,
+    LinkEvent, Expulsion, Fence, LinkError, LinkListener, LinkReport, Links, MembershipView, PeerBatch,
+    Protocols, Refusal, QueueChanges, NodeStatus,
 };
 use crate::base::{Name, NodeId, Timestamp};
 use crate::catalog::Catalog;
@@ -30,11 +30,11 @@ struct Serving {
 }
 
 pub(super) struct PeerTable {
-    own: Status,
+    own: NodeStatus,
     membership: MembershipView,
     protocols: Protocols,
     handle: Links,
-    on_event: Box<dyn Fn(Event) + Send>,
+    on_event: Box<dyn Fn(LinkEvent) + Send>,
     links: BTreeMap<NodeId, Link>,
     /// The fence of each peer whose link went down. It is alive until every shard has heard of
     /// that, and until then no new link starts. So nothing meant for the old link can cross the new
@@ -46,10 +46,10 @@ pub(super) struct PeerTable {
 
 impl PeerTable {
     pub(super) fn new(
-        mut own: Status,
+        mut own: NodeStatus,
         protocols: Protocols,
         handle: Links,
-        on_event: Box<dyn Fn(Event) + Send>,
+        on_event: Box<dyn Fn(LinkEvent) + Send>,
     ) -> Self {
         handle
             .progress()
@@ -68,7 +68,7 @@ impl PeerTable {
     }
 
     /// This node's status as it was at the start. [`Self::heartbeat`] has the current one.
-    pub(super) fn own(&self) -> &Status {
+    pub(super) fn own(&self) -> &NodeStatus {
         &self.own
     }
 
@@ -117,7 +117,7 @@ impl PeerTable {
 
     pub(super) fn heartbeat(&self) -> Heartbeat {
         let cluster = self.membership.cluster;
-        let status = Status {
+        let status = NodeStatus {
             cluster,
             stats: self
                 .serving
@@ -139,7 +139,7 @@ impl PeerTable {
         }
     }
 
-    pub(super) fn refusal(&self, peer: &Status) -> Option<Refusal> {
+    pub(super) fn refusal(&self, peer: &NodeStatus) -> Option<Refusal> {
         let namesake = self.link_named(&peer.name);
         let is_name_taken =
             peer.name == self.own.name || namesake.is_some_and(|link| link.peer.id != peer.id);
@@ -147,7 +147,7 @@ impl PeerTable {
             .or_else(|| is_name_taken.then(|| Refusal::NameTaken(peer.name.clone())))
     }
 
-    fn refusal_of_member(&self, peer: &Status) -> Option<Refusal> {
+    fn refusal_of_member(&self, peer: &NodeStatus) -> Option<Refusal> {
         if let Some(refusal) = self.membership.refusal(peer) {
             return Some(refusal);
         }
@@ -155,7 +155,7 @@ impl PeerTable {
         is_old_copy.then_some(Refusal::Expelled(Expulsion::RolledBack))
     }
 
-    pub(super) fn notify(&self, event: Event) {
+    pub(super) fn notify(&self, event: LinkEvent) {
         (self.on_event)(event);
     }
 
@@ -170,7 +170,7 @@ impl PeerTable {
         self.serving = Some(Serving { listener, router });
     }
 
-    pub(super) fn reroute(&mut self, routes: Routes) {
+    pub(super) fn update_queues(&mut self, routes: QueueChanges) {
         if let Some(Serving { listener, router }) = &mut self.serving {
             router.update(routes, &**listener);
         }
@@ -409,7 +409,7 @@ impl PeerTable {
     /// Publishes the peers, and wakes the catalog's thread for them.
     fn publish_and_notify(&self) {
         self.publish();
-        self.notify(Event::Peers(self.handle.peers()));
+        self.notify(LinkEvent::Peers(self.handle.peers()));
     }
 
     /// Shows other threads the peers as they now are.

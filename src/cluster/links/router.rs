@@ -31,11 +31,11 @@ impl EarlyBatch {
 }
 
 /// How an update of the catalog changed the set of queues.
-pub(crate) struct Routes {
+pub(crate) struct QueueChanges {
     pub(crate) created: Vec<QueueRef>,
     pub(crate) deleted: Vec<QueueId>,
     /// The catalog's next queue id, after the update.
-    pub(crate) horizon: QueueId,
+    pub(crate) next_queue_id: QueueId,
 }
 
 impl BatchRouter {
@@ -67,14 +67,14 @@ impl BatchRouter {
         self.early_bytes > MAX_EARLY_BYTES && self.early.len() > 1
     }
 
-    pub(crate) fn update(&mut self, routes: Routes, listener: &dyn LinkListener) {
+    pub(crate) fn update(&mut self, routes: QueueChanges, listener: &dyn LinkListener) {
         for queue in &routes.created {
             self.logs.insert(queue.id, queue.log);
         }
         for id in &routes.deleted {
             self.logs.remove(id);
         }
-        self.next_queue_id = routes.horizon;
+        self.next_queue_id = routes.next_queue_id;
         self.early_bytes = 0;
         for early in std::mem::take(&mut self.early) {
             self.route(early.from, early.batch, listener);

@@ -21,10 +21,10 @@ pub(crate) struct Incarnation {
 
 /// What a node says of itself in the handshake and in each heartbeat.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Status {
+pub struct NodeStatus {
     pub(crate) id: NodeId,
     pub(crate) name: Name,
-    pub(crate) run: Incarnation,
+    pub(crate) incarnation: Incarnation,
     /// `None` until the node has joined or founded a cluster.
     pub(crate) cluster: Option<ClusterId>,
     /// The node has a lone node's data, so it can found a cluster but not join one.
@@ -68,7 +68,7 @@ pub struct MembershipView {
     pub(crate) members: Vec<Name>,
     pub(crate) retired: BTreeSet<NodeId>,
     /// The latest incarnation that each member is known to have had.
-    pub(crate) runs: BTreeMap<NodeId, Incarnation>,
+    pub(crate) incarnations: BTreeMap<NodeId, Incarnation>,
     /// The clusters that this node left when it was recovered alone, each with the id that it had
     /// there.
     pub(crate) superseded: BTreeMap<ClusterId, NodeId>,
@@ -108,25 +108,25 @@ impl MembershipView {
             return Some(Expulsion::Retired);
         }
         // Each start raises the epoch, so a different start with no higher one is from an old copy.
-        let latest = self.runs.get(&node)?;
+        let latest = self.incarnations.get(&node)?;
         let is_rolled_back = run != *latest && run.epoch <= latest.epoch;
         is_rolled_back.then_some(Expulsion::RolledBack)
     }
 
     /// A peer that is not a known member is accepted, because this node's catalog may be out of
     /// date.
-    pub(crate) fn refusal(&self, peer: &Status) -> Option<Refusal> {
+    pub(crate) fn refusal(&self, peer: &NodeStatus) -> Option<Refusal> {
         match (self.cluster, peer.cluster) {
             (Some(ours), Some(theirs)) if ours != theirs => match self.superseded.get(&theirs) {
                 Some(&by) => Some(Refusal::Expelled(Expulsion::Superseded { by })),
                 None => Some(Refusal::OtherCluster),
             },
-            _ => self.expulsion(peer.id, peer.run).map(Refusal::Expelled),
+            _ => self.expulsion(peer.id, peer.incarnation).map(Refusal::Expelled),
         }
     }
 }
 
-impl Status {
+impl NodeStatus {
     pub(crate) fn is_drained(&self) -> bool {
         self.stats.as_ref().is_some_and(|stats| stats.is_drained)
     }

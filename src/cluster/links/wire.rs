@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{LinkError, Refusal, Status};
+use super::{LinkError, Refusal, NodeStatus};
 use crate::base::{Name, NodeId, Timestamp};
 
 /// The versions of the cluster protocol that a node speaks.
@@ -82,7 +82,7 @@ pub(super) struct Neighbor {
 /// What a node tells one peer about itself.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Heartbeat {
-    pub(crate) status: Status,
+    pub(crate) status: NodeStatus,
     pub(crate) neighbors: Vec<Neighbor>,
     pub(crate) clock: Option<ClockReading>,
 }
@@ -142,7 +142,7 @@ impl Heartbeat {
     }
 
     pub(crate) fn from_sections(sections: &Sections) -> Result<Self, LinkError> {
-        let mut status: Status = sections
+        let mut status: NodeStatus = sections
             .get(IDENTITY)?
             .ok_or(LinkError::Violation("a status that names no node"))?;
         status.stats = sections.get(STATS)?;

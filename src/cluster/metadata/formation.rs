@@ -4,7 +4,7 @@
 //! would let two wiped nodes begin afresh while the one with all the data is down.
 
 use crate::base::Name;
-use crate::cluster::links::{ClusterId, Status};
+use crate::cluster::links::{ClusterId, NodeStatus};
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Step {
@@ -19,8 +19,8 @@ pub(crate) enum Step {
 
 /// `listed` are the nodes that the configuration names, and `peers` those that there is a link to.
 /// `has_looked` says that the nodes which are running have had time to answer.
-pub(crate) fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_looked: bool) -> Step {
-    let has_a_catalog = |peer: &&Status| peer.has_data || peer.cluster.is_some();
+pub(crate) fn next_step(own: &NodeStatus, listed: &[Name], peers: &[NodeStatus], has_looked: bool) -> Step {
+    let has_a_catalog = |peer: &&NodeStatus| peer.has_data || peer.cluster.is_some();
     if own.has_data
         && let Some(rival) = peers.iter().find(has_a_catalog)
     {
@@ -52,15 +52,15 @@ mod tests {
     use crate::base::{BootEpoch, NodeId};
     use crate::cluster::links::Incarnation;
 
-    fn blank(name: &str) -> Status {
+    fn blank(name: &str) -> NodeStatus {
         let run = Incarnation {
             epoch: BootEpoch(1),
             nonce: 0,
         };
-        Status {
+        NodeStatus {
             id: NodeId(1),
             name: name.into(),
-            run,
+            incarnation: run,
             cluster: None,
             has_data: false,
             stats: None,
@@ -68,14 +68,14 @@ mod tests {
         }
     }
 
-    fn with_data(name: &str) -> Status {
-        Status {
+    fn with_data(name: &str) -> NodeStatus {
+        NodeStatus {
             has_data: true,
             ..blank(name)
         }
     }
 
-    fn step(own: Status, peers: &[Status]) -> Step {
+    fn step(own: NodeStatus, peers: &[NodeStatus]) -> Step {
         next_step(&own, &["c".into(), "a".into(), "b".into()], peers, true)
     }
 
@@ -98,7 +98,7 @@ mod tests {
 
     #[test]
     fn data_makes_a_founder_and_never_a_joiner() {
-        let member = || Status {
+        let member = || NodeStatus {
             cluster: Some(ClusterId(7)),
             ..blank("b")
         };

@@ -109,7 +109,7 @@ impl StoredMember {
     /// Tells whether a queue is known to have been deleted on purpose, so that messages which are
     /// still on disk under its id are not to be kept.
     pub(crate) fn deleted_queues(&self) -> impl Fn(QueueId) -> bool + use<> {
-        let members = self.committed.roster();
+        let members = self.committed.members();
         let is_member = members.is_some_and(|members| members.name(self.id).is_some());
         let next_id = self.committed.next_queue_id();
         let queues = self.committed.all_queues();
@@ -239,7 +239,7 @@ fn replay(
         if let Some(proposal) = entry.proposal() {
             state.apply(proposal)?;
         }
-        let members = state.catalog.roster();
+        let members = state.catalog.members();
         if members.is_some_and(|members| members.retired().contains(&state.me)) {
             state.catalog = before;
             break;

@@ -64,7 +64,7 @@ pub(super) fn next_change(
     }
     let state = &raft.log().state;
     let members = &state.raft_members;
-    let wanted: Vec<NodeId> = state.catalog.roster()?.ids().collect();
+    let wanted: Vec<NodeId> = state.catalog.members()?.ids().collect();
     if let Some(change) = MembershipChange::next_immediate(members, &wanted) {
         return Some(change);
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::base::NodeId;
 use crate::catalog::{Catalog, QueueDef};
-use crate::cluster::links::Status;
+use crate::cluster::links::NodeStatus;
 
 /// A summary names no more queues than this.
 const NAMED_QUEUES: usize = 20;
@@ -28,8 +28,8 @@ pub(crate) enum Cause {
 }
 
 /// The member whose place `peer` asks for, if it is an empty node with a member's name.
-pub(crate) fn predecessor_of(peer: &Status, catalog: &Catalog) -> Option<NodeId> {
-    let members = catalog.roster()?;
+pub(crate) fn predecessor_of(peer: &NodeStatus, catalog: &Catalog) -> Option<NodeId> {
+    let members = catalog.members()?;
     let has_known_id = members.name(peer.id).is_some() || members.retired().contains(&peer.id);
     if has_known_id {
         return None;
@@ -44,7 +44,7 @@ pub(crate) fn losses(
     node: NodeId,
     is_running: impl Fn(NodeId) -> bool,
 ) -> Vec<Loss> {
-    let is_member = |other| catalog.roster().is_some_and(|it| it.name(other).is_some());
+    let is_member = |other| catalog.members().is_some_and(|it| it.name(other).is_some());
     let survives = |other| other != node && is_member(other) && is_running(other);
     let mut losses = Vec::new();
     for queue in catalog.all_queues() {

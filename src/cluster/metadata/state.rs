@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{Error, NodeId};
 use crate::catalog::{
-    Catalog, CatalogSnapshot, Change, Command, Effects, Members, Origin, Outcome,
+    Catalog, CatalogSnapshot, CatalogChange, Command, CatalogEffects, Members, Origin, Outcome,
 };
 use crate::cluster::links::Incarnation;
 use crate::message::{GroupMembers, LogPosition};
@@ -27,7 +27,7 @@ pub(super) struct CatalogState {
     /// The last applied entry. Its index is 0 on a node that has no catalog yet.
     pub(super) applied: LogPosition,
     /// What the shards have yet to hear.
-    pub(super) unpublished_changes: Vec<Change>,
+    pub(super) unpublished_changes: Vec<CatalogChange>,
 }
 
 /// The data of one entry. This is part of the data format.
@@ -73,11 +73,11 @@ impl CatalogState {
 
     /// The catalog's members. There are none before the first snapshot.
     pub(super) fn member_ids(&self) -> impl Iterator<Item = NodeId> {
-        self.catalog.roster().into_iter().flat_map(Members::ids)
+        self.catalog.members().into_iter().flat_map(Members::ids)
     }
 
     pub(super) fn is_member(&self, node: NodeId) -> bool {
-        let members = self.catalog.roster();
+        let members = self.catalog.members();
         members.is_some_and(|members| members.name(node).is_some())
     }
 
@@ -96,7 +96,7 @@ impl CatalogState {
             return Ok(None);
         }
         self.last_proposals.insert(origin.node, id);
-        let mut effects = Effects::default();
+        let mut effects = CatalogEffects::default();
         let mut outcomes = Vec::with_capacity(commands.len());
         for command in commands {
             outcomes.push(self.catalog.apply_from(&origin, command, &mut effects));

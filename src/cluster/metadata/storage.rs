@@ -157,7 +157,7 @@ impl RaftStorage {
         members: Members,
     ) -> anyhow::Result<()> {
         let voters = members.ids().collect();
-        let catalog = catalog.to_snapshot_by(self.identity.id, members);
+        let catalog = catalog.to_snapshot_as(self.identity.id, members);
         self.identity.cluster = Some(cluster);
         self.install(&state::founding_snapshot(&catalog, voters))
     }
@@ -193,14 +193,14 @@ impl RaftStorage {
 
     /// What the links need to know in order to accept or refuse a node.
     pub(super) fn membership_view(&self) -> MembershipView {
-        let members = self.state.catalog.roster().cloned().unwrap_or_default();
+        let members = self.state.catalog.members().cloned().unwrap_or_default();
         let last_proposals = self.state.last_proposals.iter();
         MembershipView {
             cluster: self.identity.cluster,
             members: members.members().map(|(_, name)| name.clone()).collect(),
             retired: members.retired().clone(),
             superseded: self.superseded(),
-            runs: last_proposals
+            incarnations: last_proposals
                 .map(|(&node, proposal)| (node, proposal.incarnation))
                 .collect(),
         }

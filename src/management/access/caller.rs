@@ -122,18 +122,18 @@ impl Caller {
 
     /// Whether the caller may look inside a vhost. A change there also needs
     /// [`access`](Self::access).
-    pub(crate) fn may_enter(&self, vhost: &str) -> bool {
+    pub(crate) fn may_view_vhost(&self, vhost: &str) -> bool {
         let has_permissions = |user: &Arc<User>| user.permissions.contains_key(vhost);
         self.is(UserTag::Administrator) || self.user().is_some_and(has_permissions)
     }
 
     /// Whether the caller may know of a vhost and see its totals.
-    pub(crate) fn may_monitor(&self, vhost: &str) -> bool {
-        self.is(UserTag::Monitoring) || self.may_enter(vhost)
+    pub(crate) fn may_view_vhost_totals(&self, vhost: &str) -> bool {
+        self.is(UserTag::Monitoring) || self.may_view_vhost(vhost)
     }
 
     /// Whether the caller may see the connections and channels of `user`.
-    pub(crate) fn may_watch(&self, user: &str) -> bool {
+    pub(crate) fn may_view_connections_of(&self, user: &str) -> bool {
         self.is(UserTag::Monitoring) || *self.name() == *user
     }
 

@@ -45,7 +45,7 @@ impl RequestContext {
     /// The vhost, if it exists and the caller may look inside it.
     pub(crate) fn vhost(&self, name: &str) -> Result<&Vhost> {
         let vhost = self.catalog.vhost(name).ok_or_else(Error::not_found)?;
-        if !self.caller.may_enter(name) {
+        if !self.caller.may_view_vhost(name) {
             return Err(self.caller.no_permissions_in(name));
         }
         Ok(vhost)
@@ -55,7 +55,7 @@ impl RequestContext {
     pub(crate) fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
         self.catalog
             .vhosts()
-            .filter(|vhost| self.caller.may_enter(&vhost.name))
+            .filter(|vhost| self.caller.may_view_vhost(&vhost.name))
     }
 
     /// What a listing covers: the vhost named `only`, or else all that the caller may look inside.
@@ -69,7 +69,7 @@ impl RequestContext {
     /// The vhost, if it exists and the caller may see its totals.
     pub(crate) fn monitored_vhost(&self, name: &str) -> Result<&Vhost> {
         let vhost = self.catalog.vhost(name).ok_or_else(Error::not_found)?;
-        if !self.caller.may_monitor(name) {
+        if !self.caller.may_view_vhost_totals(name) {
             return Err(self.caller.no_permissions_in(name));
         }
         Ok(vhost)
@@ -79,7 +79,7 @@ impl RequestContext {
     pub(crate) fn monitored_vhosts(&self) -> impl Iterator<Item = &Vhost> {
         self.catalog
             .vhosts()
-            .filter(|vhost| self.caller.may_monitor(&vhost.name))
+            .filter(|vhost| self.caller.may_view_vhost_totals(&vhost.name))
     }
 
     /// The caller's permissions on the resources of a vhost.
@@ -106,21 +106,21 @@ impl RequestContext {
 
     pub(crate) fn require_operator_policy_changes(&self) -> Result<()> {
         if self.config().api.locks_operator_policies {
-            return self.restricted("Broker settings disallow editing of operator policies.");
+            return self.refuse_unless_control_socket("Broker settings disallow editing of operator policies.");
         }
         Ok(())
     }
 
     pub(crate) fn require_replica_operations(&self) -> Result<()> {
         if self.config().api.locks_replicas {
-            return self.restricted("Broker settings disallow quorum queue replica operations.");
+            return self.refuse_unless_control_socket("Broker settings disallow quorum queue replica operations.");
         }
         Ok(())
     }
 
     /// As in RabbitMQ, `management.restrictions.*` binds every user, but not the command line on
     /// the node's own host.
-    fn restricted(&self, reason: &str) -> Result<()> {
+    fn refuse_unless_control_socket(&self, reason: &str) -> Result<()> {
         match self.caller {
             Caller::Owner => Ok(()),
             Caller::User(_) => Err(Error::new(

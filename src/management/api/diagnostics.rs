@@ -2,7 +2,7 @@
 
 use super::request::ApiRequest;
 use super::response::{self, Reply};
-use crate::management::diagnostics::{Subject, Topology};
+use crate::management::diagnostics::{FindingScope, Topology};
 use crate::management::documents::routing::describe_topology;
 use crate::management::operations::exchanges;
 
@@ -26,5 +26,5 @@ pub(super) async fn topology(request: ApiRequest) -> Reply {
 }
 
 pub(super) async fn findings(request: ApiRequest) -> Reply {
-    request.list(request.findings(Subject::Everything))
+    request.list(request.findings(FindingScope::Everything))
 }

@@ -79,7 +79,7 @@ pub(super) async fn quorum_critical(request: ApiRequest) -> Reply {
     // All critical queues are counted, but only those in the caller's vhosts are named.
     let visible = critical
         .iter()
-        .filter(|queue| request.caller.may_enter(&queue.vhost))
+        .filter(|queue| request.caller.may_view_vhost(&queue.vhost))
         .map(|queue| {
             json!({
                 "name": queue.name,

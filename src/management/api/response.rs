@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::Value;
 
 use crate::catalog::Outcome;
-use crate::definitions::json::joined;
+use crate::definitions::json::comma_separated;
 use crate::management::Result;
 use crate::management::documents::listing::{Paging, Selected};
 use crate::management::http::body;
@@ -64,7 +64,7 @@ fn enclosed(
     closing: &str,
 ) -> Reply {
     let pieces = iter::once(opening.into_bytes())
-        .chain(joined(items))
+        .chain(comma_separated(items))
         .chain([closing.as_bytes().to_vec()]);
     Ok(body::streamed_json(pieces))
 }

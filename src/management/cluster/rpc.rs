@@ -52,7 +52,7 @@ pub(crate) fn serve(state: &Arc<ManagementState>) {
     // The state owns the links, so a strong reference from them would be a cycle.
     let state = Arc::downgrade(state);
     let runtime = tokio::runtime::Handle::current();
-    cluster.links.answer_with(Box::new(move |encoded, reply| {
+    cluster.links.set_request_handler(Box::new(move |encoded, reply| {
         // An empty reply counts as no response. A newer release gets one for a request that this
         // release does not know.
         let Some(state) = state.upgrade() else {

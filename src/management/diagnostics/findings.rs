@@ -30,7 +30,7 @@ pub(crate) struct Finding {
 
 /// What to look at.
 #[derive(Clone, Copy)]
-pub(crate) enum Subject<'a> {
+pub(crate) enum FindingScope<'a> {
     Everything,
     Queue(&'a Vhost, &'a QueueDef),
 }
@@ -73,12 +73,12 @@ impl Document for Finding {
 
 impl RequestContext {
     /// The most pressing come first.
-    pub(crate) fn findings(&self, subject: Subject) -> Vec<Finding> {
+    pub(crate) fn findings(&self, subject: FindingScope) -> Vec<Finding> {
         let recent = lock(&self.state.diagnostics.recent);
         let drops = Undelivered::recent_drops(self);
         let mut findings = Vec::new();
         match subject {
-            Subject::Queue(vhost, queue) => {
+            FindingScope::Queue(vhost, queue) => {
                 self.examine_queues(&recent, vhost, [queue].into_iter(), &mut findings);
                 examine_policies(vhost, Some(queue), &mut findings);
                 for dropped in drops {
@@ -91,7 +91,7 @@ impl RequestContext {
                     }
                 }
             }
-            Subject::Everything => {
+            FindingScope::Everything => {
                 self.examine_nodes(&recent, &mut findings);
                 for vhost in self.vhosts() {
                     let queues = vhost.queues().map(|queue| &**queue);

@@ -83,7 +83,7 @@ impl Point {
         Self {
             ready: reading.ready,
             unacked: reading.unacked,
-            ..Self::of_traffic(&reading.tally, at)
+            ..Self::of_traffic(&reading.counters, at)
         }
     }
 

@@ -26,7 +26,7 @@ impl RequestContext {
             let (visible, hidden): (Vec<_>, Vec<_>) = cluster
                 .losses_without(member.id, &self.catalog)
                 .into_iter()
-                .partition(|loss| self.caller.may_enter(&loss.queue.vhost));
+                .partition(|loss| self.caller.may_view_vhost(&loss.queue.vhost));
             if !visible.is_empty() || !hidden.is_empty() {
                 symptoms.push(Symptom::EmptyNodeWaiting {
                     losses: replacement::summarize(&visible, hidden.len()),

@@ -19,13 +19,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::time::MissedTickBehavior;
 
-pub(crate) use self::findings::Subject;
+pub(crate) use self::findings::FindingScope;
 use self::history::History;
 pub(crate) use self::history::{Point, Trace};
 use self::recent::RecentSamples;
 pub(crate) use self::recent::unroutable_count;
 pub(crate) use self::replays::{Progress, Replays};
-pub(crate) use self::topology::{Node, Topology, Via};
+pub(crate) use self::topology::{GraphNode, Topology, Via};
 use super::ManagementState;
 use crate::base::Timestamp;
 use crate::catalog::{Catalog, QueueDef, Vhost};

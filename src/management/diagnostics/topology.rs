@@ -15,10 +15,10 @@ use crate::management::{Error, Result};
 const LINKS_PER_NODE: usize = 20;
 
 /// A vertex of the graph: an exchange or a queue.
-pub(crate) type Node = Destination;
+pub(crate) type GraphNode = Destination;
 
 pub(crate) struct Topology {
-    pub(crate) nodes: BTreeSet<Node>,
+    pub(crate) nodes: BTreeSet<GraphNode>,
     /// Both ends of each are among the nodes.
     pub(crate) links: Vec<Link>,
     /// Whether nodes or links were left out for lack of room.
@@ -26,8 +26,8 @@ pub(crate) struct Topology {
 }
 
 pub(crate) struct Link {
-    pub(crate) from: Node,
-    pub(crate) to: Node,
+    pub(crate) from: GraphNode,
+    pub(crate) to: GraphNode,
     pub(crate) via: Via,
 }
 
@@ -45,16 +45,16 @@ impl Topology {
         vhost: &Vhost,
         queue: Option<&str>,
         exchange: Option<&str>,
-    ) -> Result<Option<Node>> {
+    ) -> Result<Option<GraphNode>> {
         Ok(match (queue, exchange) {
             (Some(_), Some(_)) => {
                 return Err(Error::bad_request(
                     "give either 'queue' or 'exchange', not both",
                 ));
             }
-            (Some(name), None) => Some(Node::Queue(vhost.find_queue(name)?.name.clone())),
-            (None, Some("amq.default")) => Some(Node::Exchange(Name::default())),
-            (None, Some(name)) => Some(Node::Exchange(vhost.find_exchange(name)?.name.clone())),
+            (Some(name), None) => Some(GraphNode::Queue(vhost.find_queue(name)?.name.clone())),
+            (None, Some("amq.default")) => Some(GraphNode::Exchange(Name::default())),
+            (None, Some(name)) => Some(GraphNode::Exchange(vhost.find_exchange(name)?.name.clone())),
             (None, None) => None,
         })
     }
@@ -70,8 +70,8 @@ impl Topology {
         exchanges.sort_unstable_by_key(|exchange| &exchange.name);
         let exchanges = exchanges
             .into_iter()
-            .map(|exchange| Node::Exchange(exchange.name.clone()));
-        let queues = vhost.queues().map(|queue| Node::Queue(queue.name.clone()));
+            .map(|exchange| GraphNode::Exchange(exchange.name.clone()));
+        let queues = vhost.queues().map(|queue| GraphNode::Queue(queue.name.clone()));
         for node in exchanges.chain(queues) {
             builder.try_add(&node);
             if builder.truncated {
@@ -83,7 +83,7 @@ impl Topology {
 
     /// What is linked to `focus`, nearest first. Each node may add only a share of `max_nodes`, so
     /// that one exchange on the way cannot fill the graph with its other queues.
-    pub(crate) fn around(vhost: &Vhost, focus: Node, max_nodes: usize) -> Self {
+    pub(crate) fn around(vhost: &Vhost, focus: GraphNode, max_nodes: usize) -> Self {
         let share_of_focus = max_nodes * 3 / 4;
         let share_of_others = max_nodes / 5;
         let mut builder = GraphBuilder::new(vhost, max_nodes);
@@ -114,9 +114,9 @@ struct GraphBuilder<'a> {
     vhost: &'a Vhost,
     /// For each node, the nodes that send it their dead letters or unroutable messages. The catalog
     /// has no index in that direction.
-    fallback_sources: HashMap<Node, Vec<Node>>,
+    fallback_sources: HashMap<GraphNode, Vec<GraphNode>>,
     max_nodes: usize,
-    nodes: BTreeSet<Node>,
+    nodes: BTreeSet<GraphNode>,
     truncated: bool,
 }
 
@@ -144,13 +144,13 @@ impl<'a> GraphBuilder<'a> {
     fn is_of_interest(&self, exchange: &Exchange) -> bool {
         !exchange.is_predeclared()
             || self
-                .neighbours(&Node::Exchange(exchange.name.clone()))
+                .neighbours(&GraphNode::Exchange(exchange.name.clone()))
                 .next()
                 .is_some()
     }
 
     /// Returns whether the node was added, which it is if it is new and there is room.
-    fn try_add(&mut self, node: &Node) -> bool {
+    fn try_add(&mut self, node: &GraphNode) -> bool {
         if self.nodes.contains(node) {
             return false;
         }
@@ -163,15 +163,15 @@ impl<'a> GraphBuilder<'a> {
 
     /// The nodes that are linked to `node` in either direction. Lazy, as an exchange may have very
     /// many.
-    fn neighbours(&self, node: &Node) -> impl Iterator<Item = Node> {
+    fn neighbours(&self, node: &GraphNode) -> impl Iterator<Item = GraphNode> {
         let sources = self
             .vhost
             .bindings_to(node)
             .into_iter()
-            .map(|binding| Node::Exchange(binding.source.clone()));
+            .map(|binding| GraphNode::Exchange(binding.source.clone()));
         let exchange = match node {
-            Node::Exchange(name) => self.vhost.exchange(name),
-            Node::Queue(_) => None,
+            GraphNode::Exchange(name) => self.vhost.exchange(name),
+            GraphNode::Queue(_) => None,
         };
         let destinations = exchange
             .into_iter()
@@ -199,10 +199,10 @@ impl<'a> GraphBuilder<'a> {
     }
 
     /// A queue's dead-letter route, or an exchange's alternate exchange.
-    fn fallback_link(&self, node: &Node) -> Option<Link> {
+    fn fallback_link(&self, node: &GraphNode) -> Option<Link> {
         match node {
-            Node::Queue(name) => dead_letter_link(self.vhost, self.vhost.queue(name)?),
-            Node::Exchange(name) => alternate_link(self.vhost, self.vhost.exchange(name)?),
+            GraphNode::Queue(name) => dead_letter_link(self.vhost, self.vhost.queue(name)?),
+            GraphNode::Exchange(name) => alternate_link(self.vhost, self.vhost.exchange(name)?),
         }
     }
 
@@ -216,7 +216,7 @@ impl<'a> GraphBuilder<'a> {
             .iter()
             .flat_map(|node| self.vhost.bindings_to(node))
             .map(|binding| Link {
-                from: Node::Exchange(binding.source.clone()),
+                from: GraphNode::Exchange(binding.source.clone()),
                 to: binding.destination.clone(),
                 via: Via::Binding(binding.clone()),
             });
@@ -239,23 +239,23 @@ impl<'a> GraphBuilder<'a> {
 /// A route through the default exchange leads straight to the queue that its key names.
 fn dead_letter_link(vhost: &Vhost, queue: &QueueDef) -> Option<Link> {
     let route = queue.settings.dead_letter.as_ref()?;
-    let from = Node::Queue(queue.name.clone());
+    let from = GraphNode::Queue(queue.name.clone());
     if route.exchange.is_empty()
         && let Some(key) = &route.routing_key
     {
-        let to = Node::Queue(vhost.queue(key)?.name.clone());
+        let to = GraphNode::Queue(vhost.queue(key)?.name.clone());
         let via = Via::DeadLetter(None);
         return Some(Link { from, to, via });
     }
-    let to = Node::Exchange(vhost.exchange(&route.exchange)?.name.clone());
+    let to = GraphNode::Exchange(vhost.exchange(&route.exchange)?.name.clone());
     let via = Via::DeadLetter(route.routing_key.clone());
     Some(Link { from, to, via })
 }
 
 fn alternate_link(vhost: &Vhost, exchange: &Exchange) -> Option<Link> {
-    let to = Node::Exchange(vhost.exchange(exchange.alternate.as_ref()?)?.name.clone());
+    let to = GraphNode::Exchange(vhost.exchange(exchange.alternate.as_ref()?)?.name.clone());
     Some(Link {
-        from: Node::Exchange(exchange.name.clone()),
+        from: GraphNode::Exchange(exchange.name.clone()),
         to,
         via: Via::Alternate,
     })

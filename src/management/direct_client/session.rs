@@ -134,7 +134,7 @@ impl<'a> DirectSession<'a> {
 
     /// Puts a message in one queue, without routing it or checking any permission.
     pub(super) fn enqueue(&mut self, queue: QueueRef, message: &Message, meta: Meta) {
-        let publish_seq = self.unconfirmed.next_number();
+        let publish_seq = self.unconfirmed.next_publish_seq();
         let sent = self
             .outbox
             .publish(self.address(), message, meta, &[queue], publish_seq);

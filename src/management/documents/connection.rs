@@ -90,7 +90,7 @@ impl Document for Channel {
         fields.put("transactional", report.transactional);
         fields.put("consumer_count", report.consumers.len());
         fields.put("prefetch_count", report.prefetch_count);
-        fields.put("global_prefetch_count", report.shared_prefetch_count);
+        fields.put("global_prefetch_count", report.global_prefetch_count);
         fields.put("messages_unacknowledged", report.unacked_count);
         fields.put("messages_unconfirmed", report.unconfirmed_count);
         fields.put("messages_uncommitted", report.uncommitted_message_count);
@@ -110,7 +110,7 @@ impl Document for Channel {
 
 fn trend_of(channel: &Channel) -> Trend {
     let reading = |report: &ChannelReport| Reading {
-        tally: report.tally,
+        counters: report.counters,
         ..Reading::default()
     };
     let now = reading(channel.report());

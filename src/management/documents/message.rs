@@ -23,7 +23,7 @@ impl Outgoing {
     pub(crate) fn parse(fields: &Object) -> Result<Self> {
         let routing_key = short_string("routing_key", fields.required_text("routing_key")?)?;
         let payload = fields.required_text("payload")?;
-        let body = match fields.word("payload_encoding")?.as_deref() {
+        let body = match fields.keyword("payload_encoding")?.as_deref() {
             None | Some("string") => payload.into(),
             Some("base64") => {
                 // Tools such as `base64` wrap their output into lines.
@@ -107,7 +107,7 @@ pub(crate) struct PayloadFormat {
 impl PayloadFormat {
     /// Reads `encoding` and `truncate`.
     pub(crate) fn parse(fields: &Object) -> Result<Self> {
-        let always_base64 = match fields.word("encoding")?.as_deref() {
+        let always_base64 = match fields.keyword("encoding")?.as_deref() {
             None | Some("auto") => false,
             Some("base64") => true,
             Some(other) => return Err(one_of("encoding", "auto or base64", other).into()),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::base::Name;
 use crate::catalog::{BindingDef, Exchange, Hop, QueueDef, Vhost};
 use crate::definitions::definition_json;
-use crate::management::diagnostics::{Node, Topology, Via};
+use crate::management::diagnostics::{GraphNode, Topology, Via};
 use crate::management::rates::Reading;
 
 /// For each exchange, of the bindings that matched and also of those that did not.
@@ -44,12 +44,12 @@ pub(crate) fn describe_topology(vhost: &Vhost, topology: &Topology) -> Value {
     let mut queues = Vec::new();
     for node in &topology.nodes {
         match node {
-            Node::Exchange(name) => {
+            GraphNode::Exchange(name) => {
                 if let Some(exchange) = vhost.exchange(name) {
                     exchanges.push(describe_exchange(exchange));
                 }
             }
-            Node::Queue(name) => {
+            GraphNode::Queue(name) => {
                 if let Some(queue) = vhost.queue(name) {
                     queues.push(describe_queue(queue));
                 }

@@ -5,4 +5,4 @@ pub mod middleware;
 pub mod server;
 mod service;
 
-pub(crate) use self::service::Sockets;
+pub(crate) use self::service::HttpSockets;

@@ -24,7 +24,7 @@ const BACKLOG: u32 = 128;
 
 /// The HTTP sockets. A node calls [`bind`](Self::bind) early, so that a port in use stops the start
 /// at once, and [`serve`](Self::serve) when its shards are running.
-pub(crate) struct Sockets {
+pub(crate) struct HttpSockets {
     management: Vec<BoundSocket>,
     prometheus: Vec<BoundSocket>,
     control: UnixListener,
@@ -41,7 +41,7 @@ pub(crate) struct Running {
     thread: JoinHandle<()>,
 }
 
-impl Sockets {
+impl HttpSockets {
     /// The data directory must be locked.
     pub(crate) fn bind(config: &Config) -> anyhow::Result<Self> {
         let cannot_listen = || {

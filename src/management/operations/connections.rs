@@ -28,7 +28,7 @@ pub(crate) async fn list(cx: &RequestContext, filter: Filter<'_>) -> Result<Vec<
     }
     let mut connections = connections::all(cx).await;
     connections.retain(|connection| {
-        cx.caller.may_watch(connection.user())
+        cx.caller.may_view_connections_of(connection.user())
             && filter.vhost.is_none_or(|vhost| connection.vhost() == vhost)
             && filter.user.is_none_or(|user| connection.user() == user)
     });
@@ -66,7 +66,7 @@ pub(crate) async fn consumers(cx: &RequestContext, vhost: Option<&str>) -> Resul
     let connections = connections::all(cx).await;
     let consumers = connections
         .iter()
-        .filter(|connection| cx.caller.may_enter(connection.vhost()))
+        .filter(|connection| cx.caller.may_view_vhost(connection.vhost()))
         .filter(|connection| vhost.is_none_or(|vhost| connection.vhost() == vhost))
         .flat_map(Connection::channels)
         .flat_map(|channel| channel.consumers());
@@ -114,7 +114,7 @@ async fn send_close(
 }
 
 fn require_watcher_of(cx: &RequestContext, user: &str) -> Result<()> {
-    if cx.caller.may_watch(user) {
+    if cx.caller.may_view_connections_of(user) {
         return Ok(());
     }
     cx.caller.require(UserTag::Monitoring)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::base::{Name, NodeId};
-use crate::catalog::{Command, Membership, Outcome, QueueDef};
+use crate::catalog::{Command, MembershipCommand, Outcome, QueueDef};
 use crate::cluster::Cluster;
 use crate::cluster::metadata::replacement::Loss;
 use crate::config::NodeName;
@@ -68,7 +68,7 @@ pub(crate) async fn forget(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<O
             )));
         }
     }
-    let command = Command::Membership(Membership::Forget { name });
+    let command = Command::Membership(MembershipCommand::Forget { name });
     cx.run_or_not_found(command).await
 }
 
@@ -112,7 +112,7 @@ pub(crate) async fn replace(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<
              again"
         )));
     };
-    let admit = Membership::Admit {
+    let admit = MembershipCommand::Admit {
         node: successor,
         name: name.clone(),
     };
@@ -140,7 +140,7 @@ fn stopped_member<'a>(cx: &'a RequestContext, name: &str) -> Result<(&'a Cluster
 }
 
 pub(super) fn member_id(cx: &RequestContext, name: &str) -> Result<NodeId> {
-    let members = cx.catalog.roster().ok_or_else(not_clustered)?;
+    let members = cx.catalog.members().ok_or_else(not_clustered)?;
     Ok(members.find(name)?)
 }
 

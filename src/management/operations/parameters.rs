@@ -6,7 +6,7 @@
 
 use serde_json::Value;
 
-use crate::catalog::{CLUSTER_NAME, Command, Entry, Outcome, PolicyKind};
+use crate::catalog::{CLUSTER_NAME, Command, ImportEntry, Outcome, PolicyKind};
 use crate::definitions::commands::{self, VHOST_LIMITS};
 use crate::definitions::json::Object;
 use crate::definitions::{definition_json, parameters};
@@ -121,7 +121,7 @@ fn replace_limits(vhost: &str, limits: &Object) -> Result<Command> {
         value: None,
     });
     let sets = commands::limits(VHOST_LIMITS, vhost, limits)?;
-    let entries = lifts.into_iter().chain(sets).map(|command| Entry {
+    let entries = lifts.into_iter().chain(sets).map(|command| ImportEntry {
         label: "limits".into(),
         command,
     });

@@ -98,7 +98,7 @@ pub(crate) async fn discard_draining(
         .vhost(vhost)?
         .draining_queues()
         .filter(|queue| &*queue.name == name)
-        .map(|queue| queue.removal())
+        .map(|queue| queue.remove_command())
         .collect();
     if removals.is_empty() {
         return Err(Error::not_found());

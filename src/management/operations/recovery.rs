@@ -74,12 +74,12 @@ pub(crate) async fn recover<'a>(
     // majority came back for a moment.
     for recovery in &recoveries {
         if recovery.plan.is_ok() {
-            cx.run(recovery.queue.sealing()).await?;
+            cx.run(recovery.queue.seal_command()).await?;
         }
     }
     let deadline = Instant::now() + STEP_TIMEOUT;
     for recovery in &mut recoveries {
-        found_new_generation(cx, recovery, deadline).await?;
+        start_new_generation(cx, recovery, deadline).await?;
     }
 
     let deadline = Instant::now() + STEP_TIMEOUT;
@@ -92,7 +92,7 @@ pub(crate) async fn recover<'a>(
 }
 
 /// Waits for the replicas to seal, names the founder, and updates the plan to what was done.
-async fn found_new_generation(
+async fn start_new_generation(
     cx: &Admitted<Leased<Admin>>,
     recovery: &mut Recovery<'_>,
     deadline: Instant,
@@ -117,7 +117,7 @@ async fn found_new_generation(
         );
         return Ok(());
     };
-    recovery.plan = match cx.run(queue.refounding(plan.founder.node)).await {
+    recovery.plan = match cx.run(queue.refound_command(plan.founder.node)).await {
         Ok(_) => Ok(plan),
         Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => return Err(error),
         Err(error) => Err(error.reason),

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 
 use super::membership::{canonical_node_name, member_id};
 use crate::base::{Name, NodeId, QueueId};
-use crate::catalog::{Command, HiddenReplica, Membership, Outcome, Pattern, Placement, QueueDef};
+use crate::catalog::{Command, HiddenReplica, MembershipCommand, Outcome, Pattern, Placement, QueueDef};
 use crate::definitions::commands::one_of;
 use crate::definitions::json::Object;
 use crate::management::access::rule::{Admin, Admitted, Leased};
@@ -268,8 +268,8 @@ fn replica_command(queue: &QueueDef, node: &Name, direction: Direction) -> Comma
     }
     let queue = queue.name.clone();
     Command::Membership(match direction {
-        Direction::Add => Membership::AddReplica { vhost, queue, node },
-        Direction::Remove => Membership::DeleteReplica { vhost, queue, node },
+        Direction::Add => MembershipCommand::AddReplica { vhost, queue, node },
+        Direction::Remove => MembershipCommand::DeleteReplica { vhost, queue, node },
     })
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use crate::catalog::{Command, Entry, Outcome, User};
+use crate::catalog::{Command, ImportEntry, Outcome, User};
 use crate::definitions::commands::{self, USER_LIMITS};
 use crate::definitions::definition_json;
 use crate::definitions::json::{Object, missing};
@@ -57,7 +57,7 @@ pub(crate) async fn delete_many(
     cx: &Admitted<Leased<Admin>>,
     names: Vec<String>,
 ) -> Result<Outcome> {
-    let entries = names.into_iter().map(|name| Entry {
+    let entries = names.into_iter().map(|name| ImportEntry {
         command: Command::DeleteUser {
             name: name.as_str().into(),
         },

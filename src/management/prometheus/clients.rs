@@ -44,7 +44,7 @@ const LEVELS: [Level<Channel>; 7] = [
     ),
     (
         gauge("rabbitmq_channel_prefetch", "Prefetch that consumers share"),
-        |channel| channel.report.shared_prefetch_count.into(),
+        |channel| channel.report.global_prefetch_count.into(),
     ),
 ];
 
@@ -174,7 +174,7 @@ fn counts(scrape: &Scrape, page: &mut Page, counts: &[(Metric, Counter)]) {
         .unwrap_or_default();
     page.counts(
         &channels,
-        |channel| channel.report.tally,
+        |channel| channel.report.counters,
         &scrape.node_state.server.metrics.read(),
         counts,
     );

@@ -133,7 +133,7 @@ fn consumers_and_publishers(scrape: &Scrape, page: &mut Page) {
         let count = clients
             .channels
             .iter()
-            .filter(|channel| channel.report.tally.get(Published) > 0)
+            .filter(|channel| channel.report.counters.get(Published) > 0)
             .count();
         page.metric(gauge(
             "rabbitmq_global_publishers",

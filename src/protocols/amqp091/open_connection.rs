@@ -87,7 +87,7 @@ impl OpenConnection {
     }
 
     /// By how much a large message has overdrawn the connection's credit.
-    pub(super) fn overdraft_bytes(&self) -> usize {
+    pub(super) fn over_credit_bytes(&self) -> usize {
         self.session.overdraft_bytes()
     }
 
@@ -173,7 +173,7 @@ impl OpenConnection {
     }
 
     /// Takes the catalog's answer to a command of a channel, or of the connection itself.
-    pub(super) fn handle_outcome(
+    pub(super) fn handle_command_result(
         &mut self,
         to: ChannelId,
         outcome: Result<(), Error>,
@@ -184,7 +184,7 @@ impl OpenConnection {
             self.finish(output);
         } else if let Some(channel) = self.channels.get_mut(to) {
             let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
-            channel.handle_outcome(outcome, cx)?;
+            channel.handle_command_result(outcome, cx)?;
         }
         Ok(())
     }

@@ -118,7 +118,7 @@ impl Output {
     pub(crate) fn blocks_other_consumers(&self, now: SteadyTime) -> bool {
         self.large
             .iter()
-            .any(|delivery| delivery.message.is_in_the_way(now))
+            .any(|delivery| delivery.message.blocks_other_consumers(now))
     }
 
     /// Drops the first `written` bytes of [`pending`](Self::pending).

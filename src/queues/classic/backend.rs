@@ -54,7 +54,7 @@ impl<D: Disk> Backend for StoreBackend<'_, D> {
 
     #[inline]
     fn save_delivery_state(&mut self, seq: Seq, state: DeliveryState) {
-        self.store.set_returns(self.def.queue.id, seq, state);
+        self.store.save_delivery_state(self.def.queue.id, seq, state);
     }
 
     #[inline]
@@ -73,16 +73,16 @@ impl<D: Disk> Backend for StoreBackend<'_, D> {
 
     fn request_deletion(&mut self, dead_letter_count: u64, context: &mut QueueContext) {
         if dead_letter_count == 0 {
-            context.submit(self.def.deletion());
+            context.submit(self.def.delete_command());
         } else if self.deletion.is_none() {
             *self.deletion = Some(UnsyncedDeletion {
-                lsn: self.store.lsn(),
+                lsn: self.store.request_sync(),
                 give_up_at: context.now.steady + DELETION_SYNC_TIMEOUT,
             });
         }
     }
 
     fn request_removal(&mut self, context: &mut QueueContext) {
-        context.submit(self.def.removal());
+        context.submit(self.def.remove_command());
     }
 }

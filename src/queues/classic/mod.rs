@@ -239,7 +239,7 @@ impl ClassicQueue {
             && deletion.is_due(store.synced(), now.steady)
         {
             self.deletion = None;
-            context.shard.submit(def.deletion());
+            context.shard.submit(def.delete_command());
         }
 
         let queue = &mut self.driver.queue;

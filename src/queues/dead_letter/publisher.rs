@@ -406,7 +406,7 @@ impl PendingDeadLetter {
             self.taken_by.sort_unstable();
             DeadLetterResult::Blocked(Blockage {
                 blocked_by: self.blocked_by,
-                taken_by: self.taken_by.into_vec(),
+                accepted_by: self.taken_by.into_vec(),
             })
         };
         Notice {

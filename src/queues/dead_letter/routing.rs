@@ -122,7 +122,7 @@ pub(crate) fn route(
         message: bytes,
         meta,
         targets,
-        shares_copies: context.catalog.roster().is_none(),
+        shares_copies: context.catalog.members().is_none(),
     })
 }
 

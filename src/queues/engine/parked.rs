@@ -29,7 +29,7 @@ pub struct Blockage {
     /// The targets that are full or out of reach. It is empty if the letter has no route.
     pub(crate) blocked_by: Vec<QueueId>,
     /// The targets that have the letter. They are not sent it again.
-    pub(crate) taken_by: Vec<QueueId>,
+    pub(crate) accepted_by: Vec<QueueId>,
 }
 
 #[derive(Debug, Default)]
@@ -80,7 +80,7 @@ impl Parked {
     /// The targets that accepted a letter in earlier attempts.
     pub(super) fn taken_by(&self, seq: Seq) -> &[QueueId] {
         match self.retrying.get(&seq) {
-            Some(blockage) => &blockage.taken_by,
+            Some(blockage) => &blockage.accepted_by,
             None => &[],
         }
     }

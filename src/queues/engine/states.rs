@@ -18,7 +18,7 @@ use crate::message::{
 pub struct Stored {
     pub(crate) messages: SeqMap<Meta>,
     /// The delivery state of each message that has been requeued or dead-lettered.
-    pub(crate) returns: SeqMap<DeliveryState>,
+    pub(crate) delivery_states: SeqMap<DeliveryState>,
     /// Messages below this were in the queue at a crash, so they may have been delivered.
     pub(crate) maybe_delivered_below: Seq,
 }
@@ -63,7 +63,7 @@ impl MessageStates {
             counters: LocalCounters::default(),
             over_limit_count: 0,
             dead_letters: DeadLetters::default(),
-            delivery_states: stored.returns,
+            delivery_states: stored.delivery_states,
             maybe_delivered_below: stored.maybe_delivered_below,
             unacked_count: 0,
             unacked_bytes: 0,

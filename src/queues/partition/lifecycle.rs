@@ -47,10 +47,10 @@ impl<D: Disk> Partition<D> {
                 QueueSlot::Proxy(Box::new(proxy))
             }
             (placement, _) => {
-                let Recovered { messages, returns } = take_recovered(id);
+                let Recovered { messages, delivery_states: returns } = take_recovered(id);
                 let stored = Stored {
                     messages,
-                    returns,
+                    delivery_states: returns,
                     maybe_delivered_below,
                 };
                 let mut classic = ClassicQueue::new(&def, stored, first_seq, now);

@@ -24,7 +24,7 @@ pub(super) struct Checkpoints {
     /// The index of the last change of members that was applied since the replica started, or 0.
     membership_index: u64,
     /// Whether the last checkpoint that was saved is known to be synced.
-    is_saved_synced: bool,
+    is_last_checkpoint_synced: bool,
 }
 
 struct FlushedCheckpoint {
@@ -48,12 +48,12 @@ impl Checkpoints {
     }
 
     pub(super) fn awaits_disk(&self) -> bool {
-        self.flushed.is_some() || !self.is_saved_synced
+        self.flushed.is_some() || !self.is_last_checkpoint_synced
     }
 
     /// Whether a restart would find the members as they now are.
     pub(super) fn covers_membership(&self, log: &RaftLog) -> bool {
-        self.is_saved_synced && log.snapshot_meta().index >= self.membership_index
+        self.is_last_checkpoint_synced && log.snapshot_meta().index >= self.membership_index
     }
 
     /// Takes the steps that are due. `is_quiescent` says that no more entries are to be expected.
@@ -97,11 +97,11 @@ impl Checkpoints {
                 state.flush_before(snapshot_meta.next_seq, store);
                 self.flushed = Some(FlushedCheckpoint {
                     checkpoint: log.plan_checkpoint(snapshot_meta),
-                    lsn: store.lsn(),
+                    lsn: store.request_sync(),
                 });
             }
         }
         log.purge_obsolete_records(store);
-        self.is_saved_synced = !log.awaits_purge();
+        self.is_last_checkpoint_synced = !log.awaits_purge();
     }
 }

@@ -154,7 +154,7 @@ impl QuorumQueue {
         self.proxy
             .handle_link_change(node, is_up, &mut cluster.proxy_context(now, outbox));
         if let Some(replica) = &mut self.replica {
-            replica.handle_peer(node, is_up, &mut cluster.replica_context(def, now));
+            replica.handle_link_change(node, is_up, &mut cluster.replica_context(def, now));
         }
     }
 
@@ -343,7 +343,7 @@ impl QuorumQueue {
         match input {
             ClientInput::Request { from, request } => leader.handle_request(from, request, now),
             ClientInput::Publish { header, .. } => {
-                match replica.state().verdict(session.node, header.number) {
+                match replica.state().applied_confirm(session.node, header.number) {
                     // The proxy repeats a publish that was committed, perhaps by an earlier leader.
                     Some(is_accepted) => {
                         let confirm = Confirm::from_accepted(is_accepted);

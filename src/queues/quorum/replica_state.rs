@@ -92,7 +92,7 @@ impl ReplicaState {
             queue,
             meta: snapshot_meta,
             messages: found.messages.iter().collect(),
-            delivery_states: found.returns,
+            delivery_states: found.delivery_states,
             unflushed: VecDeque::new(),
             leader_low_water_mark: Seq(0),
         }
@@ -117,7 +117,7 @@ impl ReplicaState {
     }
 
     /// Whether a publish from the proxy on `node` was accepted. `None` if it has not been applied.
-    pub(crate) fn verdict(&self, node: NodeId, number: u64) -> Option<bool> {
+    pub(crate) fn applied_confirm(&self, node: NodeId, number: u64) -> Option<bool> {
         self.meta.publishers.get(&node)?.was_accepted(number)
     }
 
@@ -246,7 +246,7 @@ impl ReplicaState {
             };
             append(store, self.queue, seq, &message.bytes, message.meta);
             if let Some(delivery_state) = self.delivery_states.get(seq) {
-                store.set_returns(self.queue, seq, delivery_state);
+                store.save_delivery_state(self.queue, seq, delivery_state);
             }
         }
         self.unflushed.shrink_to(4 * self.unflushed.len());
@@ -351,7 +351,7 @@ impl ReplicaState {
         }
         let previous = self.delivery_states.insert(seq, state);
         if previous != Some(state) {
-            store.set_returns(self.queue, seq, state);
+            store.save_delivery_state(self.queue, seq, state);
         }
     }
 

@@ -156,7 +156,7 @@ impl Survey {
             return None;
         }
         self.confirm_at = context.now.steady + RETRY_INTERVAL;
-        Some(def.founding_confirmation())
+        Some(def.confirm_founding_command())
     }
 }
 
@@ -205,7 +205,7 @@ fn next_command<D: Disk>(
         return None;
     }
     if generation.is_sealed {
-        return Some(def.refounding(best.node));
+        return Some(def.refound_command(best.node));
     }
     // A replica that is behind may still count on voters that the group has long done without.
     let most_applied = reports
@@ -218,7 +218,7 @@ fn next_command<D: Disk>(
             .has_quorum(|node| !context.peers.is_retired(node))
     };
     let is_quorum_lost = !can_have_quorum(best) || !can_have_quorum(most_applied);
-    is_quorum_lost.then(|| def.sealing())
+    is_quorum_lost.then(|| def.seal_command())
 }
 
 /// The replica to found the next generation from. Among equal logs, one that is `wanted` is

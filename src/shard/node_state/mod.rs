@@ -11,7 +11,7 @@ use std::time::Duration;
 pub use self::resource_monitor::ResourceMonitor;
 use super::inboxes::{Inboxes, ShardMessage};
 use crate::base::{Alarm, AtomicCounter, Clock, Gauge, Now, SteadyTime};
-use crate::catalog::{CatalogHandle, Change};
+use crate::catalog::{CatalogHandle, CatalogChange};
 use crate::client::Server;
 use crate::cluster::Cluster;
 use crate::config::{Certificates, Config};
@@ -99,19 +99,19 @@ impl NodeState {
     }
 
     /// Passes a change of the catalog to the shards that it concerns.
-    pub(crate) fn announce(&self, change: Change) {
-        let (Change::QueueCreated(def) | Change::QueueChanged(def) | Change::QueueDeleted(def)) =
+    pub(crate) fn announce(&self, change: CatalogChange) {
+        let (CatalogChange::QueueCreated(def) | CatalogChange::QueueChanged(def) | CatalogChange::QueueDeleted(def)) =
             &change
         else {
             self.inboxes
-                .broadcast(|| ShardMessage::CatalogChange(Change::AccessChanged));
+                .broadcast(|| ShardMessage::CatalogChange(CatalogChange::AccessChanged));
             return;
         };
         // The broker's internal queues are hidden from operators, and so are not counted.
         if matches!(def.settings.kind, QueueKind::Classic | QueueKind::Quorum) {
             match change {
-                Change::QueueCreated(_) => self.queues_created.add(1),
-                Change::QueueDeleted(_) => self.queues_deleted.add(1),
+                CatalogChange::QueueCreated(_) => self.queues_created.add(1),
+                CatalogChange::QueueDeleted(_) => self.queues_deleted.add(1),
                 _ => {}
             }
         }

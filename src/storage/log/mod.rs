@@ -112,7 +112,7 @@ pub enum TransientRoom {
 pub struct Recovered {
     pub messages: SeqMap<Meta>,
     /// The delivery state of each message that has been requeued or dead-lettered.
-    pub returns: SeqMap<DeliveryState>,
+    pub delivery_states: SeqMap<DeliveryState>,
 }
 
 /// A handle to a log. Clones share the log, and all stay on one thread.
@@ -290,7 +290,7 @@ impl<D: Disk> Store<D> {
     }
 
     /// Stores a durable message's delivery state, in place of any earlier one.
-    pub fn set_returns(&self, queue: QueueId, seq: Seq, delivery_state: DeliveryState) {
+    pub fn save_delivery_state(&self, queue: QueueId, seq: Seq, delivery_state: DeliveryState) {
         let mut state = self.0.state.borrow_mut();
         state.set_delivery_state(MessageId { queue, seq }, delivery_state);
     }
@@ -304,7 +304,7 @@ impl<D: Disk> Store<D> {
     /// Returns an LSN that covers every durable append, removal and delivery state so far, and asks
     /// for a commit at once. Changes that nobody asks about wait a few milliseconds, to share a
     /// commit with later ones.
-    pub fn lsn(&self) -> Lsn {
+    pub fn request_sync(&self) -> Lsn {
         self.0.state.borrow_mut().request_sync()
     }
 

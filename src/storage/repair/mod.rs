@@ -75,7 +75,7 @@ pub(crate) struct Messages {
 pub(crate) struct QueueEdit {
     pub(crate) removed: SeqSet,
     pub(crate) added: BTreeMap<Seq, (Meta, Bytes)>,
-    pub(crate) returns: SeqMap<DeliveryState>,
+    pub(crate) delivery_states: SeqMap<DeliveryState>,
     /// It is added to every sequence number in the copy.
     pub(crate) seq_offset: u64,
 }
@@ -174,7 +174,7 @@ impl Repair {
     }
 
     /// The counts of [`messages`](Self::messages).
-    pub fn tallies(&self) -> BTreeMap<QueueRef, MessageCounts> {
+    pub fn message_counts(&self) -> BTreeMap<QueueRef, MessageCounts> {
         let count = |messages: Messages| MessageCounts {
             whole: messages.whole.len() as u64,
             lost: messages.lost.len() as u64,

@@ -204,7 +204,7 @@ impl Salvage {
                     if edit.removed.contains(target.seq) {
                         continue;
                     }
-                    state = edit.returns.get(target.seq).or(state);
+                    state = edit.delivery_states.get(target.seq).or(state);
                     target.seq = edit.renumber(target.seq);
                 }
                 let is_first_copy = copied.entry(target.queue).or_default().insert(target.seq);
@@ -216,7 +216,7 @@ impl Salvage {
             store.append(body, message.meta, &targets);
             for (target, state) in targets.into_iter().zip(delivery_states) {
                 if let Some(state) = state {
-                    store.set_returns(target.queue, target.seq, state);
+                    store.save_delivery_state(target.queue, target.seq, state);
                 }
             }
         }
@@ -268,15 +268,15 @@ impl QueueEdit {
                 durable: true,
             };
             store.append(message, *meta, &[target]);
-            if let Some(state) = self.returns.get(seq) {
-                store.set_returns(queue, target.seq, state);
+            if let Some(state) = self.delivery_states.get(seq) {
+                store.save_delivery_state(queue, target.seq, state);
             }
         }
     }
 }
 
 async fn wait_for_sync(store: &Store<DirectDisk>, path: &Path) -> Result<(), Error> {
-    let lsn = store.lsn();
+    let lsn = store.request_sync();
     while store.synced() < lsn {
         if store.is_full() {
             return Err(Error::Full {

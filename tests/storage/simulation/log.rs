@@ -180,7 +180,7 @@ impl Model {
                         && meta == Meta::new(message.bytes, 0)
                 );
                 let found_step = recovered
-                    .returns
+                    .delivery_states
                     .get(seq)
                     .map(|state| u64::from(state.count));
                 let mut steps = message.requeue_steps.iter().copied();
@@ -241,7 +241,7 @@ impl Model {
                 (..72, Some(key)) => self.remove(store, key),
                 (72..78, Some(key)) => self.read(store, key).await,
                 (78..83, Some(key)) => {
-                    store.set_returns(
+                    store.save_delivery_state(
                         QueueId(key.queue),
                         Seq(key.seq),
                         DeliveryState {
@@ -255,7 +255,7 @@ impl Model {
                         .requeue_steps
                         .push(self.step);
                 }
-                (83..90, _) => self.unsynced_lsns.push_back((store.lsn(), self.step)),
+                (83..90, _) => self.unsynced_lsns.push_back((store.request_sync(), self.step)),
                 (91..94, _) if let Some(rot) = &mut self.rot => {
                     rot.damage_one_frame(&mut disk.device(), random);
                 }

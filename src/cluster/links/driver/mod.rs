@@ -24,7 +24,7 @@ use tokio::time::{sleep, timeout};
 use self::guesses::GuessLimiter;
 use self::tls::{Stream, Tls};
 use super::{
-    Action, Endpoint, EndpointConfig, Event, LinkError, Links, MembershipView, Protocols, Status,
+    Action, Endpoint, EndpointConfig, LinkEvent, LinkError, Links, MembershipView, Protocols, NodeStatus,
     StreamId,
 };
 use crate::base::{Name, Now, SystemClock};
@@ -44,11 +44,11 @@ const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(200);
 pub(crate) struct Options {
     pub(crate) listener: std::net::TcpListener,
     pub(crate) secret: Secret,
-    pub(crate) own: Status,
+    pub(crate) own: NodeStatus,
     pub(crate) membership: MembershipView,
     /// Whom to dial besides the members.
     pub(crate) seeds: Vec<Name>,
-    pub(crate) on_event: Box<dyn Fn(Event) + Send>,
+    pub(crate) on_event: Box<dyn Fn(LinkEvent) + Send>,
 }
 
 impl Links {

@@ -5,7 +5,7 @@ use crate::base::NodeId;
 use crate::cluster::links::connection::State;
 use crate::cluster::links::frame::{Decoded, Fragment, Lane};
 use crate::cluster::links::wire::{self, ControlFrame, Heartbeat};
-use crate::cluster::links::{Event, LinkError, PeerBatch, Refusal, StreamId};
+use crate::cluster::links::{LinkEvent, LinkError, PeerBatch, Refusal, StreamId};
 
 impl Endpoint {
     /// Takes the next bytes of a socket or a tunnel, and closes the connection if they are invalid.
@@ -73,7 +73,7 @@ impl Endpoint {
             connection.drain();
             self.report_failure(&mut connection.origin, &why);
             if let LinkError::RefusedByPeer(Refusal::Expelled(expulsion)) = why {
-                self.peers.notify(Event::Expelled(expulsion));
+                self.peers.notify(LinkEvent::Expelled(expulsion));
             }
         }
         let peer = connection.established().map(|(peer, _)| peer.status.id);
@@ -98,7 +98,7 @@ impl Endpoint {
                 };
                 self.peers.handle_batch(from, batch)?;
             }
-            Lane::Metadata => self.peers.notify(Event::Metadata(from, bytes)),
+            Lane::Metadata => self.peers.notify(LinkEvent::Metadata(from, bytes)),
             Lane::Request(number) => self.peers.handle_request(from, number, bytes),
             Lane::Response(number) => self.peers.handle_response(from, number, bytes),
             Lane::RelayTo(_) | Lane::RelayFrom(_) if !link.is_direct() => {

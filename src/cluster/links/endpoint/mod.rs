@@ -20,7 +20,7 @@ use super::frame::Lane;
 use super::handle::LinkCommand;
 use super::peer_table::PeerTable;
 use super::tunnel::TunnelMessage;
-use super::{Event, LinkError, Links, MembershipView, Protocols, Status, StreamId};
+use super::{LinkEvent, LinkError, Links, MembershipView, Protocols, NodeStatus, StreamId};
 use crate::base::{Name, NodeId, Now, SteadyTime};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -30,13 +30,13 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_CALLER_WARNINGS: usize = 64;
 
 pub struct EndpointConfig {
-    pub own: Status,
+    pub own: NodeStatus,
     pub membership: MembershipView,
     /// Whom to dial besides the members.
     pub seeds: Vec<Name>,
     /// [`Protocols::SUPPORTED`], except in a test.
     pub protocols: Protocols,
-    pub on_event: Box<dyn Fn(Event) + Send>,
+    pub on_event: Box<dyn Fn(LinkEvent) + Send>,
 }
 
 /// What the endpoint wants done with a socket.
@@ -226,7 +226,7 @@ impl Endpoint {
                 self.peers.open(listener, &catalog);
                 self.announce();
             }
-            LinkCommand::Reroute(routes) => self.peers.reroute(routes),
+            LinkCommand::Reroute(routes) => self.peers.update_queues(routes),
             LinkCommand::Announce => self.announce(),
             LinkCommand::Request { to, request, reply } => {
                 if let Err(why) = self.peers.send_request(to, request, reply) {

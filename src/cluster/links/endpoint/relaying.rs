@@ -13,7 +13,7 @@ impl Endpoint {
         // The number must not be that of another tunnel. The nonce sets it apart from those of this
         // node's earlier runs, and the lowest bit from those that the peer chooses.
         let own = self.peers.own();
-        let unique = own.run.nonce.wrapping_add(self.last_stream);
+        let unique = own.incarnation.nonce.wrapping_add(self.last_stream);
         let id = TunnelId {
             relay: route.relay,
             peer: route.peer,

@@ -18,11 +18,11 @@ fn id(node: usize) -> NodeId {
     NodeId(node as u64 + 1)
 }
 
-pub(crate) fn status(node: usize) -> Status {
-    Status {
+pub(crate) fn status(node: usize) -> NodeStatus {
+    NodeStatus {
         id: id(node),
         name: format!("lepus@node{node}").into(),
-        run: Incarnation {
+        incarnation: Incarnation {
             epoch: BootEpoch(1),
             nonce: node as u64,
         },
@@ -79,7 +79,7 @@ impl Network {
 #[test]
 fn batches_keep_their_order_and_wait_for_a_queue_that_is_yet_to_come() {
     let mut network = Network::linked(2);
-    network.nodes[B].links.reroute(Routes {
+    network.nodes[B].links.update_queues(QueueChanges {
         deleted: vec![queue(0)],
         ..created(QUEUE_COUNT..QUEUE_COUNT)
     });
@@ -89,7 +89,7 @@ fn batches_keep_their_order_and_wait_for_a_queue_that_is_yet_to_come() {
     network.run(500);
     assert_eq!(network.take_news(B, A), ["1048576 bytes", "3 bytes"]);
     let routes = created(QUEUE_COUNT..QUEUE_COUNT + 1);
-    network.nodes[B].links.reroute(routes);
+    network.nodes[B].links.update_queues(routes);
     network.step();
     assert_eq!(network.take_news(B, A), ["1 bytes", "0 bytes"]);
 }
@@ -115,8 +115,8 @@ fn both_ends_hear_of_a_reset_and_nothing_sent_behind_the_fence_crosses_the_next_
 #[test]
 fn request_gets_its_response_or_fails_with_the_link() {
     let mut network = Network::linked(2);
-    let answerer: Answerer = Box::new(|request, reply| reply(request.repeat(2)));
-    network.nodes[B].links.answer_with(answerer);
+    let answerer: RequestHandler = Box::new(|request, reply| reply(request.repeat(2)));
+    network.nodes[B].links.set_request_handler(answerer);
     let mut response = network.nodes[A].links.ask(id(B), vec![5]);
     network.run(100);
     assert_eq!(response.try_recv(), Ok(vec![5, 5]));

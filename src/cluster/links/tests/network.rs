@@ -113,7 +113,7 @@ impl Network {
                 seeds: Vec::new(),
                 protocols,
                 on_event: Box::new(move |event| {
-                    if let Event::Metadata(from, message) = event {
+                    if let LinkEvent::Metadata(from, message) = event {
                         catalog.hear(from, Heard::Metadata(message));
                     }
                 }),
@@ -121,7 +121,7 @@ impl Network {
             let (endpoint, links) = Endpoint::new(config, Now::default());
             let catalog = Catalog::new(BootEpoch(1), 1, Defaults::default());
             links.open(listener.clone(), catalog.into());
-            links.reroute(created(0..QUEUE_COUNT));
+            links.update_queues(created(0..QUEUE_COUNT));
             Node {
                 endpoint,
                 links,
@@ -279,15 +279,15 @@ impl Network {
 }
 
 /// The news that the queues of these numbers, and no later ones, exist.
-pub(crate) fn created(numbers: std::ops::Range<u64>) -> Routes {
+pub(crate) fn created(numbers: std::ops::Range<u64>) -> QueueChanges {
     let horizon = queue(numbers.end);
     let created = numbers.map(|number| QueueRef {
         log: LogId(0),
         id: queue(number),
     });
-    Routes {
+    QueueChanges {
         created: created.collect(),
         deleted: Vec::new(),
-        horizon,
+        next_queue_id: horizon,
     }
 }

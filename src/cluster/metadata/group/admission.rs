@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{MetadataMessage, MetadataRaft, RaftOutput};
 use crate::base::{NodeId, SteadyTime};
-use crate::catalog::{Command, Membership};
+use crate::catalog::{Command, MembershipCommand};
 use crate::cluster::metadata::replacement;
 
 const ASK_INTERVAL: Duration = Duration::from_millis(500);
@@ -23,7 +23,7 @@ pub(super) struct Admission {
 }
 
 enum Decision {
-    Propose(Membership),
+    Propose(MembershipCommand),
     Refuse(MetadataMessage),
     Ignore,
 }
@@ -49,7 +49,7 @@ impl Admission {
 impl MetadataRaft {
     /// While this node waits to take a member's place, what would be lost by that.
     pub(crate) fn would_lose(&self) -> Option<&str> {
-        let is_admitted = self.catalog().roster().is_some();
+        let is_admitted = self.catalog().members().is_some();
         if is_admitted {
             return None;
         }
@@ -87,7 +87,7 @@ impl MetadataRaft {
 
     fn decide(&self, applicant: NodeId, has_data_of: Option<NodeId>, now: SteadyTime) -> Decision {
         let catalog = self.catalog();
-        let (Some(peer), Some(members)) = (self.peers.status(applicant), catalog.roster()) else {
+        let (Some(peer), Some(members)) = (self.peers.status(applicant), catalog.members()) else {
             return Decision::Ignore;
         };
         let is_admitted = members.name(applicant).is_some();
@@ -100,7 +100,7 @@ impl MetadataRaft {
             if !members.can_rejoin(&peer.name, predecessor) {
                 return Decision::Refuse(MetadataMessage::NoPlace);
             }
-            return Decision::Propose(Membership::Rejoin {
+            return Decision::Propose(MembershipCommand::Rejoin {
                 node: applicant,
                 name: peer.name.clone(),
                 predecessor,
@@ -115,7 +115,7 @@ impl MetadataRaft {
                 return Decision::Refuse(MetadataMessage::WouldLose(summary));
             }
         }
-        Decision::Propose(Membership::AdmitWithoutLoss {
+        Decision::Propose(MembershipCommand::AdmitWithoutLoss {
             node: applicant,
             name: peer.name.clone(),
             predecessor,

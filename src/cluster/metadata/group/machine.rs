@@ -4,7 +4,7 @@
 use super::peers::Peers;
 use super::{MetadataMessage, MetadataRaft, Publication, Publications, RaftOutput, flush_leases};
 use crate::base::SteadyTime;
-use crate::catalog::{Command, Membership};
+use crate::catalog::{Command, MembershipCommand};
 use crate::cluster::links::Incarnation;
 use crate::cluster::metadata::lease::Leases;
 use crate::cluster::metadata::proposer::Proposer;
@@ -183,7 +183,7 @@ impl<O: RaftOutput> CatalogMachine<'_, O> {
 
     fn evict_dead_nodes(&mut self, term: u64) {
         while let Some(node) = self.evictions.take_due(term, self.now) {
-            let eviction = Command::Membership(Membership::Evict(node));
+            let eviction = Command::Membership(MembershipCommand::Evict(node));
             self.proposer.submit_unanswered(eviction, self.now);
         }
     }

@@ -24,8 +24,8 @@ use super::proposer::Proposer;
 use super::reconciler::Evictions;
 use super::{CatalogRaft, RaftStorage};
 use crate::base::{NodeId, SteadyTime};
-use crate::catalog::{Catalog, Change, Command, Reply};
-use crate::cluster::links::{Expulsion, Incarnation, MembershipView, Status};
+use crate::catalog::{Catalog, CatalogChange, Command, Reply};
+use crate::cluster::links::{Expulsion, Incarnation, MembershipView, NodeStatus};
 use crate::cluster::progress::JournalPosition;
 use crate::message::GroupMembers;
 use crate::raft::{ELECTION_TICKS, ElectionTimer, GroupConfig, Message, MessageKind, SyncMode};
@@ -45,13 +45,13 @@ const RAFT_CONFIG: GroupConfig = GroupConfig {
     // All of the group's messages travel in order on one lane of a link.
     limits_resends: false,
     // A member that has lost entries is expelled, and a needless election interrupts no lease.
-    screens_responses: false,
+    drops_stale_responses: false,
 };
 
 pub(crate) trait RaftOutput {
     fn send(&mut self, to: NodeId, message: &MetadataMessage);
     /// Shows the shards a new catalog, all of which is synced.
-    fn publish(&mut self, catalog: &Catalog, changes: Vec<Change>);
+    fn publish(&mut self, catalog: &Catalog, changes: Vec<CatalogChange>);
     /// The lease covers what was last published. It may be shorter than the one before.
     fn set_lease(&mut self, until: SteadyTime);
     /// No node can serve an older catalog than the one that was published with this version.
@@ -225,7 +225,7 @@ impl MetadataRaft {
     }
 
     /// `linked` is every node that there is a link to, of this cluster or not.
-    pub(crate) fn set_peers(&mut self, linked: &Arc<Vec<Status>>) {
+    pub(crate) fn set_peers(&mut self, linked: &Arc<Vec<NodeStatus>>) {
         self.peers
             .set_linked(linked, self.raft.log().identity().cluster);
         self.leases.set_linked(self.peers.incarnations());

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use crate::base::NodeId;
 use crate::catalog::Origin;
-use crate::cluster::links::{ClusterId, Incarnation, Status};
+use crate::cluster::links::{ClusterId, Incarnation, NodeStatus};
 use crate::message::GroupMembers;
 
 pub(super) struct Peers {
     me: NodeId,
     /// It includes nodes that have yet to be admitted.
-    linked: BTreeMap<NodeId, Status>,
+    linked: BTreeMap<NodeId, NodeStatus>,
 }
 
 impl Peers {
@@ -21,7 +21,7 @@ impl Peers {
         }
     }
 
-    pub(super) fn set_linked(&mut self, linked: &[Status], cluster: Option<ClusterId>) {
+    pub(super) fn set_linked(&mut self, linked: &[NodeStatus], cluster: Option<ClusterId>) {
         let of_cluster = linked.iter().filter(|peer| peer.cluster == cluster);
         self.linked = of_cluster.map(|peer| (peer.id, peer.clone())).collect();
     }
@@ -31,10 +31,10 @@ impl Peers {
     }
 
     pub(super) fn incarnations(&self) -> impl Iterator<Item = (NodeId, Incarnation)> {
-        self.linked.values().map(|peer| (peer.id, peer.run))
+        self.linked.values().map(|peer| (peer.id, peer.incarnation))
     }
 
-    pub(super) fn status(&self, node: NodeId) -> Option<&Status> {
+    pub(super) fn status(&self, node: NodeId) -> Option<&NodeStatus> {
         self.linked.get(&node)
     }
 

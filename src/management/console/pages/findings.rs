@@ -9,7 +9,7 @@ use crate::management::console::page_request::PageRequest;
 use crate::management::console::view::layout::Page;
 use crate::management::console::view::table::{Column, Table};
 use crate::management::console::view::widgets::text;
-use crate::management::diagnostics::Subject;
+use crate::management::diagnostics::FindingScope;
 use crate::management::documents::projection::Document;
 
 const COLUMNS: [Column; 3] = [
@@ -22,7 +22,7 @@ const COLUMNS: [Column; 3] = [
 ];
 
 pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
-    let findings = request.findings(Subject::Everything);
+    let findings = request.findings(FindingScope::Everything);
     let table = Table::new("findings", &COLUMNS).searchable(request, &findings)?;
     Ok(Page::new("Findings", table))
 }

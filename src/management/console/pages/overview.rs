@@ -14,7 +14,7 @@ use crate::management::console::view::chart::{RATES, charts};
 use crate::management::console::view::layout::Page;
 use crate::management::console::view::table::{Column, rows};
 use crate::management::console::view::widgets::{card, count, facts, gauge, live, plain, tiles};
-use crate::management::diagnostics::Subject;
+use crate::management::diagnostics::FindingScope;
 use crate::management::documents::projection::Document;
 use crate::management::format::{amount, counted, size, span};
 use crate::management::operations::nodes;
@@ -74,7 +74,7 @@ pub(super) fn history<'a>(
 }
 
 fn top_findings(request: &PageRequest) -> Markup {
-    let all = request.findings(Subject::Everything);
+    let all = request.findings(FindingScope::Everything);
     let shown = &all[..all.len().min(MAX_FINDINGS_SHOWN)];
     html! {
         (findings::cards(request, shown))

@@ -19,7 +19,7 @@ use crate::management::console::view::widgets::{
     badges, card, count, date_time, facts, integer, items, live, pairs, plain, rate, state, tabs,
     text, tiles,
 };
-use crate::management::diagnostics::Subject;
+use crate::management::diagnostics::FindingScope;
 use crate::management::documents::projection::Document;
 use crate::management::format::size;
 use crate::management::operations::{self, queues};
@@ -106,7 +106,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
 
     let inbound = operations::bindings::to_queue(request, vhost, name)?;
     let inbound = Table::new("bindings", &bindings::INBOUND).embedded(request, &inbound)?;
-    let found = request.findings(Subject::Queue(request.vhost(vhost)?, &details.queue));
+    let found = request.findings(FindingScope::Queue(request.vhost(vhost)?, &details.queue));
     let now = request.node_state().now().wall;
     let trace = request
         .state

@@ -10,7 +10,7 @@ use crate::management::console::page_request::PageRequest;
 use crate::management::console::view::drawing::draw;
 use crate::management::console::view::layout::Page;
 use crate::management::console::view::widgets::live;
-use crate::management::diagnostics::{Node, Topology};
+use crate::management::diagnostics::{GraphNode, Topology};
 
 const MAX_NODES: usize = 40;
 
@@ -18,7 +18,7 @@ const MAX_NODES: usize = 40;
 struct Excerpt {
     topology: Topology,
     /// The node in the middle. `None` if the topology starts from the whole vhost.
-    focus: Option<Node>,
+    focus: Option<GraphNode>,
 }
 
 pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
@@ -74,8 +74,8 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
 
 /// The neighbourhood of `wanted`. Without that, the whole vhost if it fits, or else the
 /// neighbourhood of its deepest queue.
-fn choose_excerpt(vhost: &Vhost, wanted: Option<Node>) -> Excerpt {
-    let around = |focus: Node| Excerpt {
+fn choose_excerpt(vhost: &Vhost, wanted: Option<GraphNode>) -> Excerpt {
+    let around = |focus: GraphNode| Excerpt {
         topology: Topology::around(vhost, focus.clone(), MAX_NODES),
         focus: Some(focus),
     };
@@ -86,7 +86,7 @@ fn choose_excerpt(vhost: &Vhost, wanted: Option<Node>) -> Excerpt {
     if topology.truncated
         && let Some(deepest) = vhost.queues().max_by_key(|queue| queue.metrics.ready.get())
     {
-        return around(Node::Queue(deepest.name.clone()));
+        return around(GraphNode::Queue(deepest.name.clone()));
     }
     Excerpt {
         topology,
@@ -113,13 +113,13 @@ fn caption(vhost: &Vhost, excerpt: &Excerpt, has_chosen: bool) -> Markup {
 }
 
 /// The queue or exchange with the shortest name that contains `part`.
-fn search(vhost: &Vhost, part: &str) -> Option<Node> {
+fn search(vhost: &Vhost, part: &str) -> Option<GraphNode> {
     let part = part.trim().to_lowercase();
-    let queues = vhost.queues().map(|queue| Node::Queue(queue.name.clone()));
+    let queues = vhost.queues().map(|queue| GraphNode::Queue(queue.name.clone()));
     let nodes = queues.chain(
         vhost
             .exchanges()
-            .map(|exchange| Node::Exchange(exchange.name.clone())),
+            .map(|exchange| GraphNode::Exchange(exchange.name.clone())),
     );
     nodes
         .filter(|node| node.name().to_lowercase().contains(&part))

@@ -8,7 +8,7 @@ use maud::{Markup, html};
 use super::graph_layout::{self, Position};
 use crate::catalog::Vhost;
 use crate::management::console::link::{Link, exchange_label};
-use crate::management::diagnostics::{Node, Topology, Via, unroutable_count};
+use crate::management::diagnostics::{GraphNode, Topology, Via, unroutable_count};
 use crate::management::format::{amount, brief, counted};
 
 const NODE_WIDTH: f64 = 164.0;
@@ -26,15 +26,15 @@ const MAX_NAME_CHARS: usize = 19;
 const MAX_LABEL_CHARS: usize = 13;
 
 /// `focus` is highlighted.
-pub(crate) fn draw(vhost: &Vhost, topology: &Topology, focus: Option<&Node>) -> Markup {
+pub(crate) fn draw(vhost: &Vhost, topology: &Topology, focus: Option<&GraphNode>) -> Markup {
     // The layout starts a cycle at its first node. Starting where clients publish makes a retry
     // loop read in the order in which a message goes round it.
     let mut nodes: Vec<_> = topology.nodes.iter().collect();
     nodes.sort_by_cached_key(|node| {
-        let is_queue = matches!(node, Node::Queue(_));
+        let is_queue = matches!(node, GraphNode::Queue(_));
         (receives_failures(vhost, topology, node), is_queue)
     });
-    let index_of = |node: &Node| {
+    let index_of = |node: &GraphNode| {
         let index = nodes.iter().position(|known| *known == node);
         index.unwrap_or_default()
     };
@@ -71,7 +71,7 @@ pub(crate) fn draw(vhost: &Vhost, topology: &Topology, focus: Option<&Node>) -> 
 
 /// Whether a node receives unroutable messages or dead letters. Dead letters from a queue with a
 /// TTL do not count, since such a queue is the delay of a retry loop.
-fn receives_failures(vhost: &Vhost, topology: &Topology, node: &Node) -> bool {
+fn receives_failures(vhost: &Vhost, topology: &Topology, node: &GraphNode) -> bool {
     topology
         .links
         .iter()
@@ -133,10 +133,10 @@ impl<'a> NodeBox<'a> {
     }
 }
 
-fn draw_node(vhost: &Vhost, node: &Node, position: Position, is_focus: bool) -> Markup {
+fn draw_node(vhost: &Vhost, node: &GraphNode, position: Position, is_focus: bool) -> Markup {
     let shown = match node {
-        Node::Queue(name) => NodeBox::of_queue(vhost, name),
-        Node::Exchange(name) => NodeBox::of_exchange(vhost, name),
+        GraphNode::Queue(name) => NodeBox::of_queue(vhost, name),
+        GraphNode::Exchange(name) => NodeBox::of_exchange(vhost, name),
     };
     let left = left_of(position);
     let top = middle_of(position) - NODE_HEIGHT / 2.0;

@@ -144,12 +144,12 @@ impl Channel {
     }
 
     /// Takes the catalog's answer to the channel's command.
-    pub(super) fn handle_outcome(
+    pub(super) fn handle_command_result(
         &mut self,
         outcome: Result<(), Error>,
         cx: &mut ChannelContext,
     ) -> Result<(), MethodError> {
-        match self.core.handle_outcome(outcome, &mut cx.client) {
+        match self.core.handle_command_result(outcome, &mut cx.client) {
             Ok(None) => {}
             Ok(Some(answer)) => self.write_answer(&answer, cx),
             Err(error) => self.fail_call(error, cx)?,
@@ -197,12 +197,12 @@ impl Channel {
 
     /// See [`ClientChannel::stop_reading`].
     pub(super) fn stop_reading(&mut self, cx: &mut ChannelContext) {
-        self.core.stop_reading(&mut cx.client);
+        self.core.abandon_read_only_calls(&mut cx.client);
     }
 
     /// See [`ClientChannel::withdraw_change`].
     pub(super) fn withdraw_change(&mut self, cx: &mut ChannelContext) {
-        self.core.withdraw_change(&mut cx.client);
+        self.core.withdraw_purge_or_delete(&mut cx.client);
     }
 
     /// See [`ClientChannel::release_deliveries`].
@@ -230,7 +230,7 @@ impl Channel {
     pub(super) fn close(&mut self, reply: CloseReply, cx: &mut ChannelContext) {
         self.core
             .publisher
-            .salvage_waiting(&mut cx.client, &mut cx.writer);
+            .send_waiting_by_stale_routes(&mut cx.client, &mut cx.writer);
         self.shut_down(State::Closing(reply), cx);
         self.finish_closing(cx);
     }

@@ -184,7 +184,7 @@ impl Protocol for Connection {
         context: &mut ShardContext,
     ) {
         self.if_open(context, |open, output, context| {
-            open.handle_outcome(channel, result, output, context)
+            open.handle_command_result(channel, result, output, context)
         });
     }
 
@@ -304,7 +304,7 @@ impl Protocol for Connection {
             has_hung_up: self.has_hung_up(),
             has_large_output: self.output.has_large_messages(),
             staged_bytes: open.map_or(0, |open| open.session().staged_bytes),
-            over_credit_bytes: open.map_or(0, OpenConnection::overdraft_bytes),
+            over_credit_bytes: open.map_or(0, OpenConnection::over_credit_bytes),
             silence_limit: self.heartbeat.silence_limit(),
         }
     }

@@ -121,7 +121,7 @@ fn a_retry_delay_is_never_longer_than_its_setting() {
         death: None,
     };
     stored.messages.insert(Seq(0), small());
-    stored.returns.insert(Seq(0), delivery_state);
+    stored.delivery_states.insert(Seq(0), delivery_state);
     let mut failed_over = Harness::new(settings.clone());
     failed_over.queue = Queue::new(settings, stored, Seq(1), START);
 

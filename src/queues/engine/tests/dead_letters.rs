@@ -6,7 +6,7 @@ use crate::base::{QueueId, Timestamp};
 fn blocked_by(target: u64) -> DeadLetterResult {
     DeadLetterResult::Blocked(Blockage {
         blocked_by: vec![QueueId(target)],
-        taken_by: Vec::new(),
+        accepted_by: Vec::new(),
     })
 }
 
@@ -87,7 +87,7 @@ fn a_deleted_queue_found_at_a_start_keeps_only_what_had_died() {
         death: Reason::Rejected.to_stored(),
         ..Default::default()
     };
-    stored.returns.insert(Seq(0), rejected);
+    stored.delivery_states.insert(Seq(0), rejected);
     let mut harness = Harness::new(settings.clone());
     harness.queue = Queue::new(settings, stored, Seq(4), START);
 

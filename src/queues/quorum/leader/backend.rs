@@ -153,7 +153,7 @@ impl AfterCommit {
         }
         if self.removal.is_some_and(|after| after <= last_applied) {
             self.removal = None;
-            context.submit(def.removal());
+            context.submit(def.remove_command());
         }
     }
 
@@ -180,7 +180,7 @@ impl PendingDeletion {
         let is_due = !dead_letters.may_send_more || has_stalled || has_timed_out;
         if is_due && !self.is_submitted {
             self.is_submitted = true;
-            context.submit(def.deletion());
+            context.submit(def.delete_command());
         }
     }
 }

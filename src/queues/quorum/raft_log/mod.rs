@@ -180,7 +180,7 @@ impl RaftLog {
     pub(super) fn save_checkpoint<D: Disk>(&mut self, checkpoint: Checkpoint, store: &Store<D>) {
         self.checkpoint = checkpoint;
         self.write_state(store);
-        self.purge_after = Some(store.lsn());
+        self.purge_after = Some(store.request_sync());
     }
 
     /// Drops every entry, and starts again after `snapshot_meta`.

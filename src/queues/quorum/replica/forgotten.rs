@@ -38,7 +38,7 @@ impl Replica {
         };
         let is_new = self.raft.log_mut().raise_acknowledged(lost, context.store);
         if is_new {
-            self.vote_lsn = context.store.lsn();
+            self.vote_lsn = context.store.request_sync();
             tracing::warn!(
                 queue_id = self.queue.0,
                 "a replica lacks entries that it had acknowledged, and cannot lead until it has \

@@ -80,7 +80,7 @@ impl Replica {
 
     /// Becomes the only voter of a new generation. The store has synced all that the log's entries
     /// did.
-    pub(super) fn found_generation<D: Disk>(
+    pub(super) fn bootstrap_generation<D: Disk>(
         &mut self,
         number: u64,
         context: &mut ReplicaContext<D>,
@@ -110,7 +110,7 @@ impl Replica {
     ) {
         let mut log = self.raft.log_mut().take();
         log.begin_generation(snapshot_meta, context.store);
-        self.vote_lsn = context.store.lsn();
+        self.vote_lsn = context.store.request_sync();
         self.restart(log, context);
     }
 

@@ -58,7 +58,7 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         if let Some(hard_state) = writes.hard_state {
             let is_vote_new = log.set_hard_state(hard_state, store);
             if is_vote_new {
-                *self.vote_lsn = store.lsn();
+                *self.vote_lsn = store.request_sync();
             }
         }
         if let Some(snapshot) = writes.snapshot {
@@ -74,7 +74,7 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         Ok(Written {
             // Taking the store's LSN also asks it to sync.
             sync_point: if writes.must_sync {
-                store.lsn()
+                store.request_sync()
             } else {
                 Lsn::default()
             },

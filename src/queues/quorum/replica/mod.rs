@@ -51,7 +51,7 @@ const RAFT_CONFIG: GroupConfig = GroupConfig {
     announces_commits: false,
     // Entries are bulk traffic on the links, and heartbeats are not.
     limits_resends: true,
-    screens_responses: true,
+    drops_stale_responses: true,
 };
 
 /// # Calling contract
@@ -285,7 +285,7 @@ impl Replica {
     }
 
     /// The link to `node` has come up or gone down.
-    pub(crate) fn handle_peer<D: Disk>(
+    pub(crate) fn handle_link_change<D: Disk>(
         &mut self,
         node: NodeId,
         is_up: bool,
@@ -320,7 +320,7 @@ impl Replica {
                     self.raft.step(*message);
                     incoming_snapshot = Some(snapshot_meta);
                 }
-                AfterPause::FoundGeneration(number) => self.found_generation(number, context),
+                AfterPause::FoundGeneration(number) => self.bootstrap_generation(number, context),
             }
         }
         if self.pause.is_some() {
@@ -350,7 +350,7 @@ impl Replica {
 
     fn pause_until_synced<D: Disk>(&mut self, then: AfterPause, store: &Store<D>) {
         self.pause = Some(Pause {
-            until_synced: store.lsn(),
+            until_synced: store.request_sync(),
             then,
         });
     }

@@ -176,7 +176,7 @@ impl Replay {
             }
             recovered.messages.insert(target.seq, message.meta);
             if let Some(state) = segment.tombstones.delivery_state(entry) {
-                recovered.returns.insert(target.seq, state);
+                recovered.delivery_states.insert(target.seq, state);
             }
             segment.live_entries += 1;
             is_body_live = true;

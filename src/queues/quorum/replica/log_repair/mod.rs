@@ -72,8 +72,8 @@ impl Replica {
     pub(crate) fn take_repair_command(&mut self, def: &QueueDef) -> Option<Command> {
         let step = self.log_repair.as_mut()?.catalog_step.take()?;
         Some(match step {
-            CatalogStep::Seal => def.sealing(),
-            CatalogStep::Refound(founder) => def.refounding(founder),
+            CatalogStep::Seal => def.seal_command(),
+            CatalogStep::Refound(founder) => def.refound_command(founder),
         })
     }
 
@@ -121,7 +121,7 @@ impl Replica {
         // Rejoining saves a checkpoint, which may not reach the disk before what it covers.
         let applied_lsn = *repair.applied_lsn.get_or_insert_with(|| {
             self.state.flush_all(context.store);
-            context.store.lsn()
+            context.store.request_sync()
         });
         let is_poll_due = repair.poll_at <= context.now.steady;
         if is_poll_due {
