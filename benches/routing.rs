@@ -5,7 +5,7 @@ use std::hint::black_box;
 use criterion::{Criterion, criterion_group, criterion_main};
 use lepus::base::BootEpoch;
 use lepus::catalog::{
-    Binding, Catalog, Command, Defaults, Destination, CatalogEffects, ImportEntry, Record, Routes,
+    Binding, Catalog, CatalogEffects, Command, Defaults, Destination, ImportEntry, Record, Routes,
 };
 use lepus::message::{Properties, Table, Value};
 
@@ -73,7 +73,10 @@ fn catalog(kind: &str, queues: usize, key: impl Fn(usize) -> Option<String>) -> 
     });
     let mut catalog = empty();
     catalog
-        .apply(&Command::Import(entries.collect()), &mut CatalogEffects::default())
+        .apply(
+            &Command::Import(entries.collect()),
+            &mut CatalogEffects::default(),
+        )
         .unwrap();
     catalog
 }

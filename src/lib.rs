@@ -1,7 +1,7 @@
 //! The inside of the Lepus broker, shared by its binaries, tests and benchmarks.
 //!
-//! **This library is internal and may change in any release.** What Lepus offers is its protocols, flags, settings
-//! and data format. `docs/architecture.md` says how the modules fit together.
+//! **This library is internal and may change in any release.** What Lepus offers is its protocols,
+//! flags, settings and data format. `docs/architecture.md` says how the modules fit together.
 
 pub mod auth;
 pub mod base;

@@ -83,10 +83,12 @@ impl Principal {
 mod tests {
     use super::*;
     use crate::base::BootEpoch;
-    use crate::catalog::{Command, Defaults, CatalogEffects, Hashing, Limit, Password};
+    use crate::catalog::{CatalogEffects, Command, Defaults, Hashing, Limit, Password};
 
     fn apply(catalog: &mut Catalog, command: Command) {
-        catalog.apply(&command, &mut CatalogEffects::default()).unwrap();
+        catalog
+            .apply(&command, &mut CatalogEffects::default())
+            .unwrap();
     }
 
     fn log_in(expires_at: Option<SteadyTime>) -> (Catalog, Principal) {

@@ -5,7 +5,7 @@
 
 use super::record::{UserRecord, VhostRecord};
 use super::{
-    Catalog, Command, CatalogEffects, Limit, Outcome, Password, PolicyKind, PolicySpec, Record,
+    Catalog, CatalogEffects, Command, Limit, Outcome, Password, PolicyKind, PolicySpec, Record,
     check_name, precondition_failed, queue_type_name,
 };
 use crate::base::{Error, Name};

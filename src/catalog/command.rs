@@ -15,8 +15,8 @@ use super::administration::Administration;
 use super::exchange::DELAYED;
 use super::topology::Topology;
 use super::{
-    Binding, Catalog, DeclareRules, HiddenReplica, MembershipCommand, Password, PolicyKind, PolicySpec,
-    QueueDef, Record,
+    Binding, Catalog, DeclareRules, HiddenReplica, MembershipCommand, Password, PolicyKind,
+    PolicySpec, QueueDef, Record,
 };
 use crate::base::{ConnectionId, Error, Name, QueueId, Timestamp};
 use crate::message::{QueueKind, Table};

@@ -131,7 +131,9 @@ impl Topology<'_> {
         let sources = vhost_state.remove_queue(name);
         vhost_state.put_queue(draining.clone());
         self.effects.records.push(Record::DrainingQueue(record));
-        self.effects.changes.push(CatalogChange::QueueChanged(draining));
+        self.effects
+            .changes
+            .push(CatalogChange::QueueChanged(draining));
         self.auto_delete_exchanges(vhost, sources)?;
         Ok(Outcome::Deleted)
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::owner::Owner;
 use super::shared_defaults::ConfiguredDefaults;
-use super::{Catalog, Command, CatalogEffects, Outcome};
+use super::{Catalog, CatalogEffects, Command, Outcome};
 use crate::base::{ConnectionId, Error, ErrorKind, Name, NodeId};
 
 /// The nodes of a cluster. Snapshots store this, so never change a field.

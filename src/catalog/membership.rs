@@ -13,8 +13,8 @@ use self::replicas::ReplicaChange;
 use super::members::ClusterState;
 use super::topology::Topology;
 use super::{
-    Catalog, CatalogChange, Command, Defaults, Destination, CatalogEffects, Outcome, Placement, QueueDef,
-    precondition_failed,
+    Catalog, CatalogChange, CatalogEffects, Command, Defaults, Destination, Outcome, Placement,
+    QueueDef, precondition_failed,
 };
 use crate::base::{Error, Name, NodeId, QueueId};
 use crate::message::QueueKind;
@@ -103,7 +103,8 @@ impl QueueDef {
     /// The command that must succeed before a queue in a cluster is asked to delete itself. Once
     /// asked, a queue serves nobody until the catalog has deleted it, and that needs a majority.
     pub(crate) fn pre_delete_command(&self) -> Option<Command> {
-        (self.placement != Placement::Local).then_some(Command::Membership(MembershipCommand::Probe))
+        (self.placement != Placement::Local)
+            .then_some(Command::Membership(MembershipCommand::Probe))
     }
 }
 
@@ -347,7 +348,9 @@ impl MembershipEditor<'_> {
         self.catalog
             .vhost_mut(&def.vhost)?
             .put_queue(changed.clone());
-        self.effects.changes.push(CatalogChange::QueueChanged(changed));
+        self.effects
+            .changes
+            .push(CatalogChange::QueueChanged(changed));
         Ok(())
     }
 

@@ -53,7 +53,7 @@ use serde::{Deserialize, Serialize};
 use self::allocator::QueueAllocator;
 pub(crate) use self::binding::BindingDef;
 pub use self::binding::{Binding, Destination};
-pub use self::command::{CatalogChange, Command, CatalogEffects, ImportEntry, Limit, Outcome};
+pub use self::command::{CatalogChange, CatalogEffects, Command, ImportEntry, Limit, Outcome};
 pub use self::exchange::Exchange;
 pub(crate) use self::exchange::delay_of;
 pub use self::generation::Generation;
@@ -165,7 +165,11 @@ impl Catalog {
 
     /// Carries out a command, and adds to `effects` what must be stored and what the shards must be
     /// told. After an error, the catalog and `effects` are as they were.
-    pub fn apply(&mut self, command: &Command, effects: &mut CatalogEffects) -> Result<Outcome, Error> {
+    pub fn apply(
+        &mut self,
+        command: &Command,
+        effects: &mut CatalogEffects,
+    ) -> Result<Outcome, Error> {
         // A command may fail halfway, so it runs on a copy.
         let mut next = self.clone();
         let mut new_effects = CatalogEffects::default();

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::record::{BindingRecord, PolicyRecord, UserRecord, VhostRecord};
 use super::{
-    ApplyTo, Catalog, CatalogEffects, Hashing, Password, Permissions, Policy, PolicyKind, PolicySpec,
-    Record, TopicPermissions, User, Vhost, precondition_failed,
+    ApplyTo, Catalog, CatalogEffects, Hashing, Password, Permissions, Policy, PolicyKind,
+    PolicySpec, Record, TopicPermissions, User, Vhost, precondition_failed,
 };
 use crate::base::{Error, ErrorKind, QueueId};
 use crate::message::QueueKind;

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Command, CatalogEffects, Outcome, QueueDef, precondition_failed};
+use super::{Catalog, CatalogEffects, Command, Outcome, QueueDef, precondition_failed};
 use crate::base::Error;
 use crate::config::DeclareLimits;
 use crate::message::QueueKind;

@@ -14,7 +14,8 @@ use super::owner::Owner;
 use super::queue::QueueDeclare;
 use super::record::{BindingRecord, ExchangeRecord};
 use super::{
-    Catalog, CatalogChange, Defaults, CatalogEffects, Members, Placement, QueueAllocator, QueueDef, Record, Vhost,
+    Catalog, CatalogChange, CatalogEffects, Defaults, Members, Placement, QueueAllocator, QueueDef,
+    Record, Vhost,
 };
 use crate::base::{ConnectionId, Error, LogId, Name, NodeId, QueueId, QueueRef};
 use crate::message::{QueueKind, Table};
@@ -138,7 +139,12 @@ impl Catalog {
         installer.catalog.inherit_counters(self);
 
         changes.extend(installer.changes);
-        changes.extend(installer.old_queues.into_values().map(CatalogChange::QueueDeleted));
+        changes.extend(
+            installer
+                .old_queues
+                .into_values()
+                .map(CatalogChange::QueueDeleted),
+        );
         changes.push(CatalogChange::AccessChanged);
         *self = installer.catalog;
         Ok(())
@@ -241,7 +247,8 @@ impl Installer {
         }
         // The effects can be dropped. The snapshot is already stored, and policies are added before
         // the queues and exchanges that they apply to.
-        self.catalog.apply_record(record, &mut CatalogEffects::default())
+        self.catalog
+            .apply_record(record, &mut CatalogEffects::default())
     }
 
     fn add_exchange(&mut self, snapshot: ExchangeSnapshot) -> Result<(), Error> {

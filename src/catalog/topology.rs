@@ -6,8 +6,9 @@ use super::exchange::ExchangeDeclare;
 use super::queue::QueueDeclare;
 use super::record::BindingRecord;
 use super::{
-    Binding, BindingDef, Catalog, CatalogChange, Command, Destination, CatalogEffects, MAX_NAME_BYTES, Outcome,
-    QueueDef, Record, Vhost, access_refused, check_name, precondition_failed,
+    Binding, BindingDef, Catalog, CatalogChange, CatalogEffects, Command, Destination,
+    MAX_NAME_BYTES, Outcome, QueueDef, Record, Vhost, access_refused, check_name,
+    precondition_failed,
 };
 use crate::base::{ConnectionId, Error, Name, QueueId};
 use crate::message::{QueueKind, Table};
@@ -279,7 +280,9 @@ impl Topology<'_> {
         if queue.settings.survives_restart {
             self.effects.records.push(Record::queue(&queue));
         }
-        self.effects.changes.push(CatalogChange::QueueCreated(queue));
+        self.effects
+            .changes
+            .push(CatalogChange::QueueCreated(queue));
         Ok(Outcome::Created)
     }
 
@@ -317,7 +320,9 @@ impl Topology<'_> {
         self.catalog.allocator.count_removed(def.queue.log);
         self.catalog.adjust_leader_count(&def.placement, -1);
         self.catalog.exclusive_queues.remove(def);
-        self.effects.changes.push(CatalogChange::QueueDeleted(def.clone()));
+        self.effects
+            .changes
+            .push(CatalogChange::QueueDeleted(def.clone()));
     }
 
     fn delete_exclusive_queues(&mut self, owner: ConnectionId) -> Result<Outcome, Error> {

@@ -10,7 +10,8 @@ use imbl::OrdMap;
 use super::exchange::{ExchangeDeclare, PREDECLARED};
 use super::policy::{self, Policies};
 use super::{
-    BindingDef, CatalogChange, Destination, Exchange, Policy, PolicyKind, QueueDef, precondition_failed,
+    BindingDef, CatalogChange, Destination, Exchange, Policy, PolicyKind, QueueDef,
+    precondition_failed,
 };
 use crate::base::{ConnectionId, Error, ErrorKind, Name, QueueId, Quota, SharedCounters};
 use crate::message::{QueueKind, Table};

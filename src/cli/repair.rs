@@ -14,7 +14,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::member_directory::{MemberDirectory, Recovery};
 use crate::base::{BootEpoch, Name, QueueRef};
-use crate::catalog::{Catalog, Command, Defaults, CatalogEffects, QueueDef, Record, SalvagedQueue};
+use crate::catalog::{Catalog, CatalogEffects, Command, Defaults, QueueDef, Record, SalvagedQueue};
 use crate::config::Environment;
 use crate::storage::repair::{MessageCounts, Repair};
 

@@ -33,11 +33,13 @@ pub(crate) struct Overrides {
     #[arg(long, env = "LEPUS_SHARDS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub(crate) shards: Option<u16>,
 
-    /// This node's name, and where the other nodes of a cluster reach it [default: lepus@HOSTNAME:25672]
+    /// This node's name, and where the other nodes of a cluster reach it [default:
+    /// lepus@HOSTNAME:25672]
     #[arg(long, env = "LEPUS_NODE_NAME", value_name = "NAME@HOST:PORT")]
     pub(crate) node_name: Option<NodeName>,
 
-    /// A file with the secret that the nodes of a cluster share; with it, this node opens its cluster port
+    /// A file with the secret that the nodes of a cluster share; with it, this node opens its
+    /// cluster port
     #[arg(long, env = "LEPUS_CLUSTER_SECRET_FILE", value_name = "FILE")]
     pub(crate) cluster_secret_file: Option<PathBuf>,
 }

@@ -21,8 +21,8 @@ pub(super) struct Entry {
 ///
 /// 1. [`insert`](Self::insert) each written key, in rising precedence.
 /// 2. Take keys with [`get`](Self::get), [`optional`](Self::optional), [`list`](Self::list) and the
-///    like. A key can be taken only once. A bad value is noted as an error and treated as absent, so
-///    that one pass finds every problem.
+///    like. A key can be taken only once. A bad value is noted as an error and treated as absent,
+///    so that one pass finds every problem.
 /// 3. Deal with the keys that are left, from [`take_unread`](Self::take_unread).
 /// 4. Call [`finish`](Self::finish).
 ///

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::definition_json;
-use super::json::{from_table, comma_separated};
+use super::json::{comma_separated, from_table};
 use crate::catalog::{
     BindingDef, Catalog, Destination, Exchange, PolicyKind, QueueDef, User, Vhost,
 };

@@ -8,7 +8,9 @@ use foldhash::HashSet;
 
 use super::{Error, Result};
 use crate::base::Name;
-use crate::catalog::{Catalog, Command, DeclareRules, Destination, ImportEntry, Outcome, PolicyKind};
+use crate::catalog::{
+    Catalog, Command, DeclareRules, Destination, ImportEntry, Outcome, PolicyKind,
+};
 
 /// What becomes of an entry that the catalog refuses, other than for a queue or exchange that
 /// differs.

@@ -7,7 +7,9 @@
 use super::commands::parse_apply_to;
 use super::{Error, Result};
 use crate::base::Name;
-use crate::catalog::{Catalog, Command, ImportEntry, Limit, Password, Pattern, PolicyKind, PolicySpec};
+use crate::catalog::{
+    Catalog, Command, ImportEntry, Limit, Password, Pattern, PolicyKind, PolicySpec,
+};
 use crate::config::{DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector};
 use crate::message::Value;
 

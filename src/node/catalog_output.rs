@@ -167,7 +167,9 @@ impl RaftOutput for CatalogOutput {
                     created.push(def.queue);
                     node_state.announce(change);
                 }
-                CatalogChange::QueueChanged(_) if !change.ends_a_queue() => node_state.announce(change),
+                CatalogChange::QueueChanged(_) if !change.ends_a_queue() => {
+                    node_state.announce(change)
+                }
                 CatalogChange::QueueChanged(_) | CatalogChange::QueueDeleted(_) => {
                     self.deletions.push_back(Deletion {
                         change,

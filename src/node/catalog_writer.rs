@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use crate::base::{ConnectionId, Error, ErrorKind, SteadyTime};
 use crate::catalog::{
-    Catalog, CatalogHandle, CatalogMessage, CatalogChange, Command, CatalogEffects, Outcome, Record, Reply,
-    SnapshotWriter,
+    Catalog, CatalogChange, CatalogEffects, CatalogHandle, CatalogMessage, Command, Outcome,
+    Record, Reply, SnapshotWriter,
 };
 use crate::storage::{self, Journal};
 

@@ -14,10 +14,10 @@ use super::catalog_output::CatalogOutput;
 use super::reminder::Reminder;
 use super::replicated_catalog::ReplicatedCatalog;
 use crate::base::{Name, SteadyTime};
-use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Defaults, CatalogEffects, Members};
+use crate::catalog::{Catalog, CatalogEffects, CatalogHandle, CatalogMessage, Defaults, Members};
 use crate::cluster::Cluster;
 use crate::cluster::links::{
-    ClusterId, LinkEvent, Expulsion, Incarnation, Links, MembershipView, NodeStatus,
+    ClusterId, Expulsion, Incarnation, LinkEvent, Links, MembershipView, NodeStatus,
 };
 use crate::cluster::metadata::formation::{self, Step};
 use crate::cluster::metadata::{self, Identity, MetadataRaft, RaftStorage, TICK};

@@ -15,7 +15,7 @@ use super::catalog_output::CatalogOutput;
 use super::reminder::Reminder;
 use crate::base::{Error, ErrorKind, SteadyTime};
 use crate::catalog::{CatalogMessage, Command, MembershipCommand, Outcome};
-use crate::cluster::links::{LinkEvent, Expulsion, MembershipView};
+use crate::cluster::links::{Expulsion, LinkEvent, MembershipView};
 use crate::cluster::metadata::{MetadataRaft, TICK};
 use crate::config::Config;
 use crate::definitions;

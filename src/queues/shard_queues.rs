@@ -75,15 +75,23 @@ impl<D: Disk> ShardQueues<D> {
     }
 
     /// Follows a change to one of the shard's queues, and ignores any other change.
-    pub(crate) fn handle_catalog_change(&mut self, change: CatalogChange, context: &mut QueueContext) {
+    pub(crate) fn handle_catalog_change(
+        &mut self,
+        change: CatalogChange,
+        context: &mut QueueContext,
+    ) {
         let now = context.now;
         match change {
-            CatalogChange::QueueCreated(def) => self.partition(def.queue.log).create_queue(def, now),
+            CatalogChange::QueueCreated(def) => {
+                self.partition(def.queue.log).create_queue(def, now)
+            }
             CatalogChange::QueueChanged(def) if def.settings.deleted_at.is_some() => {
                 let partition = self.partition(def.queue.log);
                 partition.close_queue(def, now, context.outbox);
             }
-            CatalogChange::QueueChanged(def) => self.partition(def.queue.log).change_queue(def, now),
+            CatalogChange::QueueChanged(def) => {
+                self.partition(def.queue.log).change_queue(def, now)
+            }
             CatalogChange::QueueDeleted(def) => {
                 let partition = self.partition(def.queue.log);
                 let dropped_count = partition.remove_queue(def.queue.id, now, context.outbox);

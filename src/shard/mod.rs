@@ -290,7 +290,9 @@ impl<R: Runtime> Shard<R> {
                     );
                 }
             }
-            ShardMessage::CatalogChange(CatalogChange::AccessChanged) => self.connections.mark_all_dirty(),
+            ShardMessage::CatalogChange(CatalogChange::AccessChanged) => {
+                self.connections.mark_all_dirty()
+            }
             ShardMessage::CatalogChange(change) => self
                 .queues
                 .handle_catalog_change(change, &mut queue_context(context)),

@@ -285,8 +285,11 @@ impl World {
                 }
             }
             if let Some(to) = reply_to {
-                self.connection
-                    .handle_command_result(to.channel, result.map(drop), &mut self.context);
+                self.connection.handle_command_result(
+                    to.channel,
+                    result.map(drop),
+                    &mut self.context,
+                );
             }
         }
     }

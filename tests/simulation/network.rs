@@ -9,7 +9,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use lepus::base::Now;
 use lepus::cluster::links::{
-    Action, Endpoint, EndpointConfig, LinkEvent, LinkError, Links, Protocols, StreamId,
+    Action, Endpoint, EndpointConfig, LinkError, LinkEvent, Links, Protocols, StreamId,
 };
 use lepus::node::LinkSetup;
 

@@ -178,7 +178,8 @@ impl Device {
         self.inodes[self.names[name]].bytes[offset] ^= 1 << bit;
     }
 
-    /// Makes a bad sector of the block that holds `offset`. It fails every read until it is written.
+    /// Makes a bad sector of the block that holds `offset`. It fails every read until it is
+    /// written.
     pub fn spoil_block(&mut self, name: &str, offset: usize) {
         let block = offset / BLOCK_BYTES * BLOCK_BYTES;
         self.inodes[self.names[name]].bad_blocks.insert(block);

@@ -9,7 +9,7 @@ use crate::base::{Error, Name, NodeId, QueueRef};
 use crate::catalog::members::ClusterState;
 use crate::catalog::queue::QueueDeclare;
 use crate::catalog::{
-    Catalog, Command, CatalogEffects, Members, Outcome, Placement, QueueDef, SalvagedQueue,
+    Catalog, CatalogEffects, Command, Members, Outcome, Placement, QueueDef, SalvagedQueue,
     precondition_failed,
 };
 use crate::message::QueueKind;

@@ -33,10 +33,9 @@ impl Pair {
             up: self.up.clone(),
             drained: Vec::new(),
         };
-        let [one, other] = self
-            .catalogs
-            .each_mut()
-            .map(|catalog| catalog.apply_from(&origin, command.clone(), &mut CatalogEffects::default()));
+        let [one, other] = self.catalogs.each_mut().map(|catalog| {
+            catalog.apply_from(&origin, command.clone(), &mut CatalogEffects::default())
+        });
         assert_eq!(one, other);
         one
     }
@@ -151,7 +150,9 @@ fn forgotten_node_takes_only_what_it_alone_held() {
     );
     pair.apply_all(
         A,
-        [Command::Membership(MembershipCommand::Forget { name: "c".into() })],
+        [Command::Membership(MembershipCommand::Forget {
+            name: "c".into(),
+        })],
     );
     let left = ["classic", "quorum", "xd", "transient", "own"].map(|name| pair.nodes(name));
     assert_eq!(left, [None, Some(vec![A, B]), Some(vec![A]), None, None]);
@@ -261,7 +262,10 @@ fn first_of_two_rival_refoundings_counts_and_survives_a_snapshot() {
     assert_eq!(pair.apply(A, def.seal_command()), Ok(Outcome::Updated));
     assert!(pair.apply(A, def.refound_command(D)).is_err());
     assert_eq!(pair.apply(B, def.refound_command(B)), Ok(Outcome::Updated));
-    assert_eq!(pair.apply(A, def.refound_command(A)), Ok(Outcome::Unchanged));
+    assert_eq!(
+        pair.apply(A, def.refound_command(A)),
+        Ok(Outcome::Unchanged)
+    );
     assert_eq!(pair.apply(A, def.seal_command()), Ok(Outcome::Unchanged));
 
     let bytes = postcard::to_stdvec(&pair.catalogs[0].to_snapshot()).unwrap();
@@ -319,14 +323,19 @@ fn defaults_change_when_the_last_member_that_differed_is_forgotten() {
         let name = name.into();
         pair.apply_all(
             node,
-            [Command::Membership(MembershipCommand::Booted { name, defaults })],
+            [Command::Membership(MembershipCommand::Booted {
+                name,
+                defaults,
+            })],
         );
     }
     assert_eq!(pair.catalogs[0].defaults(), Defaults::default());
     pair.up = vec![A, B];
     pair.apply_all(
         A,
-        [Command::Membership(MembershipCommand::Forget { name: "c".into() })],
+        [Command::Membership(MembershipCommand::Forget {
+            name: "c".into(),
+        })],
     );
     assert_eq!(pair.catalogs[0].defaults(), limited());
 }

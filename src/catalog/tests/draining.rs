@@ -80,7 +80,10 @@ fn queue_that_can_keep_no_dead_letters_is_deleted_in_one_step() {
     fixture.apply_all([queue("plain", NO_ARGUMENTS), transient]);
     for name in ["plain", "transient"] {
         delete(&mut fixture, name);
-        assert!(matches!(fixture.changes[..], [CatalogChange::QueueDeleted(_)]));
+        assert!(matches!(
+            fixture.changes[..],
+            [CatalogChange::QueueDeleted(_)]
+        ));
     }
 }
 

@@ -148,7 +148,9 @@ fn shards_hear_only_of_the_queues_that_a_policy_changes() {
         0,
         table! {"max-length": 2, "alternate-exchange": "amq.fanout"},
     )]);
-    assert!(matches!(&fixture.changes[..], [CatalogChange::QueueChanged(def)] if &*def.name == "loose"));
+    assert!(
+        matches!(&fixture.changes[..], [CatalogChange::QueueChanged(def)] if &*def.name == "loose")
+    );
     assert_eq!(
         fixture.vhost().exchange("x").unwrap().alternate.as_deref(),
         Some("amq.fanout")

@@ -69,7 +69,11 @@ impl Publisher {
 
     /// Sends what still waits by the last known routes, if the client takes no confirms. It is for
     /// a channel that must close before the wait is over.
-    pub(crate) fn send_waiting_by_stale_routes(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
+    pub(crate) fn send_waiting_by_stale_routes(
+        &mut self,
+        cx: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) {
         if matches!(self.mode, Mode::Plain) && !cx.has_lease {
             // There is nobody left to tell of a message that has no route.
             _ = self.end_lease_wait(cx, sink);

@@ -12,7 +12,7 @@ use super::handle::ProbeReply;
 use super::peer_table::PeerTable;
 use super::tunnel::Tunnel;
 use super::wire::{ControlFrame, Heartbeat, Sections};
-use super::{LinkError, Protocols, Refusal, NodeStatus};
+use super::{LinkError, NodeStatus, Protocols, Refusal};
 use crate::base::{Name, NodeId};
 
 /// Time is counted in ticks, and a tick that comes late counts once. So a node that stalls does not

@@ -7,7 +7,8 @@ use arc_swap::ArcSwap;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    RequestHandler, LinkListener, MAX_CLOCK_OFFSET, MembershipView, PeerBatch, Protocols, QueueChanges, NodeStatus,
+    LinkListener, MAX_CLOCK_OFFSET, MembershipView, NodeStatus, PeerBatch, Protocols, QueueChanges,
+    RequestHandler,
 };
 use crate::base::{Alarm, Name, NodeId};
 use crate::catalog::Catalog;

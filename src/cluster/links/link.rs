@@ -11,7 +11,7 @@ use super::connection::Peer;
 use super::frame::{FrameBuffer, FrameKind, Lane, MAX_MESSAGE_BYTES, Reassembler};
 use super::scheduler::Scheduler;
 use super::wire::Neighbor;
-use super::{LinkError, Protocols, NodeStatus, StreamId};
+use super::{LinkError, NodeStatus, Protocols, StreamId};
 use crate::base::NodeId;
 
 /// Senders keep to their credit, so only a peer that sends but does not read lets this much pile

@@ -44,7 +44,7 @@ pub(crate) use self::handle::LinkReport;
 pub use self::handle::Links;
 pub(crate) use self::router::QueueChanges;
 pub(crate) use self::status::{ClusterId, Incarnation, NodeStats};
-pub use self::status::{Expulsion, MembershipView, Refusal, NodeStatus};
+pub use self::status::{Expulsion, MembershipView, NodeStatus, Refusal};
 
 pub use self::wire::Protocols;
 use crate::base::{LogId, NodeId, QueueId};
@@ -95,4 +95,5 @@ pub enum LinkEvent {
 
 /// Serves [`Links::ask`]. It gets the request, and a function to call with the response from any
 /// thread. It must not block.
-pub(crate) type RequestHandler = Box<dyn Fn(Vec<u8>, Box<dyn FnOnce(Vec<u8>) + Send>) + Send + Sync>;
+pub(crate) type RequestHandler =
+    Box<dyn Fn(Vec<u8>, Box<dyn FnOnce(Vec<u8>) + Send>) + Send + Sync>;

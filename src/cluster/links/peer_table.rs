@@ -17,8 +17,8 @@ use super::link::Link;
 use super::router::BatchRouter;
 use super::wire::{ControlFrame, Heartbeat, Neighbor};
 use super::{
-    LinkEvent, Expulsion, Fence, LinkError, LinkListener, LinkReport, Links, MembershipView, PeerBatch,
-    Protocols, Refusal, QueueChanges, NodeStatus,
+    Expulsion, Fence, LinkError, LinkEvent, LinkListener, LinkReport, Links, MembershipView,
+    NodeStatus, PeerBatch, Protocols, QueueChanges, Refusal,
 };
 use crate::base::{Name, NodeId, Timestamp};
 use crate::catalog::Catalog;

@@ -121,7 +121,9 @@ impl MembershipView {
                 Some(&by) => Some(Refusal::Expelled(Expulsion::Superseded { by })),
                 None => Some(Refusal::OtherCluster),
             },
-            _ => self.expulsion(peer.id, peer.incarnation).map(Refusal::Expelled),
+            _ => self
+                .expulsion(peer.id, peer.incarnation)
+                .map(Refusal::Expelled),
         }
     }
 }

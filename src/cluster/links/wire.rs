@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{LinkError, Refusal, NodeStatus};
+use super::{LinkError, NodeStatus, Refusal};
 use crate::base::{Name, NodeId, Timestamp};
 
 /// The versions of the cluster protocol that a node speaks.

@@ -19,7 +19,12 @@ pub(crate) enum Step {
 
 /// `listed` are the nodes that the configuration names, and `peers` those that there is a link to.
 /// `has_looked` says that the nodes which are running have had time to answer.
-pub(crate) fn next_step(own: &NodeStatus, listed: &[Name], peers: &[NodeStatus], has_looked: bool) -> Step {
+pub(crate) fn next_step(
+    own: &NodeStatus,
+    listed: &[Name],
+    peers: &[NodeStatus],
+    has_looked: bool,
+) -> Step {
     let has_a_catalog = |peer: &&NodeStatus| peer.has_data || peer.cluster.is_some();
     if own.has_data
         && let Some(rival) = peers.iter().find(has_a_catalog)

@@ -112,7 +112,8 @@ impl Loss {
 impl fmt::Display for Loss {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let QueueDef { name, vhost, .. } = &*self.queue;
-        let (kind, extent) = (self.kind(), self.extent());
+        let kind = self.kind();
+        let extent = self.extent();
         write!(formatter, "{kind} '{name}' in vhost '{vhost}' ({extent})")
     }
 }

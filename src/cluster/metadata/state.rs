@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{Error, NodeId};
 use crate::catalog::{
-    Catalog, CatalogSnapshot, CatalogChange, Command, CatalogEffects, Members, Origin, Outcome,
+    Catalog, CatalogChange, CatalogEffects, CatalogSnapshot, Command, Members, Origin, Outcome,
 };
 use crate::cluster::links::Incarnation;
 use crate::message::{GroupMembers, LogPosition};

@@ -106,14 +106,18 @@ impl RequestContext {
 
     pub(crate) fn require_operator_policy_changes(&self) -> Result<()> {
         if self.config().api.locks_operator_policies {
-            return self.refuse_unless_control_socket("Broker settings disallow editing of operator policies.");
+            return self.refuse_unless_control_socket(
+                "Broker settings disallow editing of operator policies.",
+            );
         }
         Ok(())
     }
 
     pub(crate) fn require_replica_operations(&self) -> Result<()> {
         if self.config().api.locks_replicas {
-            return self.refuse_unless_control_socket("Broker settings disallow quorum queue replica operations.");
+            return self.refuse_unless_control_socket(
+                "Broker settings disallow quorum queue replica operations.",
+            );
         }
         Ok(())
     }

@@ -52,17 +52,19 @@ pub(crate) fn serve(state: &Arc<ManagementState>) {
     // The state owns the links, so a strong reference from them would be a cycle.
     let state = Arc::downgrade(state);
     let runtime = tokio::runtime::Handle::current();
-    cluster.links.set_request_handler(Box::new(move |encoded, reply| {
-        // An empty reply counts as no response. A newer release gets one for a request that this
-        // release does not know.
-        let Some(state) = state.upgrade() else {
-            return reply(Vec::new());
-        };
-        let Ok(request) = postcard::from_bytes(&encoded) else {
-            return reply(Vec::new());
-        };
-        runtime.spawn(async move { reply(encode(&handle(&state, request).await)) });
-    }));
+    cluster
+        .links
+        .set_request_handler(Box::new(move |encoded, reply| {
+            // An empty reply counts as no response. A newer release gets one for a request that
+            // this release does not know.
+            let Some(state) = state.upgrade() else {
+                return reply(Vec::new());
+            };
+            let Ok(request) = postcard::from_bytes(&encoded) else {
+                return reply(Vec::new());
+            };
+            runtime.spawn(async move { reply(encode(&handle(&state, request).await)) });
+        }));
 }
 
 /// Sends a request to one node, which may be this one. `None` if it does not respond in time.

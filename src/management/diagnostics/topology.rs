@@ -54,7 +54,9 @@ impl Topology {
             }
             (Some(name), None) => Some(GraphNode::Queue(vhost.find_queue(name)?.name.clone())),
             (None, Some("amq.default")) => Some(GraphNode::Exchange(Name::default())),
-            (None, Some(name)) => Some(GraphNode::Exchange(vhost.find_exchange(name)?.name.clone())),
+            (None, Some(name)) => {
+                Some(GraphNode::Exchange(vhost.find_exchange(name)?.name.clone()))
+            }
             (None, None) => None,
         })
     }
@@ -71,7 +73,9 @@ impl Topology {
         let exchanges = exchanges
             .into_iter()
             .map(|exchange| GraphNode::Exchange(exchange.name.clone()));
-        let queues = vhost.queues().map(|queue| GraphNode::Queue(queue.name.clone()));
+        let queues = vhost
+            .queues()
+            .map(|queue| GraphNode::Queue(queue.name.clone()));
         for node in exchanges.chain(queues) {
             builder.try_add(&node);
             if builder.truncated {

@@ -69,7 +69,9 @@ pub(crate) struct GetOptions {
 impl GetOptions {
     /// Reads `ackmode` and `count`.
     pub(crate) fn parse(fields: &Object) -> Result<Self> {
-        let ack_mode = fields.keyword("ackmode")?.ok_or_else(|| missing("ackmode"))?;
+        let ack_mode = fields
+            .keyword("ackmode")?
+            .ok_or_else(|| missing("ackmode"))?;
         let settlement = match ack_mode.as_str() {
             "ack_requeue_false" => Settlement::Acked,
             "ack_requeue_true" => Settlement::Requeued,

@@ -12,7 +12,9 @@ use foldhash::HashMap;
 
 use super::membership::{canonical_node_name, member_id};
 use crate::base::{Name, NodeId, QueueId};
-use crate::catalog::{Command, HiddenReplica, MembershipCommand, Outcome, Pattern, Placement, QueueDef};
+use crate::catalog::{
+    Command, HiddenReplica, MembershipCommand, Outcome, Pattern, Placement, QueueDef,
+};
 use crate::definitions::commands::one_of;
 use crate::definitions::json::Object;
 use crate::management::access::rule::{Admin, Admitted, Leased};

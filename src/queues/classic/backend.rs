@@ -54,7 +54,8 @@ impl<D: Disk> Backend for StoreBackend<'_, D> {
 
     #[inline]
     fn save_delivery_state(&mut self, seq: Seq, state: DeliveryState) {
-        self.store.save_delivery_state(self.def.queue.id, seq, state);
+        self.store
+            .save_delivery_state(self.def.queue.id, seq, state);
     }
 
     #[inline]

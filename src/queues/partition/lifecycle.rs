@@ -47,7 +47,10 @@ impl<D: Disk> Partition<D> {
                 QueueSlot::Proxy(Box::new(proxy))
             }
             (placement, _) => {
-                let Recovered { messages, delivery_states: returns } = take_recovered(id);
+                let Recovered {
+                    messages,
+                    delivery_states: returns,
+                } = take_recovered(id);
                 let stored = Stored {
                     messages,
                     delivery_states: returns,

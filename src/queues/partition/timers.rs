@@ -35,7 +35,8 @@ impl QueueTimers {
         self.classic.next().or(self.cluster.next())
     }
 
-    /// Calls `wake` for as many due queues as one turn can afford. It must cancel the queue's timer.
+    /// Calls `wake` for as many due queues as one turn can afford. It must cancel the queue's
+    /// timer.
     pub(super) fn for_each_due(
         &mut self,
         now: Now,

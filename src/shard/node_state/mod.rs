@@ -11,7 +11,7 @@ use std::time::Duration;
 pub use self::resource_monitor::ResourceMonitor;
 use super::inboxes::{Inboxes, ShardMessage};
 use crate::base::{Alarm, AtomicCounter, Clock, Gauge, Now, SteadyTime};
-use crate::catalog::{CatalogHandle, CatalogChange};
+use crate::catalog::{CatalogChange, CatalogHandle};
 use crate::client::Server;
 use crate::cluster::Cluster;
 use crate::config::{Certificates, Config};
@@ -100,8 +100,9 @@ impl NodeState {
 
     /// Passes a change of the catalog to the shards that it concerns.
     pub(crate) fn announce(&self, change: CatalogChange) {
-        let (CatalogChange::QueueCreated(def) | CatalogChange::QueueChanged(def) | CatalogChange::QueueDeleted(def)) =
-            &change
+        let (CatalogChange::QueueCreated(def)
+        | CatalogChange::QueueChanged(def)
+        | CatalogChange::QueueDeleted(def)) = &change
         else {
             self.inboxes
                 .broadcast(|| ShardMessage::CatalogChange(CatalogChange::AccessChanged));

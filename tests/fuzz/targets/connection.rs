@@ -1,5 +1,6 @@
-//! The connection state machine, fed any bytes. For first inputs, run `cargo test --test connection` with
-//! `LEPUS_CORPUS` set to the folder `tests/fuzz/corpus/connection`, and then:
+//! The connection state machine, fed any bytes. For first inputs, run
+//! `cargo test --test connection` with `LEPUS_CORPUS` set to the folder
+//! `tests/fuzz/corpus/connection`, and then:
 //! `CARGO_PROFILE_RELEASE_LTO=off cargo fuzz run --fuzz-dir tests/fuzz --sanitizer none connection -- -max_total_time=600`
 
 #![no_main]

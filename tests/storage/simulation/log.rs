@@ -255,7 +255,9 @@ impl Model {
                         .requeue_steps
                         .push(self.step);
                 }
-                (83..90, _) => self.unsynced_lsns.push_back((store.request_sync(), self.step)),
+                (83..90, _) => self
+                    .unsynced_lsns
+                    .push_back((store.request_sync(), self.step)),
                 (91..94, _) if let Some(rot) = &mut self.rot => {
                     rot.damage_one_frame(&mut disk.device(), random);
                 }

@@ -24,8 +24,8 @@ use tokio::time::{sleep, timeout};
 use self::guesses::GuessLimiter;
 use self::tls::{Stream, Tls};
 use super::{
-    Action, Endpoint, EndpointConfig, LinkEvent, LinkError, Links, MembershipView, Protocols, NodeStatus,
-    StreamId,
+    Action, Endpoint, EndpointConfig, LinkError, LinkEvent, Links, MembershipView, NodeStatus,
+    Protocols, StreamId,
 };
 use crate::base::{Name, Now, SystemClock};
 use crate::config::{NodeName, Secret};

@@ -5,7 +5,7 @@ use crate::base::NodeId;
 use crate::cluster::links::connection::State;
 use crate::cluster::links::frame::{Decoded, Fragment, Lane};
 use crate::cluster::links::wire::{self, ControlFrame, Heartbeat};
-use crate::cluster::links::{LinkEvent, LinkError, PeerBatch, Refusal, StreamId};
+use crate::cluster::links::{LinkError, LinkEvent, PeerBatch, Refusal, StreamId};
 
 impl Endpoint {
     /// Takes the next bytes of a socket or a tunnel, and closes the connection if they are invalid.

@@ -20,7 +20,7 @@ use super::frame::Lane;
 use super::handle::LinkCommand;
 use super::peer_table::PeerTable;
 use super::tunnel::TunnelMessage;
-use super::{LinkEvent, LinkError, Links, MembershipView, Protocols, NodeStatus, StreamId};
+use super::{LinkError, LinkEvent, Links, MembershipView, NodeStatus, Protocols, StreamId};
 use crate::base::{Name, NodeId, Now, SteadyTime};
 
 const TICK: Duration = Duration::from_millis(200);

@@ -78,7 +78,8 @@ impl Endpoint {
             return Err(OUT_OF_TURN);
         }
         // A `Start` may have been delayed on a connection that the chooser has since given up.
-        let is_stale = |link: &Link| link.peer.incarnation == peer.status.incarnation && link.serial > serial;
+        let is_stale =
+            |link: &Link| link.peer.incarnation == peer.status.incarnation && link.serial > serial;
         if self.peers.link(node).is_some_and(is_stale) {
             return Err(LinkError::Replaced);
         }
@@ -127,8 +128,9 @@ impl Endpoint {
             if !self.is_chooser_for(node) || link.flow != Flow::Running {
                 continue;
             }
-            let is_better =
-                connection.is_direct() && !link.is_direct() && link.peer.incarnation == status.incarnation;
+            let is_better = connection.is_direct()
+                && !link.is_direct()
+                && link.peer.incarnation == status.incarnation;
             if is_better && connection.age_ticks >= self.dialer.probation_ticks(&status.name) {
                 self.dialer.record_move(&status.name);
                 self.pause(node, Flow::Moving { target: stream });
@@ -173,7 +175,9 @@ impl Endpoint {
     pub(super) fn handle_resume(&mut self, stream: StreamId, serial: u64) -> Result<(), LinkError> {
         let (Peer { status, .. }, _) = self.established(stream);
         let is_paused_link = |link: &&Link| {
-            link.flow == Flow::Paused && link.serial == serial && link.peer.incarnation == status.incarnation
+            link.flow == Flow::Paused
+                && link.serial == serial
+                && link.peer.incarnation == status.incarnation
         };
         // The link may have gone down here after it was paused.
         let link = self.peers.link(status.id).filter(is_paused_link);

@@ -6,7 +6,6 @@ use crate::management::console::action::Next::{GoTo, ShowAnswer};
 use crate::management::console::action::{Action, Answer};
 use crate::management::console::form::Form;
 use crate::management::documents::message::Outgoing;
-use crate::management::http::body;
 use crate::management::operations::connections;
 use crate::management::operations::exchanges::resolve_alias;
 use crate::management::operations::messages::{self, GetOptions};
@@ -36,7 +35,7 @@ async fn publish(cx: &RequestContext, form: &Form) -> Result<Answer> {
     fields.0.insert("properties".into(), properties.into());
 
     let admitted = cx.admit().await?;
-    
+
     // As in the API, a refusal of the vhost comes before a fault in the fields.
     admitted.vhost(vhost)?;
     let outgoing = Outgoing::parse(&fields)?;

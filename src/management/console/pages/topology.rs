@@ -115,7 +115,9 @@ fn caption(vhost: &Vhost, excerpt: &Excerpt, has_chosen: bool) -> Markup {
 /// The queue or exchange with the shortest name that contains `part`.
 fn search(vhost: &Vhost, part: &str) -> Option<GraphNode> {
     let part = part.trim().to_lowercase();
-    let queues = vhost.queues().map(|queue| GraphNode::Queue(queue.name.clone()));
+    let queues = vhost
+        .queues()
+        .map(|queue| GraphNode::Queue(queue.name.clone()));
     let nodes = queues.chain(
         vhost
             .exchanges()

@@ -250,7 +250,8 @@ fn methods_have_the_layout_of_the_specification() {
 #[test]
 fn nesting_is_accepted_up_to_the_limit() {
     let parse = |table: &Table| TableView::parse(table.encoded().view().as_bytes()).map(drop);
-    let (deepest, too_deep) = (nested(MAX_TABLE_DEPTH), nested(MAX_TABLE_DEPTH + 1));
+    let deepest = nested(MAX_TABLE_DEPTH);
+    let too_deep = nested(MAX_TABLE_DEPTH + 1);
     assert_eq!((parse(&deepest), deepest.check_limits()), (Ok(()), Ok(())));
     for error in [parse(&too_deep), too_deep.check_limits()] {
         assert!(error.unwrap_err().text.contains("nested more than 64 deep"));
@@ -347,7 +348,8 @@ fn integers_read_alike_in_every_width() {
 #[test]
 fn insert_and_remove_leave_no_repeated_name_behind() {
     let repeated = Table::from([("a", 1.into()), ("b", 2.into()), ("a", 3.into())]);
-    let (mut replaced, mut removed) = (repeated.clone(), repeated);
+    let mut replaced = repeated.clone();
+    let mut removed = repeated;
     replaced.insert("a", 4.into());
     assert_eq!(replaced, Table::from([("a", 4.into()), ("b", 2.into())]));
     assert_eq!(
