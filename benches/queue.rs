@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use criterion::{
     BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main,
 };
-use lepus::base::{ConnectionId, ConsumerAddress, Deadline, Now, Seq, ShardId};
+use lepus::base::{ClientAddress, ConnectionId, Deadline, Now, Seq, ShardId};
 use lepus::message::{
     ConsumerOptions, DeadLetter, Meta, QueueKind, QueueRequest, QueueSettings, Settlement,
 };
@@ -140,7 +140,7 @@ fn flowing(criterion: &mut Criterion) {
             let effects = &mut Effects::new();
             let mut queue = Queue::new(QueueSettings::default(), Stored::default(), Seq(0), START);
             queue.handle(
-                ConsumerAddress::from(CLIENT),
+                ClientAddress::from(CLIENT),
                 QueueRequest::Consume(ConsumerOptions::default()),
                 START,
                 effects,

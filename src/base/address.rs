@@ -13,7 +13,7 @@ pub enum Address {
     DeadLetters(ShardId),
     /// One request to the management API.
     Management { session: u64 },
-    /// The proxies that other nodes have for this queue.
+    /// The proxies of this queue, including this node's own for a quorum queue.
     Proxy { log: LogId, queue: QueueId },
     /// A sender that wants no events.
     Nobody,
@@ -21,7 +21,7 @@ pub enum Address {
 
 /// A consumer at an address. What concerns a whole channel has the consumer serial 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ConsumerAddress {
+pub struct ClientAddress {
     pub owner: Address,
     pub consumer: ConsumerId,
 }
@@ -40,7 +40,7 @@ impl From<ConnectionId> for Address {
     }
 }
 
-impl From<Address> for ConsumerAddress {
+impl From<Address> for ClientAddress {
     fn from(owner: Address) -> Self {
         Self {
             owner,
@@ -49,14 +49,14 @@ impl From<Address> for ConsumerAddress {
     }
 }
 
-impl From<ConnectionId> for ConsumerAddress {
+impl From<ConnectionId> for ClientAddress {
     fn from(connection: ConnectionId) -> Self {
         Address::from(connection).into()
     }
 }
 
 /// A queue looks a consumer up for each message, so the fields are folded into one write.
-impl Hash for ConsumerAddress {
+impl Hash for ClientAddress {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         let owner = match self.owner {

@@ -14,7 +14,7 @@ mod seq_set;
 mod time;
 mod timers;
 
-pub use self::address::{Address, ChannelAddress, ConsumerAddress};
+pub use self::address::{Address, ChannelAddress, ClientAddress};
 pub use self::alarm::Alarm;
 pub use self::clock::Clock;
 pub(crate) use self::clock::SystemClock;

@@ -13,7 +13,7 @@ use crate::catalog::{Placement, QueueDef};
 use crate::cluster::metadata::{self, StoredMember};
 use crate::cluster::progress::SavedProgress;
 use crate::message::QueueKind;
-use crate::queues::quorum::{log_id, owner_of, salvage};
+use crate::queues::quorum::{owner_of, raft_log_queue_id, salvage};
 use crate::storage::repair::{MessageCounts, Messages, QueueEdit, Repair};
 
 /// A damaged replica's messages move up by a random number from this range. Their own numbers are
@@ -188,7 +188,7 @@ impl MemberDirectory {
             }
 
             let StoredQueue { messages, raft_log } = found.get(&def.queue).unwrap_or(&nothing);
-            let raft_log_id = log_id(def.queue.id);
+            let raft_log_id = raft_log_queue_id(def.queue.id);
             let raft_records: Vec<_> = raft_logs
                 .remove(&raft_log_id)
                 .into_iter()
@@ -222,7 +222,7 @@ impl MemberDirectory {
                 let store_as_plain_messages = QueueEdit {
                     removed: replayed.removed,
                     added: replayed.added,
-                    delivery_states: replayed.returns,
+                    delivery_states: replayed.delivery_states,
                     seq_offset: self.random.u64(SEQ_OFFSETS),
                 };
                 self.repair.edit(def.queue, store_as_plain_messages);

@@ -10,7 +10,7 @@ use super::undelivered::Undelivered;
 use super::window::WindowPool;
 use super::{ClientSession, Server, ShardContext};
 use crate::base::{
-    ChannelAddress, ChannelId, ConsumerAddress, ConsumerId, Error, QueueRef, SteadyTime,
+    ChannelAddress, ChannelId, ClientAddress, ConsumerId, Error, QueueRef, SteadyTime,
 };
 use crate::catalog::{Catalog, Command, Routes, Vhost};
 use crate::message::{Event, Outbox, QueueRequest, ShardCounters};
@@ -104,8 +104,8 @@ impl<'a> ClientContext<'a> {
     }
 
     #[inline]
-    pub(super) fn address(&self, channel: ChannelId, serial: u32) -> ConsumerAddress {
-        ConsumerAddress {
+    pub(super) fn address(&self, channel: ChannelId, serial: u32) -> ClientAddress {
+        ClientAddress {
             owner: self.session.id.into(),
             consumer: ConsumerId { channel, serial },
         }

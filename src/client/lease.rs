@@ -29,7 +29,8 @@ pub(crate) fn no_lease(consequence: &str) -> Error {
 
 /// Whether the answer to `call` could be wrong if `vhost` is out of date.
 pub(super) fn needs_lease(call: &Call, topology: &Topology, vhost: &Vhost) -> bool {
-    // A queue that this node knows of answers for itself, even if it has been deleted.
+    // A queue that this node knows of needs no lease: if it has been deleted, the request to it
+    // fails.
     let is_unknown_queue = |given_name| {
         topology
             .resolve_queue_name(given_name)

@@ -39,7 +39,8 @@ pub(crate) struct ClientSession {
     pub(super) opened_at: SteadyTime,
     /// The same moment as a time of day, for reports.
     pub(crate) connected_at: Timestamp,
-    /// The cost of the publishes that queues have not yet taken, or that wait for the lease.
+    /// The credit in use by publishes that were sent or that wait for the lease. A proxied publish
+    /// may hold it until its confirm.
     pub(super) in_flight_bytes: u64,
     out_of_credit_at: Option<SteadyTime>,
     /// The bytes of open transactions. The protocol adds those of half-received messages.

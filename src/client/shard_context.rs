@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Server;
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
-use crate::base::{Alarm, ChannelAddress, ConsumerAddress, Now};
+use crate::base::{Alarm, ChannelAddress, ClientAddress, Now};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::message::{Event, Outbox, ShardCounters};
 
@@ -58,7 +58,7 @@ impl ShardContext {
     }
 
     /// Takes an event for a channel or a connection that has gone.
-    pub(crate) fn handle_stray_event(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
+    pub(crate) fn handle_stray_event(&mut self, to: ClientAddress, event: Event, message: &[u8]) {
         self.undelivered
             .handle_event(to, event, message, &mut self.outbox);
     }

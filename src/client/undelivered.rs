@@ -5,26 +5,26 @@
 
 use foldhash::HashMap;
 
-use crate::base::{Address, ConsumerAddress, QueueRef};
+use crate::base::{Address, ClientAddress, QueueRef};
 use crate::message::{Event, Message, Outbox, Reply};
 
 /// The no-ack consumers and gets of one shard that have been released, and whose queues have not
 /// yet answered. It outlives their channels and connections.
 #[derive(Debug, Default)]
 pub(crate) struct Undelivered {
-    queues: HashMap<ConsumerAddress, QueueRef>,
+    queues: HashMap<ClientAddress, QueueRef>,
 }
 
 impl Undelivered {
     /// Call it when a no-ack consumer or getter sends `QueueRequest::Release`.
-    pub(crate) fn expect(&mut self, consumer: ConsumerAddress, queue: QueueRef) {
+    pub(crate) fn expect(&mut self, consumer: ClientAddress, queue: QueueRef) {
         self.queues.insert(consumer, queue);
     }
 
     /// Takes each `Reply::Released`, and each event whose addressee is gone.
     pub(crate) fn handle_event(
         &mut self,
-        to: ConsumerAddress,
+        to: ClientAddress,
         event: Event,
         message: &[u8],
         outbox: &mut Outbox,

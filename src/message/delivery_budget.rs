@@ -13,7 +13,7 @@ use std::time::Duration;
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 
-use crate::base::{Address, ConsumerAddress, QueueId, QueueRef, SteadyTime};
+use crate::base::{Address, ClientAddress, QueueId, QueueRef, SteadyTime};
 
 /// A message of this size is shared by reference. A smaller one is cheaper to copy.
 pub const LARGE_MESSAGE_BYTES: usize = 128 << 10;
@@ -195,7 +195,7 @@ impl DeliveryBudget {
     pub(super) fn reference_for(
         &self,
         message: &SharedMessage,
-        to: ConsumerAddress,
+        to: ClientAddress,
     ) -> SharedMessage {
         let mut reference = message.clone();
         if matches!(to.owner, Address::Proxy { .. }) {

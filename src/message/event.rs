@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{LARGE_MESSAGE_BYTES, SharedMessage};
-use crate::base::{Address, ConsumerAddress, Error, ErrorKind, Seq};
+use crate::base::{Address, ClientAddress, Error, ErrorKind, Seq};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
@@ -18,7 +18,8 @@ pub enum Event {
     GetOk(Delivery, u32),
     /// The reply to a [`QueueRequest`](super::QueueRequest).
     Reply(Reply),
-    /// One log's confirm of `count` publishes with consecutive sequence numbers.
+    /// Confirms `count` consecutive publishes. The numbers are the addressee's own, a channel's or
+    /// a proxy's, and never `Seq`s.
     Confirmed {
         first: u64,
         count: u32,
@@ -133,7 +134,7 @@ pub struct Events {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct EventItem {
-    to: ConsumerAddress,
+    to: ClientAddress,
     event: Event,
     /// Where the event's message is, if it has one: an index into [`Events::large`] for a large
     /// message, and an offset into [`Events::bytes`] for any other.
@@ -154,7 +155,7 @@ impl<'a> EventRun<'a> {
     }
 
     #[inline]
-    pub(crate) fn iter(self) -> impl Iterator<Item = (ConsumerAddress, Event, Payload<'a>)> {
+    pub(crate) fn iter(self) -> impl Iterator<Item = (ClientAddress, Event, Payload<'a>)> {
         self.items.iter().map(|item| self.batch.resolve(item))
     }
 }
@@ -179,14 +180,14 @@ impl<'a> From<&'a [u8]> for Payload<'a> {
 impl Events {
     /// Each event with its addressee and its message's bytes, if it has a message.
     #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = (ConsumerAddress, Event, &[u8])> {
+    pub fn iter(&self) -> impl Iterator<Item = (ClientAddress, Event, &[u8])> {
         self.with_payloads()
             .map(|(to, event, payload)| (to, event, payload.bytes))
     }
 
     /// As [`iter`](Self::iter), for a reader that keeps large messages without copying them.
     #[inline]
-    pub fn with_payloads(&self) -> impl Iterator<Item = (ConsumerAddress, Event, Payload<'_>)> {
+    pub fn with_payloads(&self) -> impl Iterator<Item = (ClientAddress, Event, Payload<'_>)> {
         self.items.iter().map(|item| self.resolve(item))
     }
 
@@ -199,7 +200,7 @@ impl Events {
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, to: ConsumerAddress, event: Event, position: usize) {
+    pub(super) fn push(&mut self, to: ClientAddress, event: Event, position: usize) {
         self.items.push(EventItem {
             to,
             event,
@@ -208,7 +209,7 @@ impl Events {
     }
 
     #[inline(always)]
-    fn resolve(&self, item: &EventItem) -> (ConsumerAddress, Event, Payload<'_>) {
+    fn resolve(&self, item: &EventItem) -> (ClientAddress, Event, Payload<'_>) {
         let EventItem {
             to,
             event,

@@ -50,5 +50,5 @@ pub(crate) use self::settings::RetryOn;
 pub use self::settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings};
 pub(crate) use self::shard_counters::DeadLetterStrategy;
 pub use self::shard_counters::ShardCounters;
-pub(crate) use self::unconfirmed::{Confirm, Unconfirmed};
+pub(crate) use self::unconfirmed::{ConfirmRun, Unconfirmed};
 pub(crate) use self::unroutable_keys::UnroutableKeys;

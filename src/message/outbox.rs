@@ -8,7 +8,7 @@ use super::{
     DeliveryBudget, Event, Events, LARGE_MESSAGE_BYTES, Message, Meta, Publish, QueueRequest,
     Request, Requests, SharedMessage,
 };
-use crate::base::{Address, ConsumerAddress, LogId, QueueRef, ShardId};
+use crate::base::{Address, ClientAddress, LogId, QueueRef, ShardId};
 
 /// A batch whose buffers grew past this is not kept for reuse.
 const MAX_SPARE_BYTES: usize = 2 << 20;
@@ -30,7 +30,7 @@ pub struct Outbox {
     requests: Vec<RequestBatch>,
     events: EventBatches,
     /// The number of the current publish. They start at 1.
-    publish_number: u64,
+    copy_stamp: u64,
     /// The number of the current fan-out. They start at 1.
     fan_out_number: u64,
     /// The latest fan-out of a large message, until its batches are taken.
@@ -71,7 +71,7 @@ struct EventBatches {
 
 impl EventBatches {
     #[inline(always)]
-    fn batch_for(&mut self, to: ConsumerAddress) -> &mut EventBatch {
+    fn batch_for(&mut self, to: ClientAddress) -> &mut EventBatch {
         match to.owner {
             Address::Connection { shard, .. } | Address::DeadLetters(shard) => {
                 get_or_grow(&mut self.by_shard, shard.0)
@@ -104,18 +104,18 @@ impl Outbox {
     #[inline]
     pub(crate) fn publish(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         message: &Message,
         meta: Meta,
         queues: &[QueueRef],
         publish_seq: u64,
     ) -> Sent {
-        self.publish_number += 1;
+        self.copy_stamp += 1;
         let mut sent = Sent::default();
         for queue in queues {
             let batch = get_or_grow(&mut self.requests, queue.log.0);
-            let has_message = batch.last_publish == self.publish_number;
-            batch.last_publish = self.publish_number;
+            let has_message = batch.last_publish == self.copy_stamp;
+            batch.last_publish = self.copy_stamp;
             let requests = &mut batch.requests;
             requests.targets.push(queue.id);
             if has_message && let Some((_, Request::Publish(publish))) = requests.items.last_mut() {
@@ -142,7 +142,7 @@ impl Outbox {
     #[inline(always)]
     pub(crate) fn send_request(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         queue: QueueRef,
         request: QueueRequest,
     ) {
@@ -171,7 +171,7 @@ impl Outbox {
 
     /// Sends an event that has no message.
     #[inline]
-    pub fn send_event(&mut self, to: ConsumerAddress, event: Event) {
+    pub fn send_event(&mut self, to: ClientAddress, event: Event) {
         if to.owner != Address::Nobody {
             self.events.batch_for(to).events.push(to, event, 0);
         }
@@ -180,7 +180,7 @@ impl Outbox {
     /// Sends an event with a message that has to be encoded first. `write` appends the message's
     /// bytes, and returns the event that describes them.
     #[inline(always)]
-    pub fn deliver(&mut self, to: ConsumerAddress, write: impl FnOnce(&mut Vec<u8>) -> Event) {
+    pub fn deliver(&mut self, to: ClientAddress, write: impl FnOnce(&mut Vec<u8>) -> Event) {
         let events = &mut self.events.batch_for(to).events;
         let start = events.bytes.len();
         let event = write(&mut events.bytes);
@@ -195,7 +195,7 @@ impl Outbox {
 
     /// Sends an event with the stored message that it describes.
     #[inline(always)]
-    pub(crate) fn deliver_stored(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
+    pub(crate) fn deliver_stored(&mut self, to: ClientAddress, event: Event, message: &[u8]) {
         if message.len() >= LARGE_MESSAGE_BYTES {
             let shared = self.budget.share(message);
             self.deliver_shared(to, event, &shared);
@@ -215,7 +215,7 @@ impl Outbox {
 
     /// Whether the budget lets the message of the current fan-out go to `to` now.
     #[inline(always)]
-    pub(crate) fn can_fan_out(&self, to: ConsumerAddress, message: &[u8]) -> bool {
+    pub(crate) fn can_fan_out(&self, to: ClientAddress, message: &[u8]) -> bool {
         if message.len() < LARGE_MESSAGE_BYTES {
             return true;
         }
@@ -228,7 +228,7 @@ impl Outbox {
     /// Sends an event with the message of the current fan-out. A small message is copied once for
     /// each shard, and a large one once in all.
     #[inline(always)]
-    pub(crate) fn fan_out(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
+    pub(crate) fn fan_out(&mut self, to: ClientAddress, event: Event, message: &[u8]) {
         if message.len() >= LARGE_MESSAGE_BYTES {
             self.fan_out_large(to, event, message);
             return;
@@ -243,7 +243,7 @@ impl Outbox {
     }
 
     #[inline(never)]
-    fn fan_out_large(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
+    fn fan_out_large(&mut self, to: ClientAddress, event: Event, message: &[u8]) {
         let shared = match self.current_large_fan_out() {
             Some(shared) => shared.clone(),
             None => self.budget.share(message),
@@ -260,7 +260,7 @@ impl Outbox {
         (latest.number == self.fan_out_number).then_some(&latest.message)
     }
 
-    fn deliver_shared(&mut self, to: ConsumerAddress, event: Event, message: &SharedMessage) {
+    fn deliver_shared(&mut self, to: ClientAddress, event: Event, message: &SharedMessage) {
         let events = &mut self.events.batch_for(to).events;
         events.push(to, event, events.large.len());
         events.large.push(self.budget.reference_for(message, to));
@@ -367,7 +367,7 @@ mod tests {
     use crate::base::{ConnectionId, QueueId, Seq};
     use crate::message::{Delivery, Settlement};
 
-    fn client() -> ConsumerAddress {
+    fn client() -> ClientAddress {
         ConnectionId {
             shard: ShardId(0),
             serial: 1,

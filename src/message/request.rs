@@ -8,7 +8,7 @@ use std::num::NonZeroU64;
 use serde::{Deserialize, Serialize};
 
 use super::{Event, Meta, Reply};
-use crate::base::{ConsumerAddress, QueueId, Seq};
+use crate::base::{ClientAddress, QueueId, Seq};
 
 /// The most bytes of deliveries that a consumer may have on their way to its socket.
 pub(crate) const WINDOW_BYTES: u32 = 512 << 10;
@@ -43,7 +43,7 @@ impl Publish {
     }
 }
 
-/// A request to one queue. It comes from a *client*: the [`ConsumerAddress`] of a consumer, or of a
+/// A request to one queue. It comes from a *client*: the [`ClientAddress`] of a consumer, or of a
 /// channel that gets, declares or purges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QueueRequest {
@@ -159,7 +159,7 @@ pub enum Settlement {
 /// Requests for the queues of one log, in the order they were made.
 #[derive(Debug, Default)]
 pub struct Requests {
-    pub(super) items: Vec<(ConsumerAddress, Request)>,
+    pub(super) items: Vec<(ClientAddress, Request)>,
     /// The targets of all publishes, one after the other.
     pub(super) targets: Vec<QueueId>,
     /// The stored forms of all published messages, one after the other.
@@ -174,7 +174,7 @@ pub struct PublishPayload<'a> {
 }
 
 impl Requests {
-    pub fn iter(&self) -> impl Iterator<Item = (ConsumerAddress, Request, PublishPayload<'_>)> {
+    pub fn iter(&self) -> impl Iterator<Item = (ClientAddress, Request, PublishPayload<'_>)> {
         let mut rest = PublishPayload {
             targets: &self.targets,
             message: &self.bytes,

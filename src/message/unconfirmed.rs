@@ -10,11 +10,11 @@ use std::collections::VecDeque;
 pub(crate) struct Unconfirmed {
     /// How many publishes have been popped. The first in `pending` has the next sequence number.
     confirmed_count: u64,
-    pending: VecDeque<PendingPublish>,
+    pending: VecDeque<AwaitedConfirm>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct PendingPublish {
+struct AwaitedConfirm {
     /// How many logs have yet to confirm it.
     awaited_logs: u16,
     accepted: bool,
@@ -22,7 +22,7 @@ struct PendingPublish {
 
 /// An ack or a nack of `count` publishes, up to and including the one numbered `last`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Confirm {
+pub(crate) struct ConfirmRun {
     pub(crate) last: u64,
     pub(crate) count: u64,
     pub(crate) accepted: bool,
@@ -49,7 +49,7 @@ impl Unconfirmed {
 
     /// Records a publish that went to `log_count` logs. With none, it is accepted at once.
     pub(crate) fn push(&mut self, log_count: u16) {
-        self.pending.push_back(PendingPublish {
+        self.pending.push_back(AwaitedConfirm {
             awaited_logs: log_count,
             accepted: true,
         });
@@ -65,7 +65,7 @@ impl Unconfirmed {
     }
 
     /// Takes the oldest publishes that are complete and have the same result.
-    pub(crate) fn pop_confirm(&mut self) -> Option<Confirm> {
+    pub(crate) fn pop_confirm(&mut self) -> Option<ConfirmRun> {
         let accepted = self.pending.front()?.accepted;
         let count = self
             .pending
@@ -77,7 +77,7 @@ impl Unconfirmed {
         }
         self.pending.drain(..count);
         self.confirmed_count += count as u64;
-        Some(Confirm {
+        Some(ConfirmRun {
             last: self.confirmed_count,
             count: count as u64,
             accepted,
@@ -102,7 +102,7 @@ mod tests {
         unconfirmed.handle_confirmed(1, 1, false);
         assert_eq!(
             unconfirmed.pop_confirm(),
-            Some(Confirm {
+            Some(ConfirmRun {
                 last: 1,
                 count: 1,
                 accepted: false
@@ -110,7 +110,7 @@ mod tests {
         );
         assert_eq!(
             unconfirmed.pop_confirm(),
-            Some(Confirm {
+            Some(ConfirmRun {
                 last: 4,
                 count: 3,
                 accepted: true

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
-use crate::base::{Address, ConsumerAddress, QueueId};
+use crate::base::{Address, ClientAddress, QueueId};
 use crate::catalog::QueueDef;
 use crate::message::{Event, Outbox};
 use crate::runtime::disk::Disk;
@@ -16,9 +16,10 @@ const BACKLOG_BYTES: u64 = 1 << 20;
 /// About what a message takes in memory beside its body.
 const MESSAGE_OVERHEAD_BYTES: u64 = 128;
 
-/// A queue's answer to a publish. That of several queues together is the greatest of theirs.
+/// A queue's answer to a publish. For several queues the worst outcome wins, so the variants go
+/// from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Confirm {
+pub(crate) enum PublishOutcome {
     Ack,
     /// The queue is full.
     Nack,
@@ -26,7 +27,7 @@ pub(crate) enum Confirm {
     Unreachable,
 }
 
-impl Confirm {
+impl PublishOutcome {
     #[inline(always)]
     pub(super) fn from_accepted(is_accepted: bool) -> Self {
         if is_accepted { Self::Ack } else { Self::Nack }
@@ -61,7 +62,7 @@ impl Confirm {
     }
 }
 
-type Batch = Vec<(ConsumerAddress, Event)>;
+type Batch = Vec<(ClientAddress, Event)>;
 
 /// Add confirms and credit as publishes are handled, and call [`send`](Self::send) at the end of
 /// each flush.
@@ -100,9 +101,9 @@ impl PendingConfirms {
     #[inline]
     pub(super) fn confirm(
         &mut self,
-        to: ConsumerAddress,
+        to: ClientAddress,
         publish_seq: u64,
-        confirm: Confirm,
+        confirm: PublishOutcome,
         needs_sync: bool,
     ) {
         let batch = if needs_sync {
@@ -119,7 +120,7 @@ impl PendingConfirms {
         batch.push((to, confirm.to_event(publish_seq)));
     }
 
-    pub(super) fn send_when_synced(&mut self, to: ConsumerAddress, event: Event) {
+    pub(super) fn send_when_synced(&mut self, to: ClientAddress, event: Event) {
         self.unsynced.push((to, event));
     }
 
@@ -132,7 +133,7 @@ impl PendingConfirms {
     /// Returns the credit for a publish that needs no sync of this log, so that a disk which is
     /// behind or hung does not hold it up. `deepest_queue` is called only while memory is short.
     #[inline]
-    pub(super) fn return_transient_credit(
+    pub(super) fn return_credit_without_sync(
         &mut self,
         to: Address,
         bytes: u64,

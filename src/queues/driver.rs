@@ -10,7 +10,7 @@ use super::QueueContext;
 use super::body_source::BodySource;
 use super::dead_letter::{DeadLetterContext, DeadLetterPublisher, DeadLetterSource, Notice};
 use super::engine::{Dispatch, Effect, Effects, Queue, WorkBudget};
-use crate::base::{ConsumerAddress, Counter, Now, QueueRef, Seq};
+use crate::base::{ClientAddress, Counter, Now, QueueRef, Seq};
 use crate::catalog::{QueueDef, delay_of};
 use crate::message::{
     Delivery, DeliveryState, Event, Message, Meta, Outbox, QueueRequest, Reply, Value,
@@ -25,10 +25,10 @@ pub(crate) trait Backend: BodySource {
     fn save_delivery_state(&mut self, seq: Seq, state: DeliveryState);
 
     /// Sends an event that promises nothing about durability.
-    fn notify(&mut self, to: ConsumerAddress, event: Event, outbox: &mut Outbox);
+    fn notify(&mut self, to: ClientAddress, event: Event, outbox: &mut Outbox);
 
     /// Sends an event once all that has been recorded so far is durable.
-    fn notify_when_durable(&mut self, to: ConsumerAddress, event: Event, outbox: &mut Outbox);
+    fn notify_when_durable(&mut self, to: ClientAddress, event: Event, outbox: &mut Outbox);
 
     /// Asks the catalog to delete the queue. If it has dead letters, their records should be
     /// durable first, since a deleted queue discards every message that is not known to be dead.
@@ -77,12 +77,7 @@ impl QueueDriver {
     }
 
     #[inline]
-    pub(super) fn handle_request(
-        &mut self,
-        from: ConsumerAddress,
-        request: QueueRequest,
-        now: Now,
-    ) {
+    pub(super) fn handle_request(&mut self, from: ClientAddress, request: QueueRequest, now: Now) {
         self.queue.handle(from, request, now, &mut self.effects);
     }
 
@@ -98,7 +93,7 @@ impl QueueDriver {
 
     /// Ends the service to clients, because the catalog has deleted the queue. Returns the last
     /// events for those clients. Only the effects that record something are kept.
-    pub(super) fn close(&mut self, now: Now) -> Vec<(ConsumerAddress, Event)> {
+    pub(super) fn close(&mut self, now: Now) -> Vec<(ClientAddress, Event)> {
         self.queue.close(now, &mut self.effects);
         let mut last_events = Vec::new();
         for effect in std::mem::take(&mut self.effects) {

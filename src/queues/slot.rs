@@ -13,7 +13,7 @@ use super::driver::EffectContext;
 use super::proxy::{CatalogAction, ProxySessions, QueueProxy, SessionId};
 use super::quorum::QuorumQueue;
 use super::wire::{self, PeerMessage};
-use crate::base::{ConsumerAddress, Deadline, NodeId, Now};
+use crate::base::{ClientAddress, Deadline, NodeId, Now};
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::links::PeerBatch;
 use crate::message::{Outbox, QueueRequest};
@@ -91,7 +91,7 @@ impl QueueSlot {
     pub(super) fn handle_request<D: Disk>(
         &mut self,
         def: &QueueDef,
-        from: ConsumerAddress,
+        from: ClientAddress,
         request: QueueRequest,
         cluster: &mut Option<ClusterResources<D>>,
         now: Now,
@@ -217,7 +217,7 @@ impl QueueSlot {
     }
 
     /// The second half, in a cluster: sends the proxies their confirms and the queue's counts.
-    pub(super) fn finish_flush<D: Disk>(
+    pub(super) fn send_confirms_and_status<D: Disk>(
         &mut self,
         def: &QueueDef,
         is_congested: bool,
@@ -230,7 +230,7 @@ impl QueueSlot {
                 classic.wakeup()
             }
             Self::Quorum(quorum) => {
-                quorum.finish_flush(def, is_congested, cluster, now.steady);
+                quorum.send_confirms_and_status(def, is_congested, cluster, now.steady);
                 quorum.wakeup(&cluster.peers)
             }
             Self::Proxy(proxy) => Wakeup {
@@ -250,7 +250,7 @@ impl QueueSlot {
 }
 
 pub(super) fn reply_that_queue_is_gone(
-    to: ConsumerAddress,
+    to: ClientAddress,
     request: QueueRequest,
     outbox: &mut Outbox,
 ) {

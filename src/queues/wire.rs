@@ -2,7 +2,8 @@
 //! entries share.
 //!
 //! A frame is a payload's length (4 bytes, little-endian), the payload, and a head in postcard's
-//! encoding. postcard encodes by position, so never reorder the variants or fields of these types.
+//! encoding. Despite its name, the head comes last. postcard encodes by position, so never reorder
+//! the variants or fields of these types.
 
 use std::sync::Arc;
 
@@ -47,9 +48,9 @@ pub enum ProxyRequest {
 pub struct PublishHeader {
     /// Rises with each publish of one node to one queue, even across restarts.
     pub(crate) number: u64,
-    /// The proxy has had the confirms of all but the last `open_count` publishes up to this one, so
-    /// it will never repeat an earlier one.
-    pub(crate) open_count: u32,
+    /// The proxy has had the confirms of all but the last `unconfirmed_span` publishes up to this
+    /// one, so it will never repeat an earlier one.
+    pub(crate) unconfirmed_span: u32,
     pub(crate) meta: Meta,
 }
 

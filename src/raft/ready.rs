@@ -97,7 +97,7 @@ pub(super) struct UnsyncedReady<P> {
     number: u64,
     messages: Vec<proto::Message>,
     /// Always empty in [`SyncMode::Pipelined`].
-    committed: Vec<proto::Entry>,
+    apply_after_sync: Vec<proto::Entry>,
 }
 
 impl<L: Log> RaftGroup<L> {
@@ -177,7 +177,7 @@ impl<L: Log> RaftGroup<L> {
             sync_point: written.sync_point,
             number: ready.number(),
             messages: send_after_sync,
-            committed: apply_after_sync,
+            apply_after_sync,
         });
         self.node.advance_append_async(ready);
 
@@ -195,7 +195,7 @@ impl<L: Log> RaftGroup<L> {
             let ready = self.unsynced.pop_front().expect("it was at the front");
             self.node.on_persist_ready(ready.number);
             self.send_all(ready.messages, machine);
-            self.apply_all(ready.committed, machine)?;
+            self.apply_all(ready.apply_after_sync, machine)?;
         }
         Ok(())
     }

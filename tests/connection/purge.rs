@@ -1,6 +1,6 @@
 //! A purge on its way to a quorum queue whose leader changes. The test plays the leaders.
 
-use lepus::base::{ConnectionId, ConsumerAddress, NodeId, QueueId, ShardId, SteadyTime};
+use lepus::base::{ClientAddress, ConnectionId, NodeId, QueueId, ShardId, SteadyTime};
 use lepus::message::{Event, Outbox, QueueMetrics, QueueRequest, Refusal, Reply, Settlement};
 use lepus::queues::PeerOutbox;
 use lepus::queues::proxy::{PendingPublishes, ProxyContext, ProxyTarget, QueueProxy, SessionId};
@@ -38,7 +38,7 @@ impl Rig {
 
     fn send_request(&mut self, request: QueueRequest) {
         self.proxy
-            .handle_request(ConsumerAddress::from(CLIENT), request, &mut self.peers);
+            .handle_request(ClientAddress::from(CLIENT), request, &mut self.peers);
     }
 
     fn respond(&mut self, response: ProxyResponse) {

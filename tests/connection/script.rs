@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lepus::base::{BootEpoch, ConnectionId, ConsumerAddress, Now, QueueId, Seq, ShardId};
+use lepus::base::{BootEpoch, ClientAddress, ConnectionId, Now, QueueId, Seq, ShardId};
 use lepus::catalog::{self, Catalog, Command, Defaults};
 use lepus::client::{Peer, Server, ShardContext};
 use lepus::config::Config;
@@ -39,14 +39,14 @@ pub struct ClientOptions {
 /// A request that the connection has sent to a queue.
 #[derive(Clone, Copy, Debug)]
 pub struct SentRequest {
-    pub from: ConsumerAddress,
+    pub from: ClientAddress,
     pub queue: QueueId,
     pub request: QueueRequest,
 }
 
 #[derive(Debug)]
 pub struct Published {
-    pub from: ConsumerAddress,
+    pub from: ClientAddress,
     pub queues: Vec<QueueId>,
     pub body: String,
 }
@@ -180,16 +180,11 @@ impl Script {
     }
 
     /// Subscribes on channel 1, and returns the consumer's address.
-    pub fn consume(&mut self, queue: &str, no_ack: bool) -> ConsumerAddress {
+    pub fn consume(&mut self, queue: &str, no_ack: bool) -> ClientAddress {
         self.consume_as(queue, b"", no_ack)
     }
 
-    pub fn consume_as(
-        &mut self,
-        queue: &str,
-        consumer_tag: &[u8],
-        no_ack: bool,
-    ) -> ConsumerAddress {
+    pub fn consume_as(&mut self, queue: &str, consumer_tag: &[u8], no_ack: bool) -> ClientAddress {
         let arguments = Table::default().encoded();
         let method = Method::BasicConsume {
             queue,
@@ -206,17 +201,17 @@ impl Script {
         consumer
     }
 
-    pub fn send_event(&mut self, to: ConsumerAddress, event: Event) {
+    pub fn send_event(&mut self, to: ClientAddress, event: Event) {
         self.context.outbox.send_event(to, event);
         self.run();
     }
 
-    pub fn deliver(&mut self, to: ConsumerAddress, body: &str) {
+    pub fn deliver(&mut self, to: ClientAddress, body: &str) {
         self.deliver_batch(to, &[body]);
     }
 
     /// Delivers several messages in one batch of events.
-    pub fn deliver_batch(&mut self, to: ConsumerAddress, bodies: &[&str]) {
+    pub fn deliver_batch(&mut self, to: ClientAddress, bodies: &[&str]) {
         for body in bodies {
             self.queue_message(to, body, Event::Deliver);
         }
@@ -232,7 +227,7 @@ impl Script {
         }
     }
 
-    pub fn answer_get(&mut self, to: ConsumerAddress, body: &str) {
+    pub fn answer_get(&mut self, to: ClientAddress, body: &str) {
         self.queue_message(to, body, |delivery| Event::GetOk(delivery, 0));
         self.run();
     }
@@ -340,7 +335,7 @@ impl Script {
 
     fn queue_message(
         &mut self,
-        to: ConsumerAddress,
+        to: ClientAddress,
         body: &str,
         event: impl FnOnce(Delivery) -> Event,
     ) {
@@ -396,7 +391,7 @@ impl Script {
     }
 }
 
-pub fn requests_from(requests: &[SentRequest], from: ConsumerAddress) -> Vec<QueueRequest> {
+pub fn requests_from(requests: &[SentRequest], from: ClientAddress) -> Vec<QueueRequest> {
     requests
         .iter()
         .filter(|sent| sent.from == from)

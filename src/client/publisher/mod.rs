@@ -19,7 +19,7 @@ use super::client_context::CHANNEL_SERIAL;
 use super::{ClientContext, Sink};
 use crate::base::{ChannelId, Counter, Error, ErrorKind, LocalCounters, Name, QueueRef};
 use crate::catalog::{IfUnroutable, QueueDef, count_publish};
-use crate::message::{Confirm, Message, Meta, Unconfirmed};
+use crate::message::{ConfirmRun, Message, Meta, Unconfirmed};
 
 /// In RabbitMQ's direct reply-to, the name that stands for the channel's own reply queue.
 pub(super) const REPLY_TO: &str = "amq.rabbitmq.reply-to";
@@ -127,7 +127,7 @@ impl Publisher {
 
     /// Takes the next run of publishes that were all accepted, or all refused. Runs come out in the
     /// order of publishing, and the first publish in confirm mode has the number 1.
-    pub(crate) fn pop_confirm(&mut self) -> Option<Confirm> {
+    pub(crate) fn pop_confirm(&mut self) -> Option<ConfirmRun> {
         if !self.is_confirming() {
             return None;
         }

@@ -3,7 +3,7 @@
 
 use super::{ExchangeCache, Publisher, REPLY_TO};
 use crate::auth::{Access, Permission};
-use crate::base::{ConsumerAddress, Error, ErrorKind, LocalCounters, Name};
+use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name};
 use crate::catalog::{Catalog, IfUnroutable, MessageRouter, Routes, Vhost, count_publish};
 use crate::client::Server;
 use crate::message::{Message, Meta, Outbox, Properties, Unconfirmed};
@@ -92,7 +92,7 @@ pub(crate) struct DirectPublisher<'a> {
     pub(crate) catalog: &'a Catalog,
     pub(crate) server: &'a Server,
     /// Where the queues send their confirms.
-    pub(crate) address: ConsumerAddress,
+    pub(crate) address: ClientAddress,
     pub(crate) outbox: &'a mut Outbox,
     pub(crate) unconfirmed: &'a mut Unconfirmed,
 }

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{DirectClient, Fetched};
 use crate::auth::Access;
-use crate::base::{Address, ConsumerAddress, Error, ErrorKind, QueueRef};
+use crate::base::{Address, ClientAddress, Error, ErrorKind, QueueRef};
 use crate::catalog::{Placement, QueueDef};
 use crate::client::{DirectPublisher, Publisher};
 use crate::management::access::lease::has_lease;
@@ -169,7 +169,7 @@ impl<'a> DirectSession<'a> {
         Ok(accepted)
     }
 
-    fn address(&self) -> ConsumerAddress {
+    fn address(&self) -> ClientAddress {
         Address::Management { session: self.id }.into()
     }
 

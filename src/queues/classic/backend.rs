@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::base::{ConsumerAddress, Seq, SteadyTime};
+use crate::base::{ClientAddress, Seq, SteadyTime};
 use crate::catalog::QueueDef;
 use crate::message::{DeliveryState, Event, Outbox};
 use crate::queues::QueueContext;
@@ -59,11 +59,11 @@ impl<D: Disk> Backend for StoreBackend<'_, D> {
     }
 
     #[inline]
-    fn notify(&mut self, to: ConsumerAddress, event: Event, outbox: &mut Outbox) {
+    fn notify(&mut self, to: ClientAddress, event: Event, outbox: &mut Outbox) {
         outbox.send_event(to, event);
     }
 
-    fn notify_when_durable(&mut self, to: ConsumerAddress, event: Event, outbox: &mut Outbox) {
+    fn notify_when_durable(&mut self, to: ClientAddress, event: Event, outbox: &mut Outbox) {
         if self.def.settings.survives_restart {
             self.confirms.send_when_synced(to, event);
         } else {

@@ -17,7 +17,7 @@ use super::engine::{Dispatch, Effect, Queue, Stored};
 use super::proxy::{ClientInput, ConfirmFlow, ProxySessions, SessionId};
 use super::slot::Wakeup;
 use super::wire::{self, PeerMessage};
-use crate::base::{ConsumerAddress, Deadline, NodeId, Now, Seq, SteadyTime};
+use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq, SteadyTime};
 use crate::catalog::QueueDef;
 use crate::message::{Delivery, Event, Message, Meta, Outbox, QueueRequest};
 use crate::runtime::disk::Disk;
@@ -127,12 +127,7 @@ impl ClassicQueue {
     }
 
     #[inline]
-    pub(super) fn handle_request(
-        &mut self,
-        from: ConsumerAddress,
-        request: QueueRequest,
-        now: Now,
-    ) {
+    pub(super) fn handle_request(&mut self, from: ClientAddress, request: QueueRequest, now: Now) {
         self.driver.handle_request(from, request, now);
     }
 

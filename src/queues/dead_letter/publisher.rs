@@ -13,13 +13,11 @@ use super::drops::DropLog;
 use super::memory::{MemoryBudget, Reservation};
 use super::routing::Routed;
 use super::{Notice, NoticeKind, SourceSerial};
-use crate::base::{
-    Address, ConsumerAddress, Deadline, QueueId, QueueRef, Seq, ShardId, SteadyTime,
-};
+use crate::base::{Address, ClientAddress, Deadline, QueueId, QueueRef, Seq, ShardId, SteadyTime};
 use crate::catalog::QueueDef;
 use crate::message::{DropReason, Event, Message};
 use crate::queues::QueueContext;
-use crate::queues::confirms::Confirm;
+use crate::queues::confirms::PublishOutcome;
 use crate::queues::engine::{Blockage, DeadLetterResult, Reason};
 
 /// A target that takes longer than this to confirm is sent nothing more until it does, and what it
@@ -33,7 +31,7 @@ const MIN_GRANT_BYTES: u64 = 64 << 10;
 /// [`take_notices`](Self::take_notices), and give each notice to its queue.
 #[derive(Debug)]
 pub(crate) struct DeadLetterPublisher {
-    address: ConsumerAddress,
+    address: ClientAddress,
     memory: MemoryBudget,
     /// The queues that wait for memory or for the lease, in the order in which they asked.
     memory_requests: VecDeque<MemoryRequest>,
@@ -77,7 +75,7 @@ pub(super) struct PendingDeadLetter {
     pub(super) unconfirmed_count: usize,
     /// The targets that are not to be sent it again, including those of earlier tries.
     pub(super) taken_by: SmallVec<[QueueId; 2]>,
-    /// The targets that are.
+    /// The targets to retry: they nacked or were unreachable.
     pub(super) blocked_by: Vec<QueueId>,
 }
 
@@ -152,7 +150,11 @@ impl DeadLetterPublisher {
                 accepted,
             } => {
                 for publish_seq in first..first + u64::from(count) {
-                    self.handle_confirm(publish_seq, Confirm::from_accepted(accepted), context);
+                    self.handle_confirm(
+                        publish_seq,
+                        PublishOutcome::from_accepted(accepted),
+                        context,
+                    );
                 }
             }
             _ => {}
@@ -273,7 +275,7 @@ impl DeadLetterPublisher {
         let mut queues = SmallVec::<[QueueRef; 1]>::new();
         for queue in routed.take_next_targets() {
             if self.overdue_targets.contains_key(&queue.id) {
-                self.record_confirm(dead_letter, queue.id, Confirm::Unreachable, context);
+                self.record_confirm(dead_letter, queue.id, PublishOutcome::Unreachable, context);
             } else {
                 queues.push(queue);
             }
@@ -309,7 +311,12 @@ impl DeadLetterPublisher {
         (first, copy)
     }
 
-    fn handle_confirm(&mut self, publish_seq: u64, mut confirm: Confirm, context: &QueueContext) {
+    fn handle_confirm(
+        &mut self,
+        publish_seq: u64,
+        mut confirm: PublishOutcome,
+        context: &QueueContext,
+    ) {
         let (first, copy) = self.copy_with(publish_seq);
         let target = copy.targets[(publish_seq - first) as usize];
         let dead_letter = copy.dead_letter;
@@ -317,8 +324,8 @@ impl DeadLetterPublisher {
         if copy.unconfirmed_count == 0 {
             self.forget_copy(first);
         }
-        if confirm == Confirm::Nack && target.is_unreachable {
-            confirm = Confirm::Unreachable;
+        if confirm == PublishOutcome::Nack && target.is_unreachable {
+            confirm = PublishOutcome::Unreachable;
         }
         self.record_confirm(dead_letter, target.id, confirm, context);
     }
@@ -346,20 +353,22 @@ impl DeadLetterPublisher {
         &mut self,
         id: DeadLetterId,
         target: QueueId,
-        confirm: Confirm,
+        confirm: PublishOutcome,
         context: &QueueContext,
     ) {
         let dead_letter = self.dead_letters.get_mut(&id);
         let dead_letter = dead_letter.expect("a dead letter stays until its last confirm");
         match confirm {
-            Confirm::Ack => dead_letter.taken_by.push(target),
-            Confirm::Nack if !dead_letter.retries_after_nack => {
+            PublishOutcome::Ack => dead_letter.taken_by.push(target),
+            PublishOutcome::Nack if !dead_letter.retries_after_nack => {
                 self.drops
                     .count(&dead_letter.source, DropReason::Refused, 1, context);
                 // If the dead letter is tried again for another target, this one is left out.
                 dead_letter.taken_by.push(target);
             }
-            Confirm::Nack | Confirm::Unreachable => dead_letter.blocked_by.push(target),
+            PublishOutcome::Nack | PublishOutcome::Unreachable => {
+                dead_letter.blocked_by.push(target)
+            }
         }
         dead_letter.unconfirmed_count -= 1;
         if dead_letter.unconfirmed_count == 0

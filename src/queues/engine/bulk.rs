@@ -9,7 +9,7 @@ use super::index::Detached;
 use super::levels::Position;
 use super::states::MessageStates;
 use super::{Dispatch, Effect, Effects, Queue, WorkBudget};
-use crate::base::{ConsumerAddress, Now, Seq, SeqSet};
+use crate::base::{ClientAddress, Now, Seq, SeqSet};
 use crate::message::{Reply, Settlement};
 
 /// A peek stops after the message that takes its total size past this.
@@ -22,7 +22,7 @@ pub(super) enum BulkOp {
     /// Settles the messages that a client had not settled when it left.
     Release(SeqSet, Settlement),
     /// Settles the client's unacked messages in a range of sequence numbers.
-    Settle(ConsumerAddress, Range<u64>, Settlement),
+    Settle(ClientAddress, Range<u64>, Settlement),
     /// Removes messages for a purge or a deletion.
     Discard(Detached),
     /// Indexes the waiting messages under new settings.
@@ -35,7 +35,7 @@ pub(super) enum BulkOp {
 /// Shows a client some of the ready messages, and leaves them in the queue.
 #[derive(Debug)]
 pub(super) struct Peek {
-    pub(super) client: ConsumerAddress,
+    pub(super) client: ClientAddress,
     next: Position,
     left_to_skip: u64,
     left_to_show: u32,
@@ -129,7 +129,7 @@ impl Queue {
 }
 
 impl Peek {
-    pub(super) fn new(client: ConsumerAddress, offset: u64, count: u32, ready_count: u64) -> Self {
+    pub(super) fn new(client: ClientAddress, offset: u64, count: u32, ready_count: u64) -> Self {
         Self {
             client,
             next: Position::HEAD,

@@ -15,19 +15,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use super::{Effect, Effects};
-use crate::base::{ConsumerAddress, LastKeyMap, Seq, SeqSet};
+use crate::base::{ClientAddress, LastKeyMap, Seq, SeqSet};
 use crate::message::{ConsumerOptions, Event, QueueKind, QueueSettings, Refusal};
 
 #[derive(Debug, Default)]
 pub(super) struct Consumers {
     /// Every client that is subscribed or has unacked messages.
-    clients: LastKeyMap<ConsumerAddress, ClientState>,
+    clients: LastKeyMap<ClientAddress, ClientState>,
     /// All consumers, in the order in which they would become the single active one.
-    subscribed: BTreeMap<Rank, ConsumerAddress>,
+    subscribed: BTreeMap<Rank, ClientAddress>,
     /// The consumers that can take a message now. The first gets the next one.
-    ready: BTreeMap<Rank, ConsumerAddress>,
+    ready: BTreeMap<Rank, ClientAddress>,
     /// The consumers that have no credit left, and have not yet asked their channel for more.
-    out_of_credit: BTreeSet<ConsumerAddress>,
+    out_of_credit: BTreeSet<ClientAddress>,
     last_order: u64,
     has_exclusive: bool,
     /// `None` unless the queue has a single active consumer.
@@ -64,7 +64,7 @@ struct Consumer {
 
 #[derive(Clone, Copy, Debug)]
 struct SingleActive {
-    active: Option<ConsumerAddress>,
+    active: Option<ClientAddress>,
     /// On a quorum queue, a consumer of higher priority takes over once the active one has settled
     /// all its messages.
     by_priority: bool,
@@ -73,7 +73,7 @@ struct SingleActive {
 /// The consumer that gets a message.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SelectedConsumer {
-    pub(super) client: ConsumerAddress,
+    pub(super) client: ClientAddress,
     pub(super) no_ack: bool,
 }
 
@@ -93,14 +93,14 @@ impl Consumers {
         self.subscribed.len()
     }
 
-    pub(super) fn subscribed(&self) -> impl Iterator<Item = ConsumerAddress> {
+    pub(super) fn subscribed(&self) -> impl Iterator<Item = ClientAddress> {
         self.subscribed.values().copied()
     }
 
     /// The clients that are on the same channel as `client`. They are sorted, because the order of
     /// the hash map must not decide the order of effects.
-    pub(super) fn on_channel_of(&self, client: ConsumerAddress) -> BTreeSet<ConsumerAddress> {
-        let is_on_channel = |other: &ConsumerAddress| {
+    pub(super) fn on_channel_of(&self, client: ClientAddress) -> BTreeSet<ClientAddress> {
+        let is_on_channel = |other: &ClientAddress| {
             other.owner == client.owner && other.consumer.channel == client.consumer.channel
         };
         self.clients.keys().copied().filter(is_on_channel).collect()
@@ -120,7 +120,7 @@ impl Consumers {
 
     pub(super) fn subscribe(
         &mut self,
-        client: ConsumerAddress,
+        client: ClientAddress,
         options: ConsumerOptions,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
@@ -152,7 +152,7 @@ impl Consumers {
     }
 
     /// Returns whether the client was subscribed. It keeps its unacked messages.
-    pub(super) fn cancel(&mut self, client: ConsumerAddress, effects: &mut Effects) -> bool {
+    pub(super) fn cancel(&mut self, client: ClientAddress, effects: &mut Effects) -> bool {
         let Some(state) = self.clients.get_mut(&client) else {
             return false;
         };
@@ -171,7 +171,7 @@ impl Consumers {
     }
 
     /// Forgets a client that is not subscribed, and returns its unacked messages.
-    pub(super) fn remove(&mut self, client: ConsumerAddress) -> SeqSet {
+    pub(super) fn remove(&mut self, client: ClientAddress) -> SeqSet {
         let state = self.clients.remove(&client).unwrap_or_default();
         debug_assert!(state.consumer.is_none());
         state.unacked
@@ -231,18 +231,18 @@ impl Consumers {
     }
 
     /// Records a message that a client has taken with a get.
-    pub(super) fn add_unacked(&mut self, client: ConsumerAddress, seq: Seq) {
+    pub(super) fn add_unacked(&mut self, client: ClientAddress, seq: Seq) {
         self.clients.entry(client).or_default().unacked.insert(seq);
     }
 
     /// A client's unacked messages, to settle some. Call [`refresh`](Self::refresh) afterwards.
-    pub(super) fn unacked_mut(&mut self, client: ConsumerAddress) -> Option<&mut SeqSet> {
+    pub(super) fn unacked_mut(&mut self, client: ClientAddress) -> Option<&mut SeqSet> {
         Some(&mut self.clients.get_mut(&client)?.unacked)
     }
 
     pub(super) fn update_window(
         &mut self,
-        client: ConsumerAddress,
+        client: ClientAddress,
         bytes: u32,
         effects: &mut Effects,
     ) {
@@ -254,7 +254,7 @@ impl Consumers {
 
     pub(super) fn resize_window(
         &mut self,
-        client: ConsumerAddress,
+        client: ClientAddress,
         bytes: u32,
         effects: &mut Effects,
     ) {
@@ -268,7 +268,7 @@ impl Consumers {
     /// Adds to a consumer's credit. One that had no limit now has one.
     pub(super) fn grant_credit(
         &mut self,
-        client: ConsumerAddress,
+        client: ClientAddress,
         count: u32,
         effects: &mut Effects,
     ) {
@@ -279,7 +279,7 @@ impl Consumers {
     }
 
     /// Gives back the credit that a consumer spent on a message that it never got.
-    pub(super) fn refund_credit(&mut self, client: ConsumerAddress, effects: &mut Effects) {
+    pub(super) fn refund_credit(&mut self, client: ClientAddress, effects: &mut Effects) {
         if let Some(consumer) = self.consumer_mut(client)
             && let Some(credit) = consumer.credit
         {
@@ -290,7 +290,7 @@ impl Consumers {
     /// `None` removes the limit.
     pub(super) fn set_credit(
         &mut self,
-        client: ConsumerAddress,
+        client: ClientAddress,
         credit: Option<u32>,
         effects: &mut Effects,
     ) {
@@ -318,7 +318,7 @@ impl Consumers {
 
     /// Must follow any change to a client. It updates whether the client is ready and which
     /// consumer is the active one, and forgets a client of which nothing is left.
-    pub(super) fn refresh(&mut self, client: ConsumerAddress, effects: &mut Effects) {
+    pub(super) fn refresh(&mut self, client: ClientAddress, effects: &mut Effects) {
         self.update_readiness(client);
         if let Some(single_active) = self.single_active {
             self.update_single_active(single_active, effects);
@@ -356,7 +356,7 @@ impl Consumers {
 
     /// Whether the rule of a single active consumer lets this one receive. An active consumer that
     /// is about to be replaced gets nothing more.
-    fn is_active(&self, client: ConsumerAddress) -> bool {
+    fn is_active(&self, client: ClientAddress) -> bool {
         match self.single_active {
             None => true,
             Some(SingleActive { active, .. }) => {
@@ -365,7 +365,7 @@ impl Consumers {
         }
     }
 
-    fn lacks_only_credit(&self, client: ConsumerAddress) -> bool {
+    fn lacks_only_credit(&self, client: ClientAddress) -> bool {
         let ClientState { unacked, consumer } = &self.clients[&client];
         let Some(consumer) = consumer else {
             return false;
@@ -373,7 +373,7 @@ impl Consumers {
         self.is_active(client) && consumer.has_room_apart_from_credit(unacked.len())
     }
 
-    fn update_readiness(&mut self, client: ConsumerAddress) {
+    fn update_readiness(&mut self, client: ClientAddress) {
         let is_active = self.is_active(client);
         let Some(state) = self.clients.get_mut(&client) else {
             return;
@@ -394,7 +394,7 @@ impl Consumers {
         }
     }
 
-    fn consumer_mut(&mut self, client: ConsumerAddress) -> Option<&mut Consumer> {
+    fn consumer_mut(&mut self, client: ClientAddress) -> Option<&mut Consumer> {
         self.clients.get_mut(&client)?.consumer.as_mut()
     }
 }

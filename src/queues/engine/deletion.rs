@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::bulk::BulkOp;
 use super::index::Detached;
 use super::{Effect, Effects, Queue, WorkBudget};
-use crate::base::{ConsumerAddress, Now, SteadyTime, Timestamp};
+use crate::base::{ClientAddress, Now, SteadyTime, Timestamp};
 use crate::message::{Event, QueueKind, Refusal, Reply};
 
 /// How long a queue waits for the catalog before it asks again.
@@ -152,7 +152,7 @@ impl Queue {
 
     pub(super) fn delete(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         if_unused: bool,
         if_empty: bool,
         now: Now,

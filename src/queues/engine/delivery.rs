@@ -2,7 +2,7 @@
 
 use super::consumers::SelectedConsumer;
 use super::{Dispatch, Effect, Effects, Queue, Reason, WorkBudget};
-use crate::base::{ConsumerAddress, Counter, Now, Seq};
+use crate::base::{ClientAddress, Counter, Now, Seq};
 use crate::message::{Meta, QueueRequest, Reply};
 
 impl Queue {
@@ -53,7 +53,7 @@ impl Queue {
 
     pub(super) fn get(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         no_ack: bool,
         now: Now,
         effects: &mut Effects,

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::base::{ConsumerAddress, Seq};
+use crate::base::{ClientAddress, Seq};
 use crate::message::{DeliveryState, Event, Reply};
 
 /// The effects that have not been carried out yet, oldest first.
@@ -17,9 +17,9 @@ pub enum Effect {
     /// Store the message's delivery state, so that it outlives a restart.
     SaveDeliveryState(Seq, DeliveryState),
     /// Send a client an event.
-    Notify(ConsumerAddress, Event),
+    Notify(ClientAddress, Event),
     /// Send a client an event, once all earlier effects are on disk.
-    NotifyWhenSynced(ConsumerAddress, Event),
+    NotifyWhenSynced(ClientAddress, Event),
     /// Have the catalog delete this queue, and then call `close`.
     Delete,
     /// Have the catalog remove this deleted queue, which has no dead letters left.
@@ -27,7 +27,7 @@ pub enum Effect {
 }
 
 impl Effect {
-    pub(super) fn reply(to: ConsumerAddress, reply: Reply) -> Self {
+    pub(super) fn reply(to: ClientAddress, reply: Reply) -> Self {
         Self::Notify(to, Event::Reply(reply))
     }
 }
@@ -35,7 +35,7 @@ impl Effect {
 /// All that a delivery needs but the body, which the shard reads from the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dispatch {
-    pub to: ConsumerAddress,
+    pub to: ClientAddress,
     pub seq: Seq,
     /// What it takes from the consumer's window.
     pub weight_bytes: u32,

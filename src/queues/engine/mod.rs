@@ -13,7 +13,7 @@
 //! | dead | It was rejected, expired or dropped, and waits to be published as a dead letter. |
 //!
 //! An unacked or dead message is said to be *checked out* of the index. A *client* is the
-//! [`ConsumerAddress`] that a request came from, whether or not it has subscribed.
+//! [`ClientAddress`] that a request came from, whether or not it has subscribed.
 
 mod arrivals;
 mod budget;
@@ -51,7 +51,7 @@ pub use self::parked::Blockage;
 use self::states::MessageStates;
 pub use self::states::Stored;
 pub(crate) use self::x_death::{DeathRecord, XDeath};
-use crate::base::{ConsumerAddress, Deadline, Now, Seq, SteadyTime};
+use crate::base::{ClientAddress, Deadline, Now, Seq, SteadyTime};
 use crate::message::{
     DeliveryState, Event, Meta, QueueMetrics, QueueRequest, QueueSettings, ShardCounters,
 };
@@ -92,7 +92,7 @@ pub struct Queue {
     bulk_ops: VecDeque<BulkOp>,
     /// Requests that wait for the bulk operations, or for expiry and the length limit, because
     /// their result depends on those.
-    deferred: VecDeque<(ConsumerAddress, QueueRequest)>,
+    deferred: VecDeque<(ClientAddress, QueueRequest)>,
     next_seq: Seq,
     /// What `x-expires` counts from.
     last_used: SteadyTime,

@@ -7,7 +7,7 @@
 use super::bulk::{BulkOp, Peek};
 use super::deletion::Lifecycle;
 use super::{Effect, Effects, Queue, WorkBudget};
-use crate::base::{ConsumerAddress, Now, Seq};
+use crate::base::{ClientAddress, Now, Seq};
 use crate::message::{Event, QueueRequest, Reply, Settlement};
 
 /// A settlement of up to this many messages is done as it arrives. Its connection has just done as
@@ -19,7 +19,7 @@ impl Queue {
     /// work.
     pub fn handle(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         request: QueueRequest,
         now: Now,
         effects: &mut Effects,
@@ -71,7 +71,7 @@ impl Queue {
     /// Replies once everything that was asked earlier has been done, including a deletion.
     pub(super) fn reply_in_order(
         &mut self,
-        to: ConsumerAddress,
+        to: ClientAddress,
         reply: Reply,
         effects: &mut Effects,
     ) {
@@ -86,7 +86,7 @@ impl Queue {
 
     fn apply(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         request: QueueRequest,
         now: Now,
         effects: &mut Effects,
@@ -168,7 +168,7 @@ impl Queue {
     /// Ignores the messages in the range that are not unacked messages of this client.
     fn settle(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         first: Seq,
         count: u32,
         settlement: Settlement,
@@ -192,7 +192,7 @@ impl Queue {
         self.consumers.refresh(from, effects);
     }
 
-    fn cancel(&mut self, from: ConsumerAddress, now: Now, effects: &mut Effects) {
+    fn cancel(&mut self, from: ClientAddress, now: Now, effects: &mut Effects) {
         let was_subscribed = self.consumers.cancel(from, effects);
         if !was_subscribed {
             return;
@@ -204,7 +204,7 @@ impl Queue {
     }
 
     /// Cancels every client on the channel of `from`, and requeues their unacked messages.
-    fn release_channel(&mut self, from: ConsumerAddress, now: Now, effects: &mut Effects) {
+    fn release_channel(&mut self, from: ClientAddress, now: Now, effects: &mut Effects) {
         for client in self.consumers.on_channel_of(from) {
             self.cancel(client, now, effects);
             let unacked = self.consumers.remove(client);
@@ -214,7 +214,7 @@ impl Queue {
         self.run_bulk_ops(now, &mut WorkBudget::for_request(), effects);
     }
 
-    fn purge(&mut self, from: ConsumerAddress, now: Now, effects: &mut Effects) {
+    fn purge(&mut self, from: ClientAddress, now: Now, effects: &mut Effects) {
         let removed = Event::Reply(Reply::Removed(self.waiting_count()));
         for messages in self.states.index.take_all() {
             self.bulk_ops.push_back(BulkOp::Discard(messages));

@@ -7,7 +7,7 @@ use super::dead_letters::DeadLetters;
 use super::deadlines::Search;
 use super::index::MessageIndex;
 use super::{DeadLetterResult, Dispatch, Effect, Effects, Reason};
-use crate::base::{ConsumerAddress, Counter, Deadline, LocalCounters, Now, Seq, SeqMap};
+use crate::base::{ClientAddress, Counter, Deadline, LocalCounters, Now, Seq, SeqMap};
 use crate::message::{
     DeliveryState, Meta, Overflow, QueueKind, QueueMetrics, QueueSettings, RetryOn, Settlement,
     ShardCounters,
@@ -93,7 +93,7 @@ impl MessageStates {
 
     /// Describes a message as a client is to see it.
     #[inline]
-    pub(super) fn describe_delivery(&self, to: ConsumerAddress, seq: Seq, meta: Meta) -> Dispatch {
+    pub(super) fn describe_delivery(&self, to: ClientAddress, seq: Seq, meta: Meta) -> Dispatch {
         let state = self.delivery_states.get(seq);
         let shows_count =
             self.settings.kind == QueueKind::Quorum || self.settings.delivery_limit.is_some();
@@ -117,7 +117,7 @@ impl MessageStates {
     #[inline]
     pub(super) fn deliver(
         &mut self,
-        to: ConsumerAddress,
+        to: ClientAddress,
         seq: Seq,
         meta: Meta,
         no_ack: bool,
@@ -140,7 +140,7 @@ impl MessageStates {
     #[inline]
     pub(super) fn deliver_new(
         &mut self,
-        to: ConsumerAddress,
+        to: ClientAddress,
         seq: Seq,
         meta: Meta,
         no_ack: bool,

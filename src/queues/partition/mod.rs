@@ -236,7 +236,8 @@ impl<D: Disk> Partition<D> {
         self.confirm_dead_letters();
         self.confirms.send(&self.store, context.outbox);
 
-        // This comes last, because some of those confirms are for other nodes' proxies.
+        // This comes last, because `confirms.send` may have put a classic queue's confirms for
+        // other nodes' proxies in the outbox.
         self.flush_to_proxies(disk_state, context);
     }
 
@@ -328,8 +329,12 @@ impl<D: Disk> Partition<D> {
         }
         self.queues.visit_dirty(|entry| {
             let slot = &mut entry.slot;
-            let wakeup =
-                slot.finish_flush(&entry.def, disk_state.is_congested, cluster, context.now);
+            let wakeup = slot.send_confirms_and_status(
+                &entry.def,
+                disk_state.is_congested,
+                cluster,
+                context.now,
+            );
             AfterVisit::Sleep(wakeup)
         });
     }

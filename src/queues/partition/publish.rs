@@ -9,12 +9,12 @@ use std::num::NonZeroU64;
 use bytes::Bytes;
 
 use super::Partition;
-use crate::base::{Address, ConsumerAddress, Now, QueueId};
+use crate::base::{Address, ClientAddress, Now, QueueId};
 use crate::message::{Event, Meta, Outbox, Overflow, Publish, PublishPayload, QueueKind};
 use crate::queues::classic::Enqueued;
-use crate::queues::confirms::{Confirm, depth_bytes, is_held_back};
+use crate::queues::confirms::{PublishOutcome, depth_bytes, is_held_back};
 use crate::queues::driver::{count_if_dead_letter, with_delay_as_ttl};
-use crate::queues::proxy::{PendingPublish, ProxiedPublish};
+use crate::queues::proxy::{OwedConfirm, ProxiedPublish};
 use crate::queues::slot::{QueueSlot, expect_cluster};
 use crate::runtime::disk::Disk;
 
@@ -29,7 +29,7 @@ enum Offered {
 /// The confirm of a dead letter that a classic queue was given. It frees memory in the dead-letter
 /// publisher, as credit does for a connection, and so it waits whenever credit would.
 pub(super) struct DeadLetterConfirm {
-    to: ConsumerAddress,
+    to: ClientAddress,
     publish_seq: u64,
     target: QueueId,
     enqueued: Enqueued,
@@ -39,7 +39,7 @@ impl<D: Disk> Partition<D> {
     #[inline]
     pub(super) fn publish(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         publish: Publish,
         payload: PublishPayload,
         now: Now,
@@ -58,15 +58,15 @@ impl<D: Disk> Partition<D> {
         }
         self.store_for_targets(payload.message, meta);
 
-        let confirm = Confirm::from_accepted(is_accepted);
+        let confirm = PublishOutcome::from_accepted(is_accepted);
         let mut credit_bytes = publish.cost_bytes();
         if !self.proxied_targets.is_empty() {
-            let pending = PendingPublish {
+            let pending = OwedConfirm {
                 from,
                 publish_seq: publish.publish_seq,
                 credit_bytes,
                 confirm,
-                needs_sync,
+                needs_local_sync: needs_sync,
             };
             credit_bytes = self.publish_through_proxies(pending, meta, payload.message, now);
         } else if let Some(publish_seq) = publish.publish_seq {
@@ -85,7 +85,7 @@ impl<D: Disk> Partition<D> {
                 Some(deepest.def.clone())
             };
             self.confirms
-                .return_transient_credit(from.owner, credit_bytes, deepest_target);
+                .return_credit_without_sync(from.owner, credit_bytes, deepest_target);
         }
     }
 
@@ -93,7 +93,7 @@ impl<D: Disk> Partition<D> {
     /// of its own, so that only those which could not take the message are sent it again.
     pub(super) fn publish_dead_letter(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         publish: Publish,
         payload: PublishPayload,
         now: Now,
@@ -117,12 +117,12 @@ impl<D: Disk> Partition<D> {
                     enqueued,
                 }),
                 Offered::NeedsProxy => {
-                    let pending = PendingPublish {
+                    let pending = OwedConfirm {
                         from,
                         publish_seq: NonZeroU64::new(publish_seq),
                         credit_bytes: 0,
-                        confirm: Confirm::Ack,
-                        needs_sync: false,
+                        confirm: PublishOutcome::Ack,
+                        needs_local_sync: false,
                     };
                     self.publish_through_proxies(pending, meta, payload.message, now);
                 }
@@ -131,8 +131,12 @@ impl<D: Disk> Partition<D> {
                 Offered::NoQueue => {
                     let needs_sync = false;
                     outbox.send_event(from, Event::TargetUnreachable { publish_seq });
-                    self.confirms
-                        .confirm(from, publish_seq, Confirm::Unreachable, needs_sync);
+                    self.confirms.confirm(
+                        from,
+                        publish_seq,
+                        PublishOutcome::Unreachable,
+                        needs_sync,
+                    );
                 }
             }
         }
@@ -148,18 +152,18 @@ impl<D: Disk> Partition<D> {
             let to = publish.from;
             if let Some(publish_seq) = publish.publish_seq.map(NonZeroU64::get) {
                 // A client sees a plain nack. A dead letter is kept and tried again.
-                if publish.confirm == Confirm::Unreachable && is_dead_letter_publisher(to) {
+                if publish.confirm == PublishOutcome::Unreachable && is_dead_letter_publisher(to) {
                     outbox.send_event(to, Event::TargetUnreachable { publish_seq });
                 }
                 self.confirms
-                    .confirm(to, publish_seq, publish.confirm, publish.needs_sync);
+                    .confirm(to, publish_seq, publish.confirm, publish.needs_local_sync);
             }
-            if publish.needs_sync {
+            if publish.needs_local_sync {
                 self.confirms
                     .return_durable_credit(to.owner, publish.credit_bytes);
             } else {
                 self.confirms
-                    .return_transient_credit(to.owner, publish.credit_bytes, || None);
+                    .return_credit_without_sync(to.owner, publish.credit_bytes, || None);
             }
         }
     }
@@ -182,7 +186,8 @@ impl<D: Disk> Partition<D> {
             // A full queue that stores the message in order to dead-letter it has taken charge of
             // it. A nack would only have it sent, and so copied, again.
             let enqueued = pending.enqueued;
-            let confirm = Confirm::from_accepted(enqueued.is_accepted || enqueued.target.is_some());
+            let confirm =
+                PublishOutcome::from_accepted(enqueued.is_accepted || enqueued.target.is_some());
             self.confirms.confirm(
                 pending.to,
                 pending.publish_seq,
@@ -247,7 +252,7 @@ impl<D: Disk> Partition<D> {
     #[inline]
     fn publish_through_proxies(
         &mut self,
-        pending: PendingPublish,
+        pending: OwedConfirm,
         meta: Meta,
         message: &[u8],
         now: Now,
@@ -273,11 +278,11 @@ impl<D: Disk> Partition<D> {
                 &mut cluster.pending_publishes,
             );
         }
-        opened.advanced_credit_bytes
+        opened.early_credit_bytes
     }
 }
 
 #[inline(always)]
-pub(super) fn is_dead_letter_publisher(address: ConsumerAddress) -> bool {
+pub(super) fn is_dead_letter_publisher(address: ClientAddress) -> bool {
     matches!(address.owner, Address::DeadLetters(_))
 }

@@ -7,7 +7,7 @@ use std::mem;
 use foldhash::HashMap;
 
 use super::ProxyTarget;
-use crate::base::ConsumerAddress;
+use crate::base::ClientAddress;
 use crate::message::{ConsumerOptions, Event, Outbox, QueueRequest, Refusal, Reply};
 
 /// The only deletion that needs no answer from the queue itself.
@@ -21,12 +21,12 @@ pub(super) const FORCED_DELETE: QueueRequest = QueueRequest::Delete {
 #[derive(Default)]
 pub(super) struct ProxiedClients {
     by_handle: BTreeMap<u32, ProxiedClient>,
-    handles: HashMap<ConsumerAddress, u32>,
+    handles: HashMap<ClientAddress, u32>,
     last_handle: u32,
 }
 
 pub(super) struct ProxiedClient {
-    address: ConsumerAddress,
+    address: ClientAddress,
     subscription: Option<ConsumerOptions>,
     /// Whether the next reply is to a repeated subscription, of which the client knows nothing.
     is_resubscribing: bool,
@@ -61,7 +61,7 @@ pub(super) enum Reaction {
 impl ProxiedClients {
     /// Returns the handle of the client at `address`, and the client, which may be new.
     #[inline]
-    pub(super) fn get_or_add(&mut self, address: ConsumerAddress) -> (u32, &mut ProxiedClient) {
+    pub(super) fn get_or_add(&mut self, address: ClientAddress) -> (u32, &mut ProxiedClient) {
         let handle = *self.handles.entry(address).or_insert_with(|| {
             loop {
                 self.last_handle = self.last_handle.wrapping_add(1);
@@ -181,7 +181,7 @@ impl ProxiedClients {
 }
 
 impl ProxiedClient {
-    fn new(address: ConsumerAddress) -> Self {
+    fn new(address: ClientAddress) -> Self {
         Self {
             address,
             subscription: None,
@@ -195,7 +195,7 @@ impl ProxiedClient {
     }
 
     #[inline]
-    pub(super) fn address(&self) -> ConsumerAddress {
+    pub(super) fn address(&self) -> ClientAddress {
         self.address
     }
 

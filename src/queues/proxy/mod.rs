@@ -16,15 +16,15 @@ mod unconfirmed;
 use std::time::Duration;
 
 use self::clients::{FORCED_DELETE, ProxiedClients, Reaction, reply_without_queue};
-pub(crate) use self::pending_publishes::PendingPublish;
+pub(crate) use self::pending_publishes::OwedConfirm;
 pub use self::pending_publishes::PendingPublishes;
 pub(crate) use self::sessions::{ClientInput, ConfirmFlow, ProxySessions};
 pub(crate) use self::unconfirmed::ProxiedPublish;
 use self::unconfirmed::UnconfirmedPublishes;
-use super::confirms::Confirm;
+use super::confirms::PublishOutcome;
 use super::peer_outbox::PeerOutbox;
 use super::wire::{self, PeerMessage, ProxyRequest, ProxyResponse, QueueStatus};
-use crate::base::{ConsumerAddress, NodeId, QueueId, SteadyTime};
+use crate::base::{ClientAddress, NodeId, QueueId, SteadyTime};
 use crate::message::{
     BUDGET_POLL_INTERVAL, Event, LARGE_MESSAGE_BYTES, Outbox, QueueMetrics, QueueRequest, Refusal,
     Reply,
@@ -46,9 +46,9 @@ const MAX_UNCONFIRMED_BYTES: u64 = 64 << 20;
 pub struct QueueProxy {
     queue: QueueId,
     target: ProxyTarget,
-    /// That of the open session, or of the one that is being asked for.
+    /// The number of the open session, or of the one that is being asked for.
     session_number: u32,
-    /// The node that has opened the session.
+    /// The node that serves the queue and has accepted this session. `None` without a session.
     server: Option<NodeId>,
     session_lost_at: SteadyTime,
     /// When next to ask for a session, or with one, to look for room in the delivery budget.
@@ -133,7 +133,7 @@ impl QueueProxy {
     ) {
         let is_long_lost = self.server.is_none() && self.session_lost_at + PUBLISH_TIMEOUT <= now;
         if is_long_lost && self.unconfirmed.bytes() > MAX_UNCONFIRMED_BYTES {
-            pending_publishes.confirm(publish.pending_id, Confirm::Unreachable);
+            pending_publishes.confirm(publish.pending_id, PublishOutcome::Unreachable);
             return;
         }
         let number = self.unconfirmed.push(publish);
@@ -144,7 +144,7 @@ impl QueueProxy {
     /// and any other is dropped, since it concerns deliveries that the queue has taken back.
     pub fn handle_request(
         &mut self,
-        from: ConsumerAddress,
+        from: ClientAddress,
         request: QueueRequest,
         peers: &mut PeerOutbox,
     ) {
@@ -213,7 +213,7 @@ impl QueueProxy {
                 FORCED_DELETE => None,
                 request => reply_without_queue(request, Refusal::Unreachable),
             };
-            self.abandon(Confirm::Unreachable, reply_to, context);
+            self.abandon(PublishOutcome::Unreachable, reply_to, context);
         }
         self.clients.release_leaving(self.target, context.outbox);
         if context.now < self.retry_at {
@@ -244,9 +244,9 @@ impl QueueProxy {
         // A message that reached the queue was deleted with it. One that never did must not pass
         // for stored, since a queue whose node is lost may be replaced by an empty one.
         let confirm = if self.server.is_some() {
-            Confirm::Ack
+            PublishOutcome::Ack
         } else {
-            Confirm::Unreachable
+            PublishOutcome::Unreachable
         };
         let message_count = (metrics.ready.get() + metrics.delayed.get()) as u32;
         let reply_to = |request: QueueRequest| match request {
@@ -314,7 +314,7 @@ impl QueueProxy {
         if let ProxyTarget::Home(_) = self.target {
             let reply_to =
                 |request: QueueRequest| reply_without_queue(request, Refusal::Unreachable);
-            self.abandon(Confirm::Unreachable, reply_to, context);
+            self.abandon(PublishOutcome::Unreachable, reply_to, context);
         }
         self.clients.refuse_purges(context.outbox);
     }
@@ -323,7 +323,7 @@ impl QueueProxy {
     /// `reply_to` has a reply.
     fn abandon(
         &mut self,
-        confirm: Confirm,
+        confirm: PublishOutcome,
         reply_to: impl Fn(QueueRequest) -> Option<Event>,
         context: &mut ProxyContext,
     ) {
@@ -348,7 +348,7 @@ impl QueueProxy {
         } = event
         {
             let numbers = first..first + u64::from(count);
-            let confirm = Confirm::from_accepted(accepted);
+            let confirm = PublishOutcome::from_accepted(accepted);
             self.unconfirmed
                 .confirm(numbers, confirm, context.pending_publishes);
             return;

@@ -1,10 +1,10 @@
-//! The publishes that wait for proxies. A log gives one confirm for a publish, however many of its
-//! targets are reached through one.
+//! The publishes that wait for proxies. A partition confirms a publish once, after the proxies of
+//! all its target queues have answered.
 
 use std::num::NonZeroU64;
 
-use crate::base::{ConsumerAddress, Seq, SeqMap};
-use crate::queues::confirms::Confirm;
+use crate::base::{ClientAddress, Seq, SeqMap};
+use crate::queues::confirms::PublishOutcome;
 
 /// How much credit a log returns ahead of the confirms. A connection's own credit covers a hop
 /// between cores, and would leave a round of replication mostly empty.
@@ -12,15 +12,15 @@ const MAX_ADVANCED_CREDIT_BYTES: u64 = 4 << 20;
 
 /// What a publisher is owed once every proxy of its message has had a confirm.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct PendingPublish {
-    pub(crate) from: ConsumerAddress,
+pub(crate) struct OwedConfirm {
+    pub(crate) from: ClientAddress,
     /// `None` if the publisher wants no confirm.
     pub(crate) publish_seq: Option<NonZeroU64>,
     pub(crate) credit_bytes: u64,
-    /// That of all the targets which have answered so far.
-    pub(crate) confirm: Confirm,
+    /// The worst outcome among the targets that have answered so far.
+    pub(crate) confirm: PublishOutcome,
     /// Whether the message also went to a durable classic queue of this log.
-    pub(crate) needs_sync: bool,
+    pub(crate) needs_local_sync: bool,
 }
 
 /// Names one publish among the [`PendingPublishes`] of a log.
@@ -30,7 +30,7 @@ pub(crate) struct PendingId(Seq);
 pub(crate) struct OpenedPublish {
     pub(crate) id: PendingId,
     /// The credit that the publisher may have back at once.
-    pub(crate) advanced_credit_bytes: u64,
+    pub(crate) early_credit_bytes: u64,
 }
 
 #[derive(Debug, Default)]
@@ -38,40 +38,40 @@ pub struct PendingPublishes {
     waiting: SeqMap<Waiting>,
     last_id: Seq,
     /// The credit that has been returned for the publishes in `waiting`.
-    advanced_credit_bytes: u64,
-    finished: Vec<PendingPublish>,
+    early_credit_bytes: u64,
+    finished: Vec<OwedConfirm>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Waiting {
-    publish: PendingPublish,
+    publish: OwedConfirm,
     unconfirmed_proxy_count: u32,
-    advanced_credit_bytes: u32,
+    early_credit_bytes: u32,
 }
 
 impl PendingPublishes {
     /// Each of the `proxy_count` proxies must then [`confirm`](Self::confirm) it exactly once.
-    pub(crate) fn open(&mut self, mut publish: PendingPublish, proxy_count: u32) -> OpenedPublish {
+    pub(crate) fn open(&mut self, mut publish: OwedConfirm, proxy_count: u32) -> OpenedPublish {
         debug_assert!(proxy_count > 0);
-        let mut advanced_credit_bytes = 0;
-        if self.advanced_credit_bytes + publish.credit_bytes <= MAX_ADVANCED_CREDIT_BYTES {
-            advanced_credit_bytes = std::mem::take(&mut publish.credit_bytes);
-            self.advanced_credit_bytes += advanced_credit_bytes;
+        let mut early_credit_bytes = 0;
+        if self.early_credit_bytes + publish.credit_bytes <= MAX_ADVANCED_CREDIT_BYTES {
+            early_credit_bytes = std::mem::take(&mut publish.credit_bytes);
+            self.early_credit_bytes += early_credit_bytes;
         }
         self.last_id = self.last_id.next();
         let waiting = Waiting {
             publish,
             unconfirmed_proxy_count: proxy_count,
-            advanced_credit_bytes: advanced_credit_bytes as u32,
+            early_credit_bytes: early_credit_bytes as u32,
         };
         self.waiting.insert(self.last_id, waiting);
         OpenedPublish {
             id: PendingId(self.last_id),
-            advanced_credit_bytes,
+            early_credit_bytes,
         }
     }
 
-    pub(super) fn confirm(&mut self, id: PendingId, confirm: Confirm) {
+    pub(super) fn confirm(&mut self, id: PendingId, confirm: PublishOutcome) {
         let waiting = self.waiting.remove(id.0);
         let mut waiting = waiting.expect("a proxy confirms each publish once");
         waiting.publish.confirm = waiting.publish.confirm.max(confirm);
@@ -79,12 +79,12 @@ impl PendingPublishes {
         if waiting.unconfirmed_proxy_count > 0 {
             self.waiting.insert(id.0, waiting);
         } else {
-            self.advanced_credit_bytes -= u64::from(waiting.advanced_credit_bytes);
+            self.early_credit_bytes -= u64::from(waiting.early_credit_bytes);
             self.finished.push(waiting.publish);
         }
     }
 
-    pub(crate) fn take_finished(&mut self) -> impl Iterator<Item = PendingPublish> {
+    pub(crate) fn take_finished(&mut self) -> impl Iterator<Item = OwedConfirm> {
         self.finished.drain(..)
     }
 }

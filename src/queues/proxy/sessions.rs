@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::SessionId;
-use crate::base::{Address, ChannelId, ConsumerAddress, ConsumerId, NodeId, QueueRef, SteadyTime};
+use crate::base::{Address, ChannelId, ClientAddress, ConsumerId, NodeId, QueueRef, SteadyTime};
 use crate::message::{Event, Payload, QueueMetrics, QueueRequest, TransitCharge};
-use crate::queues::confirms::Confirm;
+use crate::queues::confirms::PublishOutcome;
 use crate::queues::peer_outbox::PeerOutbox;
 use crate::queues::wire::{
     self, PeerMessage, ProxyRequest, ProxyResponse, PublishHeader, QueueStatus,
@@ -40,7 +40,8 @@ pub(crate) struct ProxySessions {
 
 struct Session {
     number: u32,
-    /// Tells its channel from those of all other sessions.
+    /// The id of the made-up channel on which the queue sees this session's clients. It is not an
+    /// AMQP channel.
     channel: u32,
     unsent_confirms: Vec<Event>,
     /// One for each large message that the proxy has yet to take. They count against the shard's
@@ -55,12 +56,12 @@ struct Session {
 /// What a proxy's request means for the queue.
 pub(crate) enum ClientInput {
     Request {
-        from: ConsumerAddress,
+        from: ClientAddress,
         request: QueueRequest,
     },
     /// The request's payload is the message.
     Publish {
-        from: ConsumerAddress,
+        from: ClientAddress,
         header: PublishHeader,
     },
 }
@@ -125,7 +126,7 @@ impl ProxySessions {
 
     /// Forgets a node. If it had a session, this returns that session's channel, which must now
     /// leave the queue.
-    pub(crate) fn end(&mut self, node: NodeId) -> Option<ConsumerAddress> {
+    pub(crate) fn end(&mut self, node: NodeId) -> Option<ClientAddress> {
         self.requested.remove(&node);
         self.closed.remove(&node);
         let session = self.open.remove(&node)?;
@@ -144,7 +145,7 @@ impl ProxySessions {
 
     /// Confirms the publish that the proxy on `node` gave this number.
     #[inline]
-    pub(crate) fn confirm(&mut self, node: NodeId, number: u64, confirm: Confirm) {
+    pub(crate) fn confirm(&mut self, node: NodeId, number: u64, confirm: PublishOutcome) {
         let Some(session) = self.open.get_mut(&node) else {
             return;
         };
@@ -160,7 +161,7 @@ impl ProxySessions {
     #[inline]
     pub(crate) fn send_event(
         &mut self,
-        to: ConsumerAddress,
+        to: ClientAddress,
         event: Event,
         payload: Payload,
         peers: &mut PeerOutbox,
@@ -244,7 +245,7 @@ impl ProxySessions {
 
     /// Notes that a proxy wants a session. Returns the channel of its previous one, which must now
     /// leave the queue.
-    fn request_session(&mut self, id: SessionId) -> Option<ConsumerAddress> {
+    fn request_session(&mut self, id: SessionId) -> Option<ClientAddress> {
         // A proxy repeats its request until the answer arrives, so on a slow link a request can
         // outlive its session. To open that again would take in publishes whose predecessors were
         // dropped, and those would then pass for stored.
@@ -295,12 +296,12 @@ impl Session {
 
     /// Who the proxy's client with this handle is to the queue.
     #[inline]
-    fn client_address(&self, queue: QueueRef, handle: u32) -> ConsumerAddress {
+    fn client_address(&self, queue: QueueRef, handle: u32) -> ClientAddress {
         let channel = ChannelId {
             number: 0,
             opening: self.channel,
         };
-        ConsumerAddress {
+        ClientAddress {
             owner: Address::Proxy {
                 log: queue.log,
                 queue: queue.id,

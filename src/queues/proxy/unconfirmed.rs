@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::pending_publishes::{PendingId, PendingPublishes};
 use crate::message::Meta;
-use crate::queues::confirms::Confirm;
+use crate::queues::confirms::PublishOutcome;
 use crate::queues::wire::PublishHeader;
 
 pub(crate) struct ProxiedPublish {
@@ -63,7 +63,7 @@ impl UnconfirmedPublishes {
         let publish = self.publishes[index].as_ref()?;
         let header = PublishHeader {
             number,
-            open_count: index as u32 + 1,
+            unconfirmed_span: index as u32 + 1,
             meta: publish.meta,
         };
         Some((header, &publish.message))
@@ -74,7 +74,7 @@ impl UnconfirmedPublishes {
     pub(super) fn confirm(
         &mut self,
         numbers: Range<u64>,
-        confirm: Confirm,
+        confirm: PublishOutcome,
         pending_publishes: &mut PendingPublishes,
     ) {
         for number in numbers.start.max(self.first_number)..numbers.end {
@@ -84,7 +84,7 @@ impl UnconfirmedPublishes {
             };
             self.bytes -= u64::from(publish.meta.weight_bytes());
             let confirm = match confirm {
-                Confirm::Nack if publish.nack_counts_as_ack => Confirm::Ack,
+                PublishOutcome::Nack if publish.nack_counts_as_ack => PublishOutcome::Ack,
                 confirm => confirm,
             };
             pending_publishes.confirm(publish.pending_id, confirm);

@@ -94,7 +94,7 @@ impl Checkpoints {
             };
             self.applied_bytes = 0;
             if let Some(snapshot_meta) = to_flush {
-                state.flush_before(snapshot_meta.next_seq, store);
+                state.copy_to_store_before(snapshot_meta.next_seq, store);
                 self.flushed = Some(FlushedCheckpoint {
                     checkpoint: log.plan_checkpoint(snapshot_meta),
                     lsn: store.request_sync(),

@@ -36,7 +36,7 @@ pub(crate) use self::context::ReplicaContext;
 pub use self::context::ReplicaLimits;
 pub(crate) use self::live_set::LiveSet;
 pub(crate) use self::queue::QuorumQueue;
-pub(crate) use self::raft_log::{Loader, log_id, owner_of};
+pub(crate) use self::raft_log::{Loader, owner_of, raft_log_queue_id};
 pub use self::replica::BodyMessage;
 pub(crate) use self::replica::Replica;
 pub(crate) use self::replica_state::{Applied, LogCommand, ReplicaState};

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::leader::QuorumLeader;
-use super::{Loader, Replica, ReplicaContext, Survey, log_id};
+use super::{Loader, Replica, ReplicaContext, Survey, raft_log_queue_id};
 use crate::base::{Deadline, NodeId, Now, QueueId, Seq, SteadyTime};
 use crate::catalog::QueueDef;
 use crate::message::{Outbox, QueueRequest};
 use crate::queues::cluster_resources::ClusterResources;
-use crate::queues::confirms::Confirm;
+use crate::queues::confirms::PublishOutcome;
 use crate::queues::dead_letter::Notice;
 use crate::queues::driver::EffectContext;
 use crate::queues::peer_outbox::PeerOutbox;
@@ -28,7 +28,7 @@ use crate::runtime::disk::Disk;
 use crate::storage::Recovered;
 
 /// After any input, and at its [`wakeup`](Self::wakeup), advance its proxy, and then call
-/// [`advance`](Self::advance) and [`finish_flush`](Self::finish_flush).
+/// [`advance`](Self::advance) and [`send_confirms_and_status`](Self::send_confirms_and_status).
 pub(crate) struct QuorumQueue {
     proxy: QueueProxy,
     /// The sessions of all proxies, this node's too. They are opened only while it serves.
@@ -51,8 +51,8 @@ struct UnopenedReplica {
 }
 
 impl QuorumQueue {
-    /// `take_recovered` gives what the store has under an id. `first_seq` is where the sequence
-    /// numbers of this boot start.
+    /// `take_recovered` gives what the store has under an id. `first_seq` is where this boot's
+    /// numbers start, both for the Raft log's records and for the proxy's publishes.
     pub(crate) fn new(
         def: &QueueDef,
         initial_members: Vec<NodeId>,
@@ -63,7 +63,7 @@ impl QuorumQueue {
         let id = def.queue.id;
         let unopened = UnopenedReplica {
             initial_members,
-            raft_log: Loader::new(id, &take_recovered(log_id(id)), first_seq),
+            raft_log: Loader::new(id, &take_recovered(raft_log_queue_id(id)), first_seq),
             messages: take_recovered(id),
         };
         Self {
@@ -239,7 +239,7 @@ impl QuorumQueue {
 
     /// Sends the proxies their confirms and the queue's counts, and accounts for the replica's
     /// memory.
-    pub(crate) fn finish_flush<D: Disk>(
+    pub(crate) fn send_confirms_and_status<D: Disk>(
         &mut self,
         def: &QueueDef,
         is_congested: bool,
@@ -281,7 +281,7 @@ impl QuorumQueue {
     pub(crate) fn discard<D: Disk>(&mut self, def: &QueueDef, cluster: &mut ClusterResources<D>) {
         cluster.replica_bytes -= std::mem::take(&mut self.replica_bytes);
         cluster.store.drop_queue(def.queue.id);
-        cluster.store.drop_queue(log_id(def.queue.id));
+        cluster.store.drop_queue(raft_log_queue_id(def.queue.id));
     }
 
     pub(crate) fn check_invariants(&self) {
@@ -343,10 +343,10 @@ impl QuorumQueue {
         match input {
             ClientInput::Request { from, request } => leader.handle_request(from, request, now),
             ClientInput::Publish { header, .. } => {
-                match replica.state().applied_confirm(session.node, header.number) {
+                match replica.state().was_accepted(session.node, header.number) {
                     // The proxy repeats a publish that was committed, perhaps by an earlier leader.
                     Some(is_accepted) => {
-                        let confirm = Confirm::from_accepted(is_accepted);
+                        let confirm = PublishOutcome::from_accepted(is_accepted);
                         self.sessions.confirm(session.node, header.number, confirm);
                     }
                     None => leader.publish(def, session.node, header, payload, now),

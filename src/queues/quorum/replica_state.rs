@@ -1,9 +1,9 @@
 //! What a quorum queue's committed entries add up to on one replica: the live messages, and what
 //! each node has published.
 //!
-//! A new message is *unflushed*: it lies only in its entry. It becomes a record of the store at the
-//! next checkpoint, if it lives that long. After a crash the store may be ahead of the checkpoint,
-//! so applying an entry again must do no harm.
+//! A new message is *entry-only*: it is stored only in its Raft entry, which is already synced. It
+//! becomes a record of the store at the next checkpoint, if it lives that long. After a crash the
+//! store may be ahead of the checkpoint, so applying an entry again must do no harm.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -28,8 +28,9 @@ pub(crate) enum LogCommand {
         node: NodeId,
         /// The proxy's own number for the publish.
         number: u64,
-        /// How many of its publishes, up to and including this one, still await their confirms.
-        open_count: u32,
+        /// How many numbers lie from the proxy's oldest unconfirmed publish to this one, both
+        /// included.
+        unconfirmed_span: u32,
         meta: Meta,
         accepted: bool,
     },
@@ -39,7 +40,7 @@ pub(crate) enum LogCommand {
     },
     SaveDeliveryState {
         seq: Seq,
-        returns: DeliveryState,
+        state: DeliveryState,
     },
 }
 
@@ -74,12 +75,12 @@ pub(crate) struct ReplicaState {
     delivery_states: SeqMap<DeliveryState>,
     /// One slot for each of the sequence numbers just before `meta.next_seq`. A slot is empty if
     /// its message has been removed, or the store already has it.
-    unflushed: VecDeque<Option<UnflushedMessage>>,
+    entry_only: VecDeque<Option<EntryOnlyMessage>>,
     /// The leader has said that the removal of every message before this is committed.
     leader_low_water_mark: Seq,
 }
 
-struct UnflushedMessage {
+struct EntryOnlyMessage {
     /// A slice of the message's entry.
     bytes: Bytes,
     meta: Meta,
@@ -93,7 +94,7 @@ impl ReplicaState {
             meta: snapshot_meta,
             messages: found.messages.iter().collect(),
             delivery_states: found.delivery_states,
-            unflushed: VecDeque::new(),
+            entry_only: VecDeque::new(),
             leader_low_water_mark: Seq(0),
         }
     }
@@ -117,11 +118,11 @@ impl ReplicaState {
     }
 
     /// Whether a publish from the proxy on `node` was accepted. `None` if it has not been applied.
-    pub(crate) fn applied_confirm(&self, node: NodeId, number: u64) -> Option<bool> {
+    pub(crate) fn was_accepted(&self, node: NodeId, number: u64) -> Option<bool> {
         self.meta.publishers.get(&node)?.was_accepted(number)
     }
 
-    /// As [`Store::read`], for flushed and unflushed messages alike.
+    /// As [`Store::read`], for flushed and entry_only messages alike.
     #[inline]
     pub(crate) fn read<D: Disk, R>(
         &self,
@@ -130,7 +131,7 @@ impl ReplicaState {
         look: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
         let slot = self.unflushed_slot(seq);
-        match slot.and_then(|slot| self.unflushed[slot].as_ref()) {
+        match slot.and_then(|slot| self.entry_only[slot].as_ref()) {
             Some(message) => Some(look(&message.bytes)),
             None => store.read(self.queue, seq, look),
         }
@@ -148,12 +149,12 @@ impl ReplicaState {
                 LogCommand::Publish {
                     node,
                     number,
-                    open_count,
+                    unconfirmed_span,
                     meta,
                     accepted,
                 } => {
                     let publisher = self.meta.publishers.entry(node).or_default();
-                    publisher.record(number, open_count, accepted);
+                    publisher.record(number, unconfirmed_span, accepted);
                     let is_kept = !payload.is_empty();
                     if is_kept {
                         self.add_published(entry, payload, meta);
@@ -170,7 +171,10 @@ impl ReplicaState {
                         self.remove(Seq(seq), store);
                     }
                 }
-                LogCommand::SaveDeliveryState { seq, returns } => {
+                LogCommand::SaveDeliveryState {
+                    seq,
+                    state: returns,
+                } => {
                     self.set_delivery_state(seq, returns, store);
                 }
             }
@@ -185,9 +189,9 @@ impl ReplicaState {
         let mut slot = None;
         if self.insert_unless_removed(seq, meta) {
             let bytes = entry.slice_ref(message);
-            slot = Some(UnflushedMessage { bytes, meta });
+            slot = Some(EntryOnlyMessage { bytes, meta });
         }
-        self.unflushed.push_back(slot);
+        self.entry_only.push_back(slot);
         self.meta.next_seq = seq.next();
     }
 
@@ -215,7 +219,7 @@ impl ReplicaState {
                 self.messages.insert(seq, meta);
             }
         }
-        self.flush_all(store);
+        self.copy_all_to_store(store);
     }
 
     /// No message has this number or a higher one.
@@ -227,20 +231,20 @@ impl ReplicaState {
     /// Goes on from `snapshot_meta`, which need not follow from the present state. Every message
     /// must have been flushed.
     pub(super) fn restart(&mut self, snapshot_meta: SnapshotMeta) {
-        debug_assert!(self.unflushed.is_empty());
+        debug_assert!(self.entry_only.is_empty());
         self.meta = snapshot_meta;
         self.leader_low_water_mark = Seq(0);
     }
 
-    pub(super) fn flush_all<D: Disk>(&mut self, store: &Store<D>) {
-        self.flush_before(Seq(u64::MAX), store);
+    pub(super) fn copy_all_to_store<D: Disk>(&mut self, store: &Store<D>) {
+        self.copy_to_store_before(Seq(u64::MAX), store);
     }
 
-    /// Hands the unflushed messages before `end` to the store.
-    pub(super) fn flush_before<D: Disk>(&mut self, end: Seq, store: &Store<D>) {
-        let first = self.meta.next_seq.0 - self.unflushed.len() as u64;
+    /// Hands the entry_only messages before `end` to the store.
+    pub(super) fn copy_to_store_before<D: Disk>(&mut self, end: Seq, store: &Store<D>) {
+        let first = self.meta.next_seq.0 - self.entry_only.len() as u64;
         let count = end.0.min(self.meta.next_seq.0).saturating_sub(first) as usize;
-        for (seq, slot) in (first..).map(Seq).zip(self.unflushed.drain(..count)) {
+        for (seq, slot) in (first..).map(Seq).zip(self.entry_only.drain(..count)) {
             let Some(message) = slot else {
                 continue;
             };
@@ -249,7 +253,7 @@ impl ReplicaState {
                 store.save_delivery_state(self.queue, seq, delivery_state);
             }
         }
-        self.unflushed.shrink_to(4 * self.unflushed.len());
+        self.entry_only.shrink_to(4 * self.entry_only.len());
     }
 
     /// No message before this is live.
@@ -317,7 +321,7 @@ impl ReplicaState {
         for &(seq, delivery_state) in &snapshot.delivery_states {
             self.set_delivery_state(seq, delivery_state, store);
         }
-        self.flush_all(store);
+        self.copy_all_to_store(store);
     }
 
     pub(super) fn remove_all<D: Disk>(&mut self, store: &Store<D>) {
@@ -339,8 +343,8 @@ impl ReplicaState {
             self.delivery_states.remove(seq);
         }
         let slot = self.unflushed_slot(seq);
-        let unflushed = slot.and_then(|slot| self.unflushed[slot].take());
-        if unflushed.is_none() {
+        let entry_only = slot.and_then(|slot| self.entry_only[slot].take());
+        if entry_only.is_none() {
             store.remove(self.queue, seq);
         }
     }
@@ -355,14 +359,16 @@ impl ReplicaState {
         }
     }
 
-    /// The index in `unflushed` of the slot for `seq`, if it has one.
+    /// The index in `entry_only` of the slot for `seq`, if it has one.
     #[inline]
     fn unflushed_slot(&self, seq: Seq) -> Option<usize> {
         if seq >= self.meta.next_seq {
             return None;
         }
         let distance_from_end = self.meta.next_seq.0 - seq.0;
-        self.unflushed.len().checked_sub(distance_from_end as usize)
+        self.entry_only
+            .len()
+            .checked_sub(distance_from_end as usize)
     }
 }
 

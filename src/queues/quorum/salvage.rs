@@ -17,7 +17,7 @@ pub(crate) struct Replayed {
     pub(crate) removed: SeqSet,
     /// The messages that lie only in entries.
     pub(crate) added: BTreeMap<Seq, (Meta, Bytes)>,
-    pub(crate) returns: SeqMap<DeliveryState>,
+    pub(crate) delivery_states: SeqMap<DeliveryState>,
 }
 
 /// Applies every entry, committed or not. `stored` are the whole messages in the store, and
@@ -57,8 +57,11 @@ pub(crate) fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
                         replayed.removed.insert(seq);
                     }
                 }
-                LogCommand::SaveDeliveryState { seq, returns } if is_known(seq) => {
-                    replayed.returns.insert(seq, returns);
+                LogCommand::SaveDeliveryState {
+                    seq,
+                    state: returns,
+                } if is_known(seq) => {
+                    replayed.delivery_states.insert(seq, returns);
                 }
                 LogCommand::Publish { .. } | LogCommand::SaveDeliveryState { .. } => {}
             }

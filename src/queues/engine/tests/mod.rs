@@ -34,12 +34,12 @@ struct Output {
     delivered: Vec<Dispatch>,
     dead: Vec<(Seq, Reason)>,
     removed: Vec<Seq>,
-    events: Vec<(ConsumerAddress, Event)>,
+    events: Vec<(ClientAddress, Event)>,
     deletions: usize,
     drained: usize,
 }
 
-fn client(serial: u64) -> ConsumerAddress {
+fn client(serial: u64) -> ClientAddress {
     ConnectionId {
         shard: ShardId(0),
         serial,
@@ -47,7 +47,7 @@ fn client(serial: u64) -> ConsumerAddress {
     .into()
 }
 
-fn serial_of(client: ConsumerAddress) -> u64 {
+fn serial_of(client: ClientAddress) -> u64 {
     match client.owner {
         Address::Connection { serial, .. } => serial,
         other => panic!("{other:?} is no connection"),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::proposals::{EntryNumber, ProposalBuffer};
-use crate::base::{ConsumerAddress, QueueId, Seq, SteadyTime};
+use crate::base::{ClientAddress, QueueId, Seq, SteadyTime};
 use crate::catalog::QueueDef;
 use crate::message::{DeliveryState, Event, Outbox, Reply};
 use crate::queues::QueueContext;
@@ -24,13 +24,14 @@ pub(super) struct RaftBackend<'a, D: Disk> {
     pub(super) state: &'a ReplicaState,
     pub(super) store: &'a Store<D>,
     pub(super) proposals: &'a mut ProposalBuffer,
-    pub(super) after_commit: &'a mut AfterCommit,
+    pub(super) after_commit: &'a mut AfterApply,
 }
 
-/// What a leader will do once certain entries have been applied. If it loses the lead first, none
-/// of this happens, and the proxies ask the next leader.
+/// What a leader will do once certain entries have been applied. Publishers' confirms are not among
+/// them: see `QuorumLeader::handle_applied`. If it loses the lead first, none of this happens, and
+/// the proxies ask the next leader.
 #[derive(Default)]
-pub(super) struct AfterCommit {
+pub(super) struct AfterApply {
     replies: VecDeque<PendingReply>,
     deletion: Option<PendingDeletion>,
     /// A drained queue is removed once this entry is applied, which proves that no later leader
@@ -40,7 +41,7 @@ pub(super) struct AfterCommit {
 
 struct PendingReply {
     after: EntryNumber,
-    to: ConsumerAddress,
+    to: ClientAddress,
     event: Event,
 }
 
@@ -82,13 +83,13 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
     }
 
     #[inline]
-    fn save_delivery_state(&mut self, seq: Seq, returns: DeliveryState) {
+    fn save_delivery_state(&mut self, seq: Seq, state: DeliveryState) {
         self.proposals
-            .add(LogCommand::SaveDeliveryState { seq, returns }, &[]);
+            .add(LogCommand::SaveDeliveryState { seq, state }, &[]);
     }
 
     #[inline]
-    fn notify(&mut self, to: ConsumerAddress, event: Event, outbox: &mut Outbox) {
+    fn notify(&mut self, to: ClientAddress, event: Event, outbox: &mut Outbox) {
         if event == Event::Reply(Reply::Released) {
             // This reply lets a channel close. It waits for the channel's acks to be committed, so
             // that after a failover nobody is sent again what a closed channel had acknowledged.
@@ -101,7 +102,7 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
         }
     }
 
-    fn notify_when_durable(&mut self, to: ConsumerAddress, event: Event, _: &mut Outbox) {
+    fn notify_when_durable(&mut self, to: ClientAddress, event: Event, _: &mut Outbox) {
         let after = self.proposals.barrier();
         let reply = PendingReply { after, to, event };
         self.after_commit.replies.push_back(reply);
@@ -131,7 +132,7 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
     }
 }
 
-impl AfterCommit {
+impl AfterApply {
     /// Does what waited for the entries up to `last_applied`.
     pub(super) fn advance(
         &mut self,

@@ -10,13 +10,13 @@ mod proposals;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use self::backend::{AfterCommit, DeadLetterProgress, RaftBackend};
+use self::backend::{AfterApply, DeadLetterProgress, RaftBackend};
 use self::proposals::{EntryNumber, ProposalBuffer};
 use super::{Applied, LogCommand, Replica, ReplicaContext, ReplicaState};
-use crate::base::{ConsumerAddress, NodeId, Now, Seq};
+use crate::base::{ClientAddress, NodeId, Now, Seq};
 use crate::catalog::QueueDef;
 use crate::message::{Overflow, QueueKind, QueueRequest};
-use crate::queues::confirms::Confirm;
+use crate::queues::confirms::PublishOutcome;
 use crate::queues::dead_letter::Notice;
 use crate::queues::driver::{EffectContext, QueueDriver, count_if_dead_letter, with_delay_as_ttl};
 use crate::queues::engine::{Queue, Stored};
@@ -35,15 +35,16 @@ pub(super) struct QuorumLeader {
     term: u64,
     driver: QueueDriver,
     proposals: ProposalBuffer,
-    after_commit: AfterCommit,
-    /// For each node, the number after that of its last publish in this term.
+    after_commit: AfterApply,
+    /// For each node's proxy, the lowest publish number that would be new in this term. Lower ones
+    /// are repeats.
     next_publish_numbers: BTreeMap<NodeId, u64>,
     /// The accepted publishes that are not yet applied. They count against the length limits.
     incoming_count: u64,
     incoming_body_bytes: u64,
-    last_applied: EntryNumber,
+    last_applied_entry: EntryNumber,
     /// The entry with the latest publish.
-    last_publish: EntryNumber,
+    last_publish_entry: EntryNumber,
     /// Requests that must see the publishes which came before them, and the requests behind those.
     deferred: VecDeque<DeferredRequest>,
     /// The next of the replica's messages that the queue has yet to be given.
@@ -52,7 +53,7 @@ pub(super) struct QuorumLeader {
 
 struct DeferredRequest {
     after: EntryNumber,
-    from: ConsumerAddress,
+    from: ClientAddress,
     request: QueueRequest,
 }
 
@@ -68,12 +69,12 @@ impl QuorumLeader {
             term,
             driver: QueueDriver::new(Queue::new(def.settings.clone(), stored, first_seq, now)),
             proposals: ProposalBuffer::default(),
-            after_commit: AfterCommit::default(),
+            after_commit: AfterApply::default(),
             next_publish_numbers: BTreeMap::new(),
             incoming_count: 0,
             incoming_body_bytes: 0,
-            last_applied: EntryNumber::default(),
-            last_publish: EntryNumber::default(),
+            last_applied_entry: EntryNumber::default(),
+            last_publish_entry: EntryNumber::default(),
             deferred: VecDeque::new(),
             restore_from: Some(Seq(0)),
         }
@@ -109,8 +110,9 @@ impl QuorumLeader {
         self.driver.handle_notice(notice, now);
     }
 
-    /// Takes a publish from the proxy on `node` that no applied entry has. A repeat of one that is
-    /// under way is dropped: the confirm of the first serves for both.
+    /// Buffers a publish from the proxy on `node` for proposal. The caller has checked that it has
+    /// not been applied already. A repeat of one that is under way is dropped: the confirm of the
+    /// first serves for both.
     #[inline]
     pub(super) fn publish(
         &mut self,
@@ -145,22 +147,17 @@ impl QuorumLeader {
         let command = LogCommand::Publish {
             node,
             number: header.number,
-            open_count: header.open_count,
+            unconfirmed_span: header.unconfirmed_span,
             meta: meta.with_enqueued_at(now.wall),
             accepted,
         };
         self.proposals
             .add(command, if is_kept { message } else { &[] });
-        self.last_publish = self.proposals.last_entry();
+        self.last_publish_entry = self.proposals.last_entry();
     }
 
     #[inline]
-    pub(super) fn handle_request(
-        &mut self,
-        from: ConsumerAddress,
-        request: QueueRequest,
-        now: Now,
-    ) {
+    pub(super) fn handle_request(&mut self, from: ClientAddress, request: QueueRequest, now: Now) {
         if self.queue().is_closed() {
             return;
         }
@@ -171,10 +168,11 @@ impl QuorumLeader {
                 | QueueRequest::WindowUpdate { .. }
                 | QueueRequest::ResizeWindow { .. }
         );
-        let awaits_publishes = !is_about_deliveries && self.last_applied < self.last_publish;
+        let awaits_publishes =
+            !is_about_deliveries && self.last_applied_entry < self.last_publish_entry;
         if awaits_publishes || !self.deferred.is_empty() {
             self.deferred.push_back(DeferredRequest {
-                after: self.last_publish,
+                after: self.last_publish_entry,
                 from,
                 request,
             });
@@ -196,7 +194,7 @@ impl QuorumLeader {
                 kept,
                 accepted,
             } => {
-                sessions.confirm(node, number, Confirm::from_accepted(accepted));
+                sessions.confirm(node, number, PublishOutcome::from_accepted(accepted));
                 let Some(meta) = kept else { return };
                 if accepted {
                     self.incoming_count -= 1;
@@ -206,9 +204,10 @@ impl QuorumLeader {
                 queue.admit(meta, accepted, now, effects);
             }
             Applied::EndOfEntry => {
-                self.last_applied.0 += 1;
-                debug_assert!(self.last_applied <= self.proposals.last_entry());
-                let is_due = |deferred: &mut DeferredRequest| deferred.after <= self.last_applied;
+                self.last_applied_entry.0 += 1;
+                debug_assert!(self.last_applied_entry <= self.proposals.last_entry());
+                let is_due =
+                    |deferred: &mut DeferredRequest| deferred.after <= self.last_applied_entry;
                 while let Some(deferred) = self.deferred.pop_front_if(is_due) {
                     self.driver
                         .handle_request(deferred.from, deferred.request, now);
@@ -247,8 +246,12 @@ impl QuorumLeader {
             sent_count: advanced.sent_dead_letter_count,
             may_send_more: queue.may_have_dead_letters_to_send(),
         };
-        self.after_commit
-            .advance(def, self.last_applied, dead_letters, &mut context.shard);
+        self.after_commit.advance(
+            def,
+            self.last_applied_entry,
+            dead_letters,
+            &mut context.shard,
+        );
         queue.report(&def.metrics, context.shard.counters);
     }
 

@@ -8,7 +8,8 @@ use crate::queues::wire;
 
 /// An entry takes no more changes once it is this large.
 const ENTRY_BYTES: usize = 256 << 10;
-/// With this many entries under way the next one waits, and so grows.
+/// With this many entries proposed but not applied, the next one waits and gathers more changes,
+/// unless it is full.
 const PIPELINE_ENTRIES: u64 = 3;
 
 /// Counts the entries of one leader from 1, and is no Raft index. Zero comes before the first.

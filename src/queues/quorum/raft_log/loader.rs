@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::record::{self, Checkpoint, StoredEntry};
 use super::snapshot_meta::SnapshotMeta;
-use super::{RaftLog, log_id};
+use super::{RaftLog, raft_log_queue_id};
 use crate::base::{QueueId, Seq, SeqSet};
 use crate::raft::{Entry, Log};
 use crate::runtime::disk::Disk;
@@ -41,7 +41,7 @@ impl Loader {
     /// `next_record`.
     pub(crate) fn new(queue: QueueId, found: &Recovered, next_record: Seq) -> Self {
         Self {
-            id: log_id(queue),
+            id: raft_log_queue_id(queue),
             unread: found.messages.iter().map(|(seq, _)| seq).collect(),
             whole: Vec::new(),
             damaged: Vec::new(),

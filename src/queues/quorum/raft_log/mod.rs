@@ -33,7 +33,7 @@ const ENTRY_OVERHEAD_BYTES: usize = 256;
 pub(super) type QueueRaft = RaftGroup<RaftLog>;
 
 /// The hidden queue that holds a queue's Raft log.
-pub(crate) fn log_id(queue: QueueId) -> QueueId {
+pub(crate) fn raft_log_queue_id(queue: QueueId) -> QueueId {
     QueueId(queue.0 | HIDDEN_BIT)
 }
 

@@ -126,12 +126,12 @@ impl DedupState {
         Some(self.refused.get(run).is_none_or(|run| number < run.start))
     }
 
-    /// The proxy still awaits confirms for the last `open_count` publishes, up to and including
-    /// this one. It will never send an earlier one again.
+    /// The proxy still awaits confirms for the last `unconfirmed_span` publishes, up to and
+    /// including this one. It will never send an earlier one again.
     #[inline]
-    pub(crate) fn record(&mut self, number: u64, open_count: u32, accepted: bool) {
+    pub(crate) fn record(&mut self, number: u64, unconfirmed_span: u32, accepted: bool) {
         self.next_number = number + 1;
-        let oldest_open = self.next_number - u64::from(open_count);
+        let oldest_open = self.next_number - u64::from(unconfirmed_span);
         let is_confirmed = |run: &mut Range<u64>| run.end <= oldest_open;
         while self.refused.pop_front_if(is_confirmed).is_some() {}
         if accepted {

@@ -21,7 +21,8 @@ struct ReplicaMachine<'a, 'context, D: Disk> {
     checkpoints: &'a mut Checkpoints,
     snapshot_sender: &'a mut SnapshotSender,
     is_log_damaged: bool,
-    /// The whole of the snapshot that Raft has just been shown a part of.
+    /// The metadata of the snapshot that is being installed. Raft sees only its position and
+    /// members.
     incoming_snapshot: Option<Box<SnapshotMeta>>,
     applied: &'a mut Vec<Applied>,
     context: &'a mut ReplicaContext<'context, D>,

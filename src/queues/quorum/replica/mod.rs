@@ -67,7 +67,8 @@ pub(crate) struct Replica {
     queue: QueueId,
     raft: QueueRaft,
     state: ReplicaState,
-    /// Covers the current term and vote, and what the replica is known to have acknowledged.
+    /// Once the store has synced this LSN, the term, the vote and `RaftLog::acknowledged` survive a
+    /// crash.
     vote_lsn: Lsn,
     checkpoints: Checkpoints,
     pause: Option<Pause>,
@@ -387,7 +388,7 @@ impl Replica {
             SnapshotMeta::empty(self.state.meta.generation),
             context.store,
         );
-        self.state.flush_all(context.store);
+        self.state.copy_all_to_store(context.store);
         self.restart(log, context);
         self.pause_until_synced(AfterPause::Resume, context.store);
     }

@@ -120,7 +120,7 @@ impl Replica {
         repair.statuses.insert(me, own_status);
         // Rejoining saves a checkpoint, which may not reach the disk before what it covers.
         let applied_lsn = *repair.applied_lsn.get_or_insert_with(|| {
-            self.state.flush_all(context.store);
+            self.state.copy_all_to_store(context.store);
             context.store.request_sync()
         });
         let is_poll_due = repair.poll_at <= context.now.steady;
