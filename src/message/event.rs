@@ -41,7 +41,7 @@ pub enum Event {
     /// however it settles them, and so may those that it has lately settled.
     DeliveriesRequeued,
     /// The nack of this publish, which follows, is only because a queue's node is down.
-    TargetUnreachable { publish_seq: u64 },
+    TargetUnreachable { confirm_number: u64 },
 }
 
 /// Describes a message that is being delivered.

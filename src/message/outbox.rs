@@ -30,7 +30,7 @@ pub struct Outbox {
     requests: Vec<RequestBatch>,
     events: EventBatches,
     /// The number of the current publish. They start at 1.
-    copy_stamp: u64,
+    current_publish: u64,
     /// The number of the current fan-out. They start at 1.
     fan_out_number: u64,
     /// The latest fan-out of a large message, until its batches are taken.
@@ -99,7 +99,7 @@ pub(crate) struct Sent {
 }
 
 impl Outbox {
-    /// Sends a message to `queues`, as one copy for each log. A `publish_seq` of 0 asks for no
+    /// Sends a message to `queues`, as one copy for each log. A `confirm_number` of 0 asks for no
     /// confirm.
     #[inline]
     pub(crate) fn publish(
@@ -108,14 +108,14 @@ impl Outbox {
         message: &Message,
         meta: Meta,
         queues: &[QueueRef],
-        publish_seq: u64,
+        confirm_number: u64,
     ) -> Sent {
-        self.copy_stamp += 1;
+        self.current_publish += 1;
         let mut sent = Sent::default();
         for queue in queues {
             let batch = get_or_grow(&mut self.requests, queue.log.0);
-            let has_message = batch.last_publish == self.copy_stamp;
-            batch.last_publish = self.copy_stamp;
+            let has_message = batch.last_publish == self.current_publish;
+            batch.last_publish = self.current_publish;
             let requests = &mut batch.requests;
             requests.targets.push(queue.id);
             if has_message && let Some((_, Request::Publish(publish))) = requests.items.last_mut() {
@@ -128,7 +128,7 @@ impl Outbox {
                 meta,
                 message_bytes,
                 target_count: 1,
-                publish_seq: NonZeroU64::new(publish_seq),
+                confirm_number: NonZeroU64::new(confirm_number),
             };
             requests.items.push((from, Request::Publish(publish)));
             sent.log_count += 1;

@@ -28,7 +28,7 @@ pub struct Publish {
     pub(crate) message_bytes: u32,
     pub(crate) target_count: u32,
     /// The number to confirm it by, if the publisher wants a confirm.
-    pub publish_seq: Option<NonZeroU64>,
+    pub confirm_number: Option<NonZeroU64>,
 }
 
 impl Publish {

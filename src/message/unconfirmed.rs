@@ -1,9 +1,9 @@
-//! Tracks a publisher's unconfirmed messages. Logs confirm them in any order, and the publisher's
-//! confirms come out in the order of publishing.
+//! Tracks a publisher's unconfirmed messages. Partitions confirm them in any order, and the
+//! publisher's confirms come out in the order of publishing.
 
 use std::collections::VecDeque;
 
-/// [`push`](Self::push) each publish, pass on each log's confirm to
+/// [`push`](Self::push) each publish, pass on each partition's confirm to
 /// [`handle_confirmed`](Self::handle_confirmed), and then call [`pop_confirm`](Self::pop_confirm)
 /// until it returns `None`.
 #[derive(Debug, Default)]
@@ -15,7 +15,7 @@ pub(crate) struct Unconfirmed {
 
 #[derive(Clone, Copy, Debug)]
 struct AwaitedConfirm {
-    /// How many logs have yet to confirm it.
+    /// How many partitions have yet to confirm it.
     awaited_logs: u16,
     accepted: bool,
 }
@@ -30,7 +30,7 @@ pub(crate) struct ConfirmRun {
 
 impl Unconfirmed {
     /// The number that the next publish will have. The first is 1.
-    pub(crate) fn next_publish_seq(&self) -> u64 {
+    pub(crate) fn next_confirm_number(&self) -> u64 {
         self.confirmed_count + self.pending.len() as u64 + 1
     }
 
@@ -38,8 +38,8 @@ impl Unconfirmed {
         self.pending.len()
     }
 
-    /// Whether every log has confirmed every publish. It checks the newest first, as the likeliest
-    /// not to be.
+    /// Whether every partition has confirmed every publish. It checks the newest first, as the
+    /// likeliest not to be.
     pub(crate) fn are_all_answered(&self) -> bool {
         self.pending
             .iter()
@@ -47,7 +47,8 @@ impl Unconfirmed {
             .all(|publish| publish.awaited_logs == 0)
     }
 
-    /// Records a publish that went to `log_count` logs. With none, it is accepted at once.
+    /// Records a publish that went to `partition_count` partitions. With none, it is accepted at
+    /// once.
     pub(crate) fn push(&mut self, log_count: u16) {
         self.pending.push_back(AwaitedConfirm {
             awaited_logs: log_count,
@@ -55,7 +56,7 @@ impl Unconfirmed {
         });
     }
 
-    /// Takes one log's confirm. A nack from any log makes the publish a nack.
+    /// Takes one partition's confirm. A nack from any partition makes the publish a nack.
     pub(crate) fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
         let start = (first - self.confirmed_count - 1) as usize;
         for publish in self.pending.range_mut(start..start + count as usize) {
@@ -117,7 +118,7 @@ mod tests {
             })
         );
         assert_eq!(
-            (unconfirmed.pop_confirm(), unconfirmed.next_publish_seq()),
+            (unconfirmed.pop_confirm(), unconfirmed.next_confirm_number()),
             (None, 5)
         );
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::QueueContext;
 use super::peer_outbox::PeerOutbox;
-use super::proxy::{PendingPublishes, ProxyContext};
+use super::proxy::{ProxyContext, PublishesAwaitingProxies};
 use super::quorum::{ReplicaContext, ReplicaLimits};
 use crate::base::{NodeId, Now, SteadyTime};
 use crate::catalog::QueueDef;
@@ -26,7 +26,7 @@ pub(crate) struct ClusterSetup {
 pub(crate) struct ClusterResources<D: Disk> {
     pub(super) store: Store<D>,
     pub(super) peers: PeerOutbox,
-    pub(super) pending_publishes: PendingPublishes,
+    pub(super) pending_publishes: PublishesAwaitingProxies,
     /// What the replicas together hold of their Raft logs in memory, as of the last flush.
     pub(super) replica_bytes: usize,
     replica_limits: ReplicaLimits,
@@ -41,7 +41,7 @@ impl<D: Disk> ClusterResources<D> {
         Self {
             store,
             peers: PeerOutbox::new(setup.me),
-            pending_publishes: PendingPublishes::default(),
+            pending_publishes: PublishesAwaitingProxies::default(),
             replica_bytes: 0,
             replica_limits: setup.replica_limits,
             random: fastrand::Rng::with_seed(setup.seed),

@@ -35,9 +35,9 @@ impl PublishOutcome {
 
     /// The event for this confirm alone.
     #[inline(always)]
-    pub(super) fn to_event(self, publish_seq: u64) -> Event {
+    pub(super) fn to_event(self, confirm_number: u64) -> Event {
         Event::Confirmed {
-            first: publish_seq,
+            first: confirm_number,
             count: 1,
             accepted: self == Self::Ack,
         }
@@ -46,13 +46,13 @@ impl PublishOutcome {
     /// Adds this confirm to `event`, if that is a run of like confirms which it continues. Returns
     /// whether it did.
     #[inline(always)]
-    pub(super) fn try_merge_into(self, event: &mut Event, publish_seq: u64) -> bool {
+    pub(super) fn try_merge_into(self, event: &mut Event, confirm_number: u64) -> bool {
         if let Event::Confirmed {
             first,
             count,
             accepted,
         } = event
-            && *first + u64::from(*count) == publish_seq
+            && *first + u64::from(*count) == confirm_number
             && *accepted == (self == Self::Ack)
         {
             *count += 1;
@@ -67,7 +67,7 @@ type Batch = Vec<(ClientAddress, Event)>;
 /// Add confirms and credit as publishes are handled, and call [`send`](Self::send) at the end of
 /// each flush.
 #[derive(Debug, Default)]
-pub(crate) struct PendingConfirms {
+pub(crate) struct ConfirmsAndCredit {
     /// Those that wait for nothing.
     ready: Batch,
     /// Those that need a sync which has not been asked for yet.
@@ -97,12 +97,12 @@ struct WithheldCredit {
     queue: Option<Arc<QueueDef>>,
 }
 
-impl PendingConfirms {
+impl ConfirmsAndCredit {
     #[inline]
     pub(super) fn confirm(
         &mut self,
         to: ClientAddress,
-        publish_seq: u64,
+        confirm_number: u64,
         confirm: PublishOutcome,
         needs_sync: bool,
     ) {
@@ -113,11 +113,11 @@ impl PendingConfirms {
         };
         if let Some((last_to, last_event)) = batch.last_mut()
             && *last_to == to
-            && confirm.try_merge_into(last_event, publish_seq)
+            && confirm.try_merge_into(last_event, confirm_number)
         {
             return;
         }
-        batch.push((to, confirm.to_event(publish_seq)));
+        batch.push((to, confirm.to_event(confirm_number)));
     }
 
     pub(super) fn send_when_synced(&mut self, to: ClientAddress, event: Event) {

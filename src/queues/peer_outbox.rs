@@ -16,7 +16,8 @@ const BATCH_BYTES: usize = 512 << 10;
 
 pub struct PeerOutbox {
     me: NodeId,
-    /// It includes this node, whose batches to itself take the same way as any others.
+    /// It includes this node. Batches to it are built like any others, but go straight to the
+    /// shard's own inbox.
     reachable: BTreeSet<NodeId>,
     /// Those that were forgotten or replaced, and can never be reached again.
     retired: BTreeSet<NodeId>,

@@ -218,7 +218,10 @@ impl<D: Disk> ShardQueues<D> {
 
     /// How many queues run here without replication. On a lone node those are all of them.
     pub(crate) fn queue_count(&self) -> usize {
-        self.partitions.iter().map(Partition::queue_count).sum()
+        self.partitions
+            .iter()
+            .map(Partition::classic_queue_count)
+            .sum()
     }
 
     pub(crate) fn is_disk_full(&self) -> bool {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::classic::ClassicQueue;
 use super::cluster_resources::ClusterResources;
-use super::confirms::PendingConfirms;
+use super::confirms::ConfirmsAndCredit;
 use super::dead_letter::Notice;
 use super::driver::EffectContext;
 use super::proxy::{CatalogAction, ProxySessions, QueueProxy, SessionId};
@@ -81,8 +81,8 @@ impl QueueSlot {
     pub(super) fn can_take_dead_letter(&self) -> bool {
         match self {
             Self::Classic(classic) => !classic.queue().is_ending(),
-            Self::Quorum(quorum) => quorum.proxy().server().is_some(),
-            Self::Proxy(proxy) => proxy.server().is_some(),
+            Self::Quorum(quorum) => quorum.proxy().serving_node().is_some(),
+            Self::Proxy(proxy) => proxy.serving_node().is_some(),
         }
     }
 
@@ -191,7 +191,7 @@ impl QueueSlot {
         &mut self,
         def: &Arc<QueueDef>,
         store: &Store<D>,
-        confirms: &mut PendingConfirms,
+        confirms: &mut ConfirmsAndCredit,
         cluster: &mut Option<ClusterResources<D>>,
         context: &mut EffectContext,
     ) {
@@ -211,7 +211,7 @@ impl QueueSlot {
             Self::Proxy(proxy) => {
                 let cluster = expect_cluster(cluster);
                 advance_proxy(proxy, def, cluster, context);
-                cluster.report_availability(def, proxy.server());
+                cluster.report_availability(def, proxy.serving_node());
             }
         }
     }

@@ -48,8 +48,8 @@ pub enum ProxyRequest {
 pub struct PublishHeader {
     /// Rises with each publish of one node to one queue, even across restarts.
     pub(crate) number: u64,
-    /// The proxy has had the confirms of all but the last `unconfirmed_span` publishes up to this
-    /// one, so it will never repeat an earlier one.
+    /// The proxy's oldest unconfirmed publish is `number + 1 - unconfirmed_span`. It never repeats
+    /// an earlier one, so replicas may forget those outcomes.
     pub(crate) unconfirmed_span: u32,
     pub(crate) meta: Meta,
 }

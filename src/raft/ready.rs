@@ -6,7 +6,7 @@
 //! - A follower's or candidate's messages wait until their `Ready`, and each before it, is synced.
 //! - A leader's messages go at once, so that the followers write while it does. Its own copy of an
 //!   entry counts towards a commit only once it is synced.
-//! - But a leader sends nothing in a term that a crash could make it forget.
+//! - But a leader holds its messages back until its current term is synced.
 
 use std::vec;
 

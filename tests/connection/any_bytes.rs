@@ -221,11 +221,11 @@ impl World {
                             }
                             accepted &= admission.accepted;
                         }
-                        if let Some(publish_seq) = publish.publish_seq {
+                        if let Some(confirm_number) = publish.confirm_number {
                             outbox.send_event(
                                 from,
                                 Event::Confirmed {
-                                    first: publish_seq.get(),
+                                    first: confirm_number.get(),
                                     count: 1,
                                     accepted,
                                 },

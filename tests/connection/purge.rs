@@ -3,7 +3,9 @@
 use lepus::base::{ClientAddress, ConnectionId, NodeId, QueueId, ShardId, SteadyTime};
 use lepus::message::{Event, Outbox, QueueMetrics, QueueRequest, Refusal, Reply, Settlement};
 use lepus::queues::PeerOutbox;
-use lepus::queues::proxy::{PendingPublishes, ProxyContext, ProxyTarget, QueueProxy, SessionId};
+use lepus::queues::proxy::{
+    ProxyContext, ProxyTarget, PublishesAwaitingProxies, QueueProxy, SessionId,
+};
 use lepus::queues::wire::{self, PeerMessage, ProxyRequest, ProxyResponse};
 
 const LEADER: NodeId = NodeId(2);
@@ -45,7 +47,7 @@ impl Rig {
         let mut context = ProxyContext {
             peers: &mut self.peers,
             outbox: &mut self.outbox,
-            pending_publishes: &mut PendingPublishes::default(),
+            pending_publishes: &mut PublishesAwaitingProxies::default(),
             now: SteadyTime(0),
         };
         let metrics = QueueMetrics::default();

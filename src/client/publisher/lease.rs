@@ -98,10 +98,11 @@ impl Publisher {
             && self.transaction().is_none()
             && let Some(queue) = sole_quorum_target(&message, cx.vhost()?)
         {
-            let publish_seq = self.unconfirmed.next_publish_seq();
+            let confirm_number = self.unconfirmed.next_confirm_number();
             self.route_and_send(message, if_unroutable, cx, sink)?;
             if self.is_confirming() {
-                self.sent_without_lease.insert(publish_seq, queue.clone());
+                self.sent_without_lease
+                    .insert(confirm_number, queue.clone());
             }
             return Ok(());
         }
@@ -126,8 +127,8 @@ impl Publisher {
         accepted: bool,
         cx: &mut ClientContext,
     ) {
-        for publish_seq in first..first + u64::from(count) {
-            let is_target_current = match self.sent_without_lease.remove(&publish_seq) {
+        for confirm_number in first..first + u64::from(count) {
+            let is_target_current = match self.sent_without_lease.remove(&confirm_number) {
                 Some(target) => {
                     let current = cx.vhost().ok().and_then(|vhost| vhost.queue(&target.name));
                     current.is_some_and(|current| current.queue == target.queue)
@@ -135,15 +136,15 @@ impl Publisher {
                 None => true,
             };
             self.unconfirmed
-                .handle_confirmed(publish_seq, 1, accepted && is_target_current);
+                .handle_confirmed(confirm_number, 1, accepted && is_target_current);
         }
     }
 
     /// Numbers a publish that goes to no queue, and refuses it in its turn.
     fn refuse_unsent(&mut self) {
-        let publish_seq = self.unconfirmed.next_publish_seq();
+        let confirm_number = self.unconfirmed.next_confirm_number();
         self.unconfirmed.push(1);
-        self.unconfirmed.handle_confirmed(publish_seq, 1, false);
+        self.unconfirmed.handle_confirmed(confirm_number, 1, false);
     }
 }
 

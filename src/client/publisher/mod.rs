@@ -150,7 +150,7 @@ impl Publisher {
         matches!(self.mode, Mode::Confirming)
     }
 
-    /// Takes one log's answer for `count` publishes, numbered from `first`.
+    /// Takes one partition's answer for `count` publishes, numbered from `first`.
     pub(super) fn handle_confirmed(
         &mut self,
         first: u64,
@@ -266,14 +266,17 @@ impl Publisher {
             Targets::JustRouted => cx.routes.queues(),
             Targets::Staged(queues) => queues,
         };
-        // A commit waits for confirms too. The number 0 asks for none.
+        // A transaction's commit uses confirms internally. A `confirm_number` of 0 asks for no
+        // confirm.
         let wants_confirm = !matches!(self.mode, Mode::Plain);
-        let publish_seq = if wants_confirm {
-            self.unconfirmed.next_publish_seq()
+        let confirm_number = if wants_confirm {
+            self.unconfirmed.next_confirm_number()
         } else {
             0
         };
-        let sent = cx.outbox.publish(from, message, meta, queues, publish_seq);
+        let sent = cx
+            .outbox
+            .publish(from, message, meta, queues, confirm_number);
         cx.session.in_flight_bytes += sent.cost_bytes;
         if wants_confirm {
             self.unconfirmed.push(sent.log_count);

@@ -36,7 +36,7 @@ pub(super) struct Scratch {
 
 impl PublishContext<'_> {
     /// Checks that the client may publish `message`, puts it into the form in which it is stored,
-    /// and finds its queues. Returns its index entry.
+    /// and finds its queues. Returns the `Meta` that a queue keeps for it.
     #[inline(always)]
     pub(super) fn authorise_and_route<'m>(
         self,
@@ -124,10 +124,10 @@ impl Publisher {
         vhost.metrics.absorb(&counters);
         from.server.metrics.absorb(&counters);
 
-        let publish_seq = from.unconfirmed.next_publish_seq();
+        let confirm_number = from.unconfirmed.next_confirm_number();
         let sent = from
             .outbox
-            .publish(from.address, &message, meta, queues, publish_seq);
+            .publish(from.address, &message, meta, queues, confirm_number);
         from.unconfirmed.push(sent.log_count);
         Ok(queues.len())
     }

@@ -134,10 +134,10 @@ impl<'a> DirectSession<'a> {
 
     /// Puts a message in one queue, without routing it or checking any permission.
     pub(super) fn enqueue(&mut self, queue: QueueRef, message: &Message, meta: Meta) {
-        let publish_seq = self.unconfirmed.next_publish_seq();
+        let confirm_number = self.unconfirmed.next_confirm_number();
         let sent = self
             .outbox
-            .publish(self.address(), message, meta, &[queue], publish_seq);
+            .publish(self.address(), message, meta, &[queue], confirm_number);
         self.unconfirmed.push(sent.log_count);
     }
 

@@ -7,7 +7,7 @@ use crate::catalog::QueueDef;
 use crate::message::{DeliveryState, Event, Outbox};
 use crate::queues::QueueContext;
 use crate::queues::body_source::BodySource;
-use crate::queues::confirms::PendingConfirms;
+use crate::queues::confirms::ConfirmsAndCredit;
 use crate::queues::driver::Backend;
 use crate::runtime::disk::Disk;
 use crate::storage::{Lsn, Store};
@@ -18,7 +18,7 @@ const DELETION_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) struct StoreBackend<'a, D: Disk> {
     pub(super) def: &'a QueueDef,
     pub(super) store: &'a Store<D>,
-    pub(super) confirms: &'a mut PendingConfirms,
+    pub(super) confirms: &'a mut ConfirmsAndCredit,
     pub(super) deletion: &'a mut Option<UnsyncedDeletion>,
 }
 

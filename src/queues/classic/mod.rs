@@ -10,7 +10,7 @@ use std::sync::Arc;
 use self::backend::{StoreBackend, UnsyncedDeletion};
 use super::QueueContext;
 use super::cluster_resources::ClusterResources;
-use super::confirms::{PendingConfirms, has_backlog};
+use super::confirms::{ConfirmsAndCredit, has_backlog};
 use super::dead_letter::Notice;
 use super::driver::{EffectContext, QueueDriver};
 use super::engine::{Dispatch, Effect, Queue, Stored};
@@ -209,7 +209,7 @@ impl ClassicQueue {
         &mut self,
         def: &Arc<QueueDef>,
         store: &Store<D>,
-        confirms: &mut PendingConfirms,
+        confirms: &mut ConfirmsAndCredit,
         context: &mut EffectContext,
     ) {
         let now = context.shard.now;
@@ -287,7 +287,7 @@ impl ClassicQueue {
         &mut self,
         def: &QueueDef,
         store: &Store<D>,
-        confirms: &mut PendingConfirms,
+        confirms: &mut ConfirmsAndCredit,
         context: &mut QueueContext,
     ) {
         let mut backend = StoreBackend {

@@ -39,9 +39,9 @@ pub(crate) struct DeadLetterPublisher {
     dead_letters: HashMap<DeadLetterId, PendingDeadLetter>,
     /// Those that some target has yet to be sent. They go before any that is not yet read.
     unsent: VecDeque<UnsentDeadLetter>,
-    /// By the `publish_seq` of the first target. Each target has a number of its own.
+    /// By the `confirm_number` of the first target. Each target has a number of its own.
     copies: BTreeMap<u64, SentCopy>,
-    next_publish_seq: u64,
+    next_confirm_number: u64,
     /// The copies below this number are overdue.
     first_timely_publish_seq: u64,
     /// How many overdue copies each target has.
@@ -113,7 +113,7 @@ impl DeadLetterPublisher {
             dead_letters: HashMap::default(),
             unsent: VecDeque::new(),
             copies: BTreeMap::new(),
-            next_publish_seq: 1,
+            next_confirm_number: 1,
             first_timely_publish_seq: 1,
             overdue_targets: HashMap::default(),
             last_serial: 0,
@@ -140,18 +140,18 @@ impl DeadLetterPublisher {
 
     pub(crate) fn handle_event(&mut self, event: Event, context: &QueueContext) {
         match event {
-            Event::TargetUnreachable { publish_seq } => {
-                let (first, copy) = self.copy_with(publish_seq);
-                copy.targets[(publish_seq - first) as usize].is_unreachable = true;
+            Event::TargetUnreachable { confirm_number } => {
+                let (first, copy) = self.copy_with(confirm_number);
+                copy.targets[(confirm_number - first) as usize].is_unreachable = true;
             }
             Event::Confirmed {
                 first,
                 count,
                 accepted,
             } => {
-                for publish_seq in first..first + u64::from(count) {
+                for confirm_number in first..first + u64::from(count) {
                     self.handle_confirm(
-                        publish_seq,
+                        confirm_number,
                         PublishOutcome::from_accepted(accepted),
                         context,
                     );
@@ -284,12 +284,12 @@ impl DeadLetterPublisher {
             return;
         }
         reservation.add_targets(queues.len());
-        let publish_seq = self.next_publish_seq;
-        self.next_publish_seq += queues.len() as u64;
+        let confirm_number = self.next_confirm_number;
+        self.next_confirm_number += queues.len() as u64;
         let message = Message::read(&routed.message);
         context
             .outbox
-            .publish(self.address, &message, routed.meta, &queues, publish_seq);
+            .publish(self.address, &message, routed.meta, &queues, confirm_number);
         let targets = queues.iter().map(|queue| Target {
             id: queue.id,
             is_unreachable: false,
@@ -301,24 +301,24 @@ impl DeadLetterPublisher {
             sent_at: context.now.steady,
             reservation,
         };
-        self.copies.insert(publish_seq, copy);
+        self.copies.insert(confirm_number, copy);
     }
 
     /// The copy that has a target with this number, and the number of that copy's first target.
-    fn copy_with(&mut self, publish_seq: u64) -> (u64, &mut SentCopy) {
-        let found = self.copies.range_mut(..=publish_seq).next_back();
+    fn copy_with(&mut self, confirm_number: u64) -> (u64, &mut SentCopy) {
+        let found = self.copies.range_mut(..=confirm_number).next_back();
         let (&first, copy) = found.expect("a log confirms each number once");
         (first, copy)
     }
 
     fn handle_confirm(
         &mut self,
-        publish_seq: u64,
+        confirm_number: u64,
         mut confirm: PublishOutcome,
         context: &QueueContext,
     ) {
-        let (first, copy) = self.copy_with(publish_seq);
-        let target = copy.targets[(publish_seq - first) as usize];
+        let (first, copy) = self.copy_with(confirm_number);
+        let target = copy.targets[(confirm_number - first) as usize];
         let dead_letter = copy.dead_letter;
         copy.unconfirmed_count -= 1;
         if copy.unconfirmed_count == 0 {
@@ -384,11 +384,11 @@ impl DeadLetterPublisher {
     }
 
     fn mark_overdue(&mut self, now: SteadyTime) {
-        for (&publish_seq, copy) in self.copies.range_mut(self.first_timely_publish_seq..) {
+        for (&confirm_number, copy) in self.copies.range_mut(self.first_timely_publish_seq..) {
             if now < copy.sent_at + OVERDUE_AFTER {
                 return;
             }
-            self.first_timely_publish_seq = publish_seq + 1;
+            self.first_timely_publish_seq = confirm_number + 1;
             copy.reservation.mark_overdue();
             for target in &copy.targets {
                 *self.overdue_targets.entry(target.id).or_default() += 1;

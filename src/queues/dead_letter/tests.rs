@@ -34,7 +34,7 @@ impl BodySource for SameBody {
 
 /// A copy of a dead letter for one target, which has not confirmed it yet.
 struct Unconfirmed {
-    publish_seq: u64,
+    confirm_number: u64,
     target: QueueId,
 }
 
@@ -185,11 +185,11 @@ impl Rig {
                     panic!("dead letters are only published");
                 };
                 self.copy_count += 1;
-                for (publish_seq, &target) in
-                    (publish.publish_seq.unwrap().get()..).zip(payload.targets)
+                for (confirm_number, &target) in
+                    (publish.confirm_number.unwrap().get()..).zip(payload.targets)
                 {
                     self.unconfirmed.push(Unconfirmed {
-                        publish_seq,
+                        confirm_number,
                         target,
                     });
                 }
@@ -202,9 +202,9 @@ impl Rig {
     fn confirm(&mut self, is_up: impl Fn(QueueId) -> bool) -> usize {
         let confirmed = self.unconfirmed.extract_if(.., |copy| is_up(copy.target));
         let mut count = 0;
-        for Unconfirmed { publish_seq, .. } in confirmed {
+        for Unconfirmed { confirm_number, .. } in confirmed {
             let event = Event::Confirmed {
-                first: publish_seq,
+                first: confirm_number,
                 count: 1,
                 accepted: true,
             };

@@ -14,7 +14,7 @@ use self::publish::{DeadLetterConfirm, is_dead_letter_publisher};
 use self::table::{AfterVisit, DiskState, QueueTable};
 use super::QueueContext;
 use super::cluster_resources::{ClusterResources, ClusterSetup};
-use super::confirms::PendingConfirms;
+use super::confirms::ConfirmsAndCredit;
 use super::dead_letter::{DeadLetterPublisher, Notice};
 use super::driver::EffectContext;
 use super::engine::WorkBudget;
@@ -35,7 +35,7 @@ pub(crate) struct Partition<D: Disk> {
     queues: QueueTable,
     /// `None` on a lone node.
     cluster: Option<ClusterResources<D>>,
-    confirms: PendingConfirms,
+    confirms: ConfirmsAndCredit,
     dead_letter_confirms: Vec<DeadLetterConfirm>,
     /// Where the sequence numbers of this boot start.
     first_seq: Seq,
@@ -83,7 +83,7 @@ impl<D: Disk> Partition<D> {
             store,
             queues: QueueTable::default(),
             cluster,
-            confirms: PendingConfirms::default(),
+            confirms: ConfirmsAndCredit::default(),
             dead_letter_confirms: Vec::new(),
             first_seq: setup.first_seq,
             budget: WorkBudget::for_turn(),
@@ -109,7 +109,7 @@ impl<D: Disk> Partition<D> {
     }
 
     /// How many queues run here without replication.
-    pub(super) fn queue_count(&self) -> usize {
+    pub(super) fn classic_queue_count(&self) -> usize {
         self.queues.classic_count()
     }
 

@@ -1,8 +1,9 @@
 //! The way of a published message through one log.
 //!
 //! A publish names all its target queues in this log. The classic ones take it at once, and share
-//! one record in the store. The others get it through their proxies. The publisher gets one confirm
-//! from the log, never before the record is synced and every proxy has had its own confirm.
+//! one record in the store. The others get it through their proxies. The partition sends one
+//! confirm, once every proxy has had its own and any durable record for its classic queues is
+//! synced.
 
 use std::num::NonZeroU64;
 
@@ -30,7 +31,7 @@ enum Offered {
 /// publisher, as credit does for a connection, and so it waits whenever credit would.
 pub(super) struct DeadLetterConfirm {
     to: ClientAddress,
-    publish_seq: u64,
+    confirm_number: u64,
     target: QueueId,
     enqueued: Enqueued,
 }
@@ -63,15 +64,15 @@ impl<D: Disk> Partition<D> {
         if !self.proxied_targets.is_empty() {
             let pending = OwedConfirm {
                 from,
-                publish_seq: publish.publish_seq,
+                confirm_number: publish.confirm_number,
                 credit_bytes,
-                confirm,
+                outcome: confirm,
                 needs_local_sync: needs_sync,
             };
             credit_bytes = self.publish_through_proxies(pending, meta, payload.message, now);
-        } else if let Some(publish_seq) = publish.publish_seq {
+        } else if let Some(confirm_number) = publish.confirm_number {
             self.confirms
-                .confirm(from, publish_seq.get(), confirm, needs_sync);
+                .confirm(from, confirm_number.get(), confirm, needs_sync);
         }
 
         if needs_sync {
@@ -100,9 +101,9 @@ impl<D: Disk> Partition<D> {
         outbox: &mut Outbox,
     ) {
         let meta = publish.meta.with_enqueued_at(now.wall);
-        let first_publish_seq = publish.publish_seq.expect("dead letters are confirmed");
+        let first_publish_seq = publish.confirm_number.expect("dead letters are confirmed");
         outbox.begin_fan_out();
-        for (publish_seq, &id) in (first_publish_seq.get()..).zip(payload.targets) {
+        for (confirm_number, &id) in (first_publish_seq.get()..).zip(payload.targets) {
             let entry = self.queues.get(id);
             let offered = if entry.is_some_and(|entry| entry.slot.can_take_dead_letter()) {
                 self.offer(id, payload.message, meta, now, outbox)
@@ -112,16 +113,16 @@ impl<D: Disk> Partition<D> {
             match offered {
                 Offered::Enqueued(enqueued) => self.dead_letter_confirms.push(DeadLetterConfirm {
                     to: from,
-                    publish_seq,
+                    confirm_number,
                     target: id,
                     enqueued,
                 }),
                 Offered::NeedsProxy => {
                     let pending = OwedConfirm {
                         from,
-                        publish_seq: NonZeroU64::new(publish_seq),
+                        confirm_number: NonZeroU64::new(confirm_number),
                         credit_bytes: 0,
-                        confirm: PublishOutcome::Ack,
+                        outcome: PublishOutcome::Ack,
                         needs_local_sync: false,
                     };
                     self.publish_through_proxies(pending, meta, payload.message, now);
@@ -130,10 +131,10 @@ impl<D: Disk> Partition<D> {
                 // message waits in its own queue, where it takes no memory, and is routed again.
                 Offered::NoQueue => {
                     let needs_sync = false;
-                    outbox.send_event(from, Event::TargetUnreachable { publish_seq });
+                    outbox.send_event(from, Event::TargetUnreachable { confirm_number });
                     self.confirms.confirm(
                         from,
-                        publish_seq,
+                        confirm_number,
                         PublishOutcome::Unreachable,
                         needs_sync,
                     );
@@ -150,13 +151,17 @@ impl<D: Disk> Partition<D> {
         };
         for publish in cluster.pending_publishes.take_finished() {
             let to = publish.from;
-            if let Some(publish_seq) = publish.publish_seq.map(NonZeroU64::get) {
+            if let Some(confirm_number) = publish.confirm_number.map(NonZeroU64::get) {
                 // A client sees a plain nack. A dead letter is kept and tried again.
-                if publish.confirm == PublishOutcome::Unreachable && is_dead_letter_publisher(to) {
-                    outbox.send_event(to, Event::TargetUnreachable { publish_seq });
+                if publish.outcome == PublishOutcome::Unreachable && is_dead_letter_publisher(to) {
+                    outbox.send_event(to, Event::TargetUnreachable { confirm_number });
                 }
-                self.confirms
-                    .confirm(to, publish_seq, publish.confirm, publish.needs_local_sync);
+                self.confirms.confirm(
+                    to,
+                    confirm_number,
+                    publish.outcome,
+                    publish.needs_local_sync,
+                );
             }
             if publish.needs_local_sync {
                 self.confirms
@@ -190,7 +195,7 @@ impl<D: Disk> Partition<D> {
                 PublishOutcome::from_accepted(enqueued.is_accepted || enqueued.target.is_some());
             self.confirms.confirm(
                 pending.to,
-                pending.publish_seq,
+                pending.confirm_number,
                 confirm,
                 enqueued.needs_sync(),
             );

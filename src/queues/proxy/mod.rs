@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use self::clients::{FORCED_DELETE, ProxiedClients, Reaction, reply_without_queue};
 pub(crate) use self::pending_publishes::OwedConfirm;
-pub use self::pending_publishes::PendingPublishes;
+pub use self::pending_publishes::PublishesAwaitingProxies;
 pub(crate) use self::sessions::{ClientInput, ConfirmFlow, ProxySessions};
 pub(crate) use self::unconfirmed::ProxiedPublish;
 use self::unconfirmed::UnconfirmedPublishes;
@@ -49,7 +49,7 @@ pub struct QueueProxy {
     /// The number of the open session, or of the one that is being asked for.
     session_number: u32,
     /// The node that serves the queue and has accepted this session. `None` without a session.
-    server: Option<NodeId>,
+    serving_node: Option<NodeId>,
     session_lost_at: SteadyTime,
     /// When next to ask for a session, or with one, to look for room in the delivery budget.
     retry_at: SteadyTime,
@@ -81,7 +81,7 @@ pub struct SessionId {
 pub struct ProxyContext<'a> {
     pub peers: &'a mut PeerOutbox,
     pub outbox: &'a mut Outbox,
-    pub pending_publishes: &'a mut PendingPublishes,
+    pub pending_publishes: &'a mut PublishesAwaitingProxies,
     pub now: SteadyTime,
 }
 
@@ -100,7 +100,7 @@ impl QueueProxy {
             queue,
             target,
             session_number: 0,
-            server: None,
+            serving_node: None,
             session_lost_at: now,
             retry_at: now,
             unconfirmed: UnconfirmedPublishes::new(first_number),
@@ -111,8 +111,8 @@ impl QueueProxy {
     }
 
     /// The node that serves the queue, while there is a session with it.
-    pub(crate) fn server(&self) -> Option<NodeId> {
-        self.server
+    pub(crate) fn serving_node(&self) -> Option<NodeId> {
+        self.serving_node
     }
 
     /// Follows a classic queue whose node has rejoined under a new id. Its old id was down by then.
@@ -129,9 +129,10 @@ impl QueueProxy {
         publish: ProxiedPublish,
         now: SteadyTime,
         peers: &mut PeerOutbox,
-        pending_publishes: &mut PendingPublishes,
+        pending_publishes: &mut PublishesAwaitingProxies,
     ) {
-        let is_long_lost = self.server.is_none() && self.session_lost_at + PUBLISH_TIMEOUT <= now;
+        let is_long_lost =
+            self.serving_node.is_none() && self.session_lost_at + PUBLISH_TIMEOUT <= now;
         if is_long_lost && self.unconfirmed.bytes() > MAX_UNCONFIRMED_BYTES {
             pending_publishes.confirm(publish.pending_id, PublishOutcome::Unreachable);
             return;
@@ -148,7 +149,7 @@ impl QueueProxy {
         request: QueueRequest,
         peers: &mut PeerOutbox,
     ) {
-        let has_session = self.server.is_some();
+        let has_session = self.serving_node.is_some();
         let (handle, client) = self.clients.get_or_add(from);
         let request = client.handle_request(request, self.target, has_session);
         if client.is_idle() {
@@ -169,9 +170,9 @@ impl QueueProxy {
             return;
         }
         // Two nodes may each think that they lead, and both open the session. The first wins.
-        let is_from_server = self.server == Some(session.node);
+        let is_from_server = self.serving_node == Some(session.node);
         match response {
-            ProxyResponse::Opened if self.server.is_none() => {
+            ProxyResponse::Opened if self.serving_node.is_none() => {
                 self.begin_session(session.node, context);
             }
             ProxyResponse::Opened => {}
@@ -194,7 +195,7 @@ impl QueueProxy {
         is_up: bool,
         context: &mut ProxyContext,
     ) {
-        match self.server {
+        match self.serving_node {
             Some(server) if server == node && !is_up => self.end_session(context),
             Some(_) => {}
             None => self.retry_at = context.now,
@@ -203,7 +204,7 @@ impl QueueProxy {
 
     /// Asks for a session if there is none, and answers what need not wait for one.
     pub(crate) fn advance(&mut self, context: &mut ProxyContext) -> CatalogAction {
-        if self.server.is_some() {
+        if self.serving_node.is_some() {
             self.report_received(context);
             return CatalogAction::None;
         }
@@ -231,7 +232,7 @@ impl QueueProxy {
     }
 
     pub(crate) fn next_timeout(&self, peers: &PeerOutbox) -> Option<SteadyTime> {
-        let has_work = match self.server {
+        let has_work = match self.serving_node {
             Some(_) => self.received_large_count > 0,
             // The return of a link is input, so a proxy whose home is down need not poll.
             None => !self.is_home_down(peers) || self.clients.any_awaits_forced_delete(),
@@ -243,7 +244,7 @@ impl QueueProxy {
     pub(crate) fn close(&mut self, metrics: &QueueMetrics, context: &mut ProxyContext) {
         // A message that reached the queue was deleted with it. One that never did must not pass
         // for stored, since a queue whose node is lost may be replaced by an empty one.
-        let confirm = if self.server.is_some() {
+        let confirm = if self.serving_node.is_some() {
             PublishOutcome::Ack
         } else {
             PublishOutcome::Unreachable
@@ -278,7 +279,7 @@ impl QueueProxy {
 
     fn begin_session(&mut self, server: NodeId, context: &mut ProxyContext) {
         self.clients.release_leaving(self.target, context.outbox);
-        self.server = Some(server);
+        self.serving_node = Some(server);
         let mut subscriptions = Vec::new();
         let mut requests = Vec::new();
         for (handle, client) in self.clients.iter_mut() {
@@ -303,7 +304,7 @@ impl QueueProxy {
     }
 
     fn end_session(&mut self, context: &mut ProxyContext) {
-        self.server = None;
+        self.serving_node = None;
         self.status = None;
         self.received_large_count = 0;
         self.session_number = self.session_number.wrapping_add(1);
@@ -397,7 +398,7 @@ impl QueueProxy {
 
     /// Does nothing without a session.
     fn send(&self, request: ProxyRequest, payload: &[u8], peers: &mut PeerOutbox) {
-        if let Some(server) = self.server {
+        if let Some(server) = self.serving_node {
             let message = PeerMessage::ProxyRequest(self.session_number, request);
             peers.send(server, self.queue, message, payload);
         }

@@ -8,22 +8,23 @@ use crate::queues::confirms::PublishOutcome;
 
 /// How much credit a log returns ahead of the confirms. A connection's own credit covers a hop
 /// between cores, and would leave a round of replication mostly empty.
-const MAX_ADVANCED_CREDIT_BYTES: u64 = 4 << 20;
+const MAX_EARLY_CREDIT_BYTES: u64 = 4 << 20;
 
 /// What a publisher is owed once every proxy of its message has had a confirm.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OwedConfirm {
     pub(crate) from: ClientAddress,
     /// `None` if the publisher wants no confirm.
-    pub(crate) publish_seq: Option<NonZeroU64>,
+    pub(crate) confirm_number: Option<NonZeroU64>,
     pub(crate) credit_bytes: u64,
     /// The worst outcome among the targets that have answered so far.
-    pub(crate) confirm: PublishOutcome,
+    pub(crate) outcome: PublishOutcome,
     /// Whether the message also went to a durable classic queue of this log.
     pub(crate) needs_local_sync: bool,
 }
 
-/// Names one publish among the [`PendingPublishes`] of a log.
+/// Names one publish among the [`PublishesAwaitingProxies`] of a partition. It is a `Seq` only to
+/// serve as a `SeqMap` key, and is no number of a message in a queue.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PendingId(Seq);
 
@@ -34,7 +35,7 @@ pub(crate) struct OpenedPublish {
 }
 
 #[derive(Debug, Default)]
-pub struct PendingPublishes {
+pub struct PublishesAwaitingProxies {
     waiting: SeqMap<Waiting>,
     last_id: Seq,
     /// The credit that has been returned for the publishes in `waiting`.
@@ -49,12 +50,12 @@ struct Waiting {
     early_credit_bytes: u32,
 }
 
-impl PendingPublishes {
+impl PublishesAwaitingProxies {
     /// Each of the `proxy_count` proxies must then [`confirm`](Self::confirm) it exactly once.
     pub(crate) fn open(&mut self, mut publish: OwedConfirm, proxy_count: u32) -> OpenedPublish {
         debug_assert!(proxy_count > 0);
         let mut early_credit_bytes = 0;
-        if self.early_credit_bytes + publish.credit_bytes <= MAX_ADVANCED_CREDIT_BYTES {
+        if self.early_credit_bytes + publish.credit_bytes <= MAX_EARLY_CREDIT_BYTES {
             early_credit_bytes = std::mem::take(&mut publish.credit_bytes);
             self.early_credit_bytes += early_credit_bytes;
         }
@@ -74,7 +75,7 @@ impl PendingPublishes {
     pub(super) fn confirm(&mut self, id: PendingId, confirm: PublishOutcome) {
         let waiting = self.waiting.remove(id.0);
         let mut waiting = waiting.expect("a proxy confirms each publish once");
-        waiting.publish.confirm = waiting.publish.confirm.max(confirm);
+        waiting.publish.outcome = waiting.publish.outcome.max(confirm);
         waiting.unconfirmed_proxy_count -= 1;
         if waiting.unconfirmed_proxy_count > 0 {
             self.waiting.insert(id.0, waiting);

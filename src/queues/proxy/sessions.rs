@@ -66,8 +66,8 @@ pub(crate) enum ClientInput {
     },
 }
 
-/// A confirm also returns a publisher's credit on the proxy's node, so withholding confirms is how
-/// a disk that is behind slows other nodes' publishers down.
+/// A confirm also returns a publisher's credit on the proxy's node, so withholding confirms slows
+/// every publisher that goes through a proxy, on this node too.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ConfirmFlow {
     Send,
@@ -247,8 +247,9 @@ impl ProxySessions {
     /// leave the queue.
     fn request_session(&mut self, id: SessionId) -> Option<ClientAddress> {
         // A proxy repeats its request until the answer arrives, so on a slow link a request can
-        // outlive its session. To open that again would take in publishes whose predecessors were
-        // dropped, and those would then pass for stored.
+        // outlive its session. Reopening it would accept later publishes after earlier ones were
+        // dropped. Deduplication treats every lower number as applied, so the dropped ones would be
+        // acked when resent.
         let is_over = self.closed.get(&id.node) == Some(&id.number);
         if is_over || self.session(id).is_some() {
             return None;

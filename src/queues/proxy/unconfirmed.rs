@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::pending_publishes::{PendingId, PendingPublishes};
+use super::pending_publishes::{PendingId, PublishesAwaitingProxies};
 use crate::message::Meta;
 use crate::queues::confirms::PublishOutcome;
 use crate::queues::wire::PublishHeader;
@@ -75,7 +75,7 @@ impl UnconfirmedPublishes {
         &mut self,
         numbers: Range<u64>,
         confirm: PublishOutcome,
-        pending_publishes: &mut PendingPublishes,
+        pending_publishes: &mut PublishesAwaitingProxies,
     ) {
         for number in numbers.start.max(self.first_number)..numbers.end {
             let index = (number - self.first_number) as usize;

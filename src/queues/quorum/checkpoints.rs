@@ -70,7 +70,7 @@ impl Checkpoints {
         // The log is whole in memory, so a checkpoint can take the place of its damaged records.
         let mut has_damage = !log.awaits_purge()
             && self.flushed.is_none()
-            && log.has_damage_up_to(state.meta.index, store);
+            && log.has_damage_up_to(state.applied.index, store);
         let interval_bytes = INTERVAL_BYTES.min(context.limits.held_bytes / 4);
         loop {
             if let Some(synced) = self.flushed.take_if(|it| it.lsn <= store.synced()) {
@@ -86,9 +86,9 @@ impl Checkpoints {
             let to_flush = if has_damage || (is_urgent && has_applied_more) {
                 has_damage = false;
                 self.marked = None;
-                Some(state.meta.clone())
+                Some(state.applied.clone())
             } else if self.applied_bytes >= interval_bytes {
-                self.marked.replace(state.meta.clone())
+                self.marked.replace(state.applied.clone())
             } else {
                 break;
             };

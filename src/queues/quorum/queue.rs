@@ -226,7 +226,7 @@ impl QuorumQueue {
         let server = if self.is_serving() {
             Some(context.peers.me())
         } else {
-            self.proxy.server()
+            self.proxy.serving_node()
         };
         self.report_replica(def, server, context);
         let has_leader = server.is_some();

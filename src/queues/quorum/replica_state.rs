@@ -69,7 +69,7 @@ pub(super) struct SnapshotIndex {
 /// Only its [`Replica`](super::Replica) changes it. The leader's queue reads its messages from it.
 pub(crate) struct ReplicaState {
     queue: QueueId,
-    pub(super) meta: SnapshotMeta,
+    pub(super) applied: SnapshotMeta,
     /// It may go past `meta.next_seq`, after a crash or while a snapshot comes in.
     messages: LiveSet,
     delivery_states: SeqMap<DeliveryState>,
@@ -91,7 +91,7 @@ impl ReplicaState {
     pub(super) fn new(queue: QueueId, snapshot_meta: SnapshotMeta, found: Recovered) -> Self {
         Self {
             queue,
-            meta: snapshot_meta,
+            applied: snapshot_meta,
             messages: found.messages.iter().collect(),
             delivery_states: found.delivery_states,
             entry_only: VecDeque::new(),
@@ -103,9 +103,9 @@ impl ReplicaState {
         &self.messages
     }
 
-    /// The sequence number of the next message to be committed.
+    /// The sequence number that the next kept message gets when its entry is applied.
     pub(crate) fn next_seq(&self) -> Seq {
-        self.meta.next_seq
+        self.applied.next_seq
     }
 
     /// The live messages at and after `start`, as a new leader's queue takes them over.
@@ -119,10 +119,11 @@ impl ReplicaState {
 
     /// Whether a publish from the proxy on `node` was accepted. `None` if it has not been applied.
     pub(crate) fn was_accepted(&self, node: NodeId, number: u64) -> Option<bool> {
-        self.meta.publishers.get(&node)?.was_accepted(number)
+        self.applied.dedup_by_node.get(&node)?.was_accepted(number)
     }
 
-    /// As [`Store::read`], for flushed and entry_only messages alike.
+    /// As [`Store::read`], whether the message has its own record or is still only in its Raft
+    /// entry.
     #[inline]
     pub(crate) fn read<D: Disk, R>(
         &self,
@@ -130,7 +131,7 @@ impl ReplicaState {
         seq: Seq,
         look: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
-        let slot = self.unflushed_slot(seq);
+        let slot = self.entry_only_slot(seq);
         match slot.and_then(|slot| self.entry_only[slot].as_ref()) {
             Some(message) => Some(look(&message.bytes)),
             None => store.read(self.queue, seq, look),
@@ -153,7 +154,7 @@ impl ReplicaState {
                     meta,
                     accepted,
                 } => {
-                    let publisher = self.meta.publishers.entry(node).or_default();
+                    let publisher = self.applied.dedup_by_node.entry(node).or_default();
                     publisher.record(number, unconfirmed_span, accepted);
                     let is_kept = !payload.is_empty();
                     if is_kept {
@@ -171,11 +172,8 @@ impl ReplicaState {
                         self.remove(Seq(seq), store);
                     }
                 }
-                LogCommand::SaveDeliveryState {
-                    seq,
-                    state: returns,
-                } => {
-                    self.set_delivery_state(seq, returns, store);
+                LogCommand::SaveDeliveryState { seq, state } => {
+                    self.set_delivery_state(seq, state, store);
                 }
             }
         }
@@ -185,14 +183,14 @@ impl ReplicaState {
     /// `message` is a slice of `entry`.
     #[inline]
     fn add_published(&mut self, entry: &Bytes, message: &[u8], meta: Meta) {
-        let seq = self.meta.next_seq;
+        let seq = self.applied.next_seq;
         let mut slot = None;
         if self.insert_unless_removed(seq, meta) {
             let bytes = entry.slice_ref(message);
             slot = Some(EntryOnlyMessage { bytes, meta });
         }
         self.entry_only.push_back(slot);
-        self.meta.next_seq = seq.next();
+        self.applied.next_seq = seq.next();
     }
 
     /// Returns whether the message is new to this replica, and so has to be kept.
@@ -210,12 +208,12 @@ impl ReplicaState {
     ) {
         // A part of a snapshot may have put other messages under the numbers that these entries
         // take. Those were committed and these cannot have been, so the stored ones stay.
-        let stored: Vec<_> = self.messages.iter_from(self.meta.next_seq).collect();
+        let stored: Vec<_> = self.messages.iter_from(self.applied.next_seq).collect();
         for entry in entries {
             self.apply(entry, store, |_| {});
         }
         for (seq, meta) in stored {
-            if seq < self.meta.next_seq && self.messages.contains(seq) {
+            if seq < self.applied.next_seq && self.messages.contains(seq) {
                 self.messages.insert(seq, meta);
             }
         }
@@ -224,15 +222,15 @@ impl ReplicaState {
 
     /// No message has this number or a higher one.
     pub(super) fn end(&self) -> Seq {
-        let last_unapplied = self.messages.iter_from(self.meta.next_seq).last();
-        last_unapplied.map_or(self.meta.next_seq, |(seq, _)| seq.next())
+        let last_unapplied = self.messages.iter_from(self.applied.next_seq).last();
+        last_unapplied.map_or(self.applied.next_seq, |(seq, _)| seq.next())
     }
 
     /// Goes on from `snapshot_meta`, which need not follow from the present state. Every message
-    /// must have been flushed.
+    /// must have been copied to the store.
     pub(super) fn restart(&mut self, snapshot_meta: SnapshotMeta) {
         debug_assert!(self.entry_only.is_empty());
-        self.meta = snapshot_meta;
+        self.applied = snapshot_meta;
         self.leader_low_water_mark = Seq(0);
     }
 
@@ -242,8 +240,8 @@ impl ReplicaState {
 
     /// Hands the entry_only messages before `end` to the store.
     pub(super) fn copy_to_store_before<D: Disk>(&mut self, end: Seq, store: &Store<D>) {
-        let first = self.meta.next_seq.0 - self.entry_only.len() as u64;
-        let count = end.0.min(self.meta.next_seq.0).saturating_sub(first) as usize;
+        let first = self.applied.next_seq.0 - self.entry_only.len() as u64;
+        let count = end.0.min(self.applied.next_seq.0).saturating_sub(first) as usize;
         for (seq, slot) in (first..).map(Seq).zip(self.entry_only.drain(..count)) {
             let Some(message) = slot else {
                 continue;
@@ -259,7 +257,7 @@ impl ReplicaState {
     /// No message before this is live.
     pub(super) fn low_water_mark(&self) -> Seq {
         let first = self.messages.next_from(Seq(0));
-        first.map_or(self.meta.next_seq, |seq| seq.min(self.meta.next_seq))
+        first.map_or(self.applied.next_seq, |seq| seq.min(self.applied.next_seq))
     }
 
     /// Drops the messages before the leader's low-water mark, ahead of the entries that remove
@@ -286,7 +284,7 @@ impl ReplicaState {
     /// still to be applied.
     pub(super) fn applied_from(&self, start: Seq) -> impl Iterator<Item = (Seq, Meta)> {
         let messages = self.messages.iter_from(start);
-        messages.take_while(|&(seq, _)| seq < self.meta.next_seq)
+        messages.take_while(|&(seq, _)| seq < self.applied.next_seq)
     }
 
     pub(super) fn snapshot_index(&self) -> SnapshotIndex {
@@ -298,7 +296,7 @@ impl ReplicaState {
             }
         }
         SnapshotIndex {
-            meta: self.meta.clone(),
+            meta: self.applied.clone(),
             live,
             delivery_states: self.delivery_states.iter().collect(),
         }
@@ -342,7 +340,7 @@ impl ReplicaState {
         if !self.delivery_states.is_empty() {
             self.delivery_states.remove(seq);
         }
-        let slot = self.unflushed_slot(seq);
+        let slot = self.entry_only_slot(seq);
         let entry_only = slot.and_then(|slot| self.entry_only[slot].take());
         if entry_only.is_none() {
             store.remove(self.queue, seq);
@@ -361,11 +359,11 @@ impl ReplicaState {
 
     /// The index in `entry_only` of the slot for `seq`, if it has one.
     #[inline]
-    fn unflushed_slot(&self, seq: Seq) -> Option<usize> {
-        if seq >= self.meta.next_seq {
+    fn entry_only_slot(&self, seq: Seq) -> Option<usize> {
+        if seq >= self.applied.next_seq {
             return None;
         }
-        let distance_from_end = self.meta.next_seq.0 - seq.0;
+        let distance_from_end = self.applied.next_seq.0 - seq.0;
         self.entry_only
             .len()
             .checked_sub(distance_from_end as usize)

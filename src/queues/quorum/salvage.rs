@@ -57,11 +57,8 @@ pub(crate) fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
                         replayed.removed.insert(seq);
                     }
                 }
-                LogCommand::SaveDeliveryState {
-                    seq,
-                    state: returns,
-                } if is_known(seq) => {
-                    replayed.delivery_states.insert(seq, returns);
+                LogCommand::SaveDeliveryState { seq, state } if is_known(seq) => {
+                    replayed.delivery_states.insert(seq, state);
                 }
                 LogCommand::Publish { .. } | LogCommand::SaveDeliveryState { .. } => {}
             }

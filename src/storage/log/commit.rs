@@ -148,7 +148,7 @@ impl CommitBuilder {
         }
         self.add_pending_changes(&mut state.segments);
 
-        self.commit.lsn = state.committed_lsn();
+        self.commit.lsn = state.batched_lsn();
         let records = IndexRecords {
             entries: self.entries.bytes(),
             changes: &self.changes,

@@ -244,7 +244,7 @@ impl State {
     }
 
     /// The highest LSN up to which no change still waits to be put into a commit.
-    pub(super) fn committed_lsn(&self) -> Lsn {
+    pub(super) fn batched_lsn(&self) -> Lsn {
         let oldest_message = self
             .write_buffer
             .oldest(Durability::Durable)

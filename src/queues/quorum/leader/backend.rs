@@ -24,7 +24,7 @@ pub(super) struct RaftBackend<'a, D: Disk> {
     pub(super) state: &'a ReplicaState,
     pub(super) store: &'a Store<D>,
     pub(super) proposals: &'a mut ProposalBuffer,
-    pub(super) after_commit: &'a mut AfterApply,
+    pub(super) after_apply: &'a mut AfterApply,
 }
 
 /// What a leader will do once certain entries have been applied. Publishers' confirms are not among
@@ -79,7 +79,7 @@ impl<D: Disk> BodySource for RaftBackend<'_, D> {
 impl<D: Disk> Backend for RaftBackend<'_, D> {
     #[inline(always)]
     fn remove(&mut self, seq: Seq) {
-        self.proposals.remove(seq);
+        self.proposals.add_removal(seq);
     }
 
     #[inline]
@@ -93,10 +93,10 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
         if event == Event::Reply(Reply::Released) {
             // This reply lets a channel close. It waits for the channel's acks to be committed, so
             // that after a failover nobody is sent again what a closed channel had acknowledged.
-            self.proposals.end_removals();
+            self.proposals.pack_removals();
             let after = self.proposals.last_entry();
             let reply = PendingReply { after, to, event };
-            self.after_commit.replies.push_back(reply);
+            self.after_apply.replies.push_back(reply);
         } else {
             outbox.send_event(to, event);
         }
@@ -105,11 +105,11 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
     fn notify_when_durable(&mut self, to: ClientAddress, event: Event, _: &mut Outbox) {
         let after = self.proposals.barrier();
         let reply = PendingReply { after, to, event };
-        self.after_commit.replies.push_back(reply);
+        self.after_apply.replies.push_back(reply);
     }
 
     fn request_deletion(&mut self, dead_letter_count: u64, context: &mut QueueContext) {
-        if let Some(deletion) = &mut self.after_commit.deletion {
+        if let Some(deletion) = &mut self.after_apply.deletion {
             deletion.is_submitted = false;
             return;
         }
@@ -118,7 +118,7 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
         } else {
             EntryNumber::default()
         };
-        self.after_commit.deletion = Some(PendingDeletion {
+        self.after_apply.deletion = Some(PendingDeletion {
             after,
             first_requested_at: context.now.steady,
             last_dead_letter_at: context.now.steady,
@@ -128,7 +128,7 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
 
     fn request_removal(&mut self, _: &mut QueueContext) {
         let after = self.proposals.barrier();
-        self.after_commit.removal.get_or_insert(after);
+        self.after_apply.removal.get_or_insert(after);
     }
 }
 

@@ -35,7 +35,7 @@ pub(super) struct QuorumLeader {
     term: u64,
     driver: QueueDriver,
     proposals: ProposalBuffer,
-    after_commit: AfterApply,
+    after_apply: AfterApply,
     /// For each node's proxy, the lowest publish number that would be new in this term. Lower ones
     /// are repeats.
     next_publish_numbers: BTreeMap<NodeId, u64>,
@@ -69,7 +69,7 @@ impl QuorumLeader {
             term,
             driver: QueueDriver::new(Queue::new(def.settings.clone(), stored, first_seq, now)),
             proposals: ProposalBuffer::default(),
-            after_commit: AfterApply::default(),
+            after_apply: AfterApply::default(),
             next_publish_numbers: BTreeMap::new(),
             incoming_count: 0,
             incoming_body_bytes: 0,
@@ -89,8 +89,8 @@ impl QuorumLeader {
     }
 
     /// Whether the queue has been given all the replica's messages, which takes a deep one many
-    /// turns. No session may be opened before that. Without one nothing is proposed, and so the
-    /// replica's messages stay as they are meanwhile.
+    /// turns. No session may be opened before that. With no session open nothing is proposed, so
+    /// the replica's messages cannot change while the queue is being restored.
     pub(super) fn is_ready(&self) -> bool {
         self.restore_from.is_none()
     }
@@ -102,7 +102,7 @@ impl QuorumLeader {
             // catalog shows the deletion.
             self.driver.close(now);
             self.deferred.clear();
-            self.after_commit.close();
+            self.after_apply.close();
         }
     }
 
@@ -237,7 +237,7 @@ impl QuorumLeader {
             state,
             store,
             proposals: &mut self.proposals,
-            after_commit: &mut self.after_commit,
+            after_apply: &mut self.after_apply,
         };
         let advanced = self.driver.advance(def, &mut backend, context);
 
@@ -246,7 +246,7 @@ impl QuorumLeader {
             sent_count: advanced.sent_dead_letter_count,
             may_send_more: queue.may_have_dead_letters_to_send(),
         };
-        self.after_commit.advance(
+        self.after_apply.advance(
             def,
             self.last_applied_entry,
             dead_letters,
@@ -269,8 +269,8 @@ impl QuorumLeader {
         replica: &mut Replica,
         context: &mut ReplicaContext<D>,
     ) {
-        self.proposals.end_removals();
-        while let Some(under_way_count) = replica.proposals_under_way()
+        self.proposals.pack_removals();
+        while let Some(under_way_count) = replica.unapplied_count_if_proposable()
             && let Some(entry) = self.proposals.take_due(under_way_count)
         {
             replica.propose(entry, context);
@@ -283,8 +283,8 @@ impl QuorumLeader {
         replica: &mut Replica,
         context: &mut ReplicaContext<D>,
     ) {
-        self.proposals.end_removals();
-        while replica.proposals_under_way().is_some()
+        self.proposals.pack_removals();
+        while replica.unapplied_count_if_proposable().is_some()
             && let Some(entry) = self.proposals.take_next()
         {
             replica.propose(entry, context);

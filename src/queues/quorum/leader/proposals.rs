@@ -51,11 +51,11 @@ impl ProposalBuffer {
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, seq: Seq) {
+    pub(super) fn add_removal(&mut self, seq: Seq) {
         match &mut self.removals {
             Some(run) if run.first.0 + u64::from(run.count) == seq.0 => run.count += 1,
             _ => {
-                self.end_removals();
+                self.pack_removals();
                 self.removals = Some(RemovalRun {
                     first: seq,
                     count: 1,
@@ -65,7 +65,7 @@ impl ProposalBuffer {
     }
 
     /// Puts the latest removals into an entry.
-    pub(super) fn end_removals(&mut self) {
+    pub(super) fn pack_removals(&mut self) {
         if let Some(RemovalRun { first, count }) = self.removals.take() {
             self.add(LogCommand::Remove { first, count }, &[]);
         }
@@ -74,7 +74,7 @@ impl ProposalBuffer {
     /// Returns an entry that follows every change so far and has not been proposed yet, even if it
     /// must change nothing. Its commit therefore proves that this leader still has a majority.
     pub(super) fn barrier(&mut self) -> EntryNumber {
-        self.end_removals();
+        self.pack_removals();
         if self.entries.is_empty() {
             let nothing = LogCommand::Remove {
                 first: Seq(0),

@@ -1,7 +1,8 @@
 //! A replica's Raft log.
 //!
-//! Its entries are in memory. On disk they are the records of a hidden queue in the shard's own
-//! log, so one sync covers every group. That relies on durable appends reaching the disk in order.
+//! Its entries are in memory. On disk they are records of a hidden queue in the partition's store,
+//! so one sync covers every group of that partition. That relies on durable appends reaching the
+//! disk in order.
 //!
 //! A record must stay on disk until a checkpoint that makes it obsolete is synced.
 
@@ -104,7 +105,7 @@ impl RaftLog {
         self.held_bytes
     }
 
-    pub(super) fn acknowledged(&self) -> LogPosition {
+    pub(super) fn acknowledged_before_loss(&self) -> LogPosition {
         self.acknowledged
     }
 

@@ -21,7 +21,7 @@ pub(crate) struct SnapshotMeta {
     /// The sequence number that the next message gets.
     pub(crate) next_seq: Seq,
     /// What each node's proxy has published.
-    pub(crate) publishers: BTreeMap<NodeId, DedupState>,
+    pub(crate) dedup_by_node: BTreeMap<NodeId, DedupState>,
     /// The number of the [`Generation`](crate::catalog::Generation) that this data belongs to.
     pub(crate) generation: u64,
     /// The last term in which the voters may have changed without joint consensus, as they did in
@@ -109,7 +109,7 @@ impl From<SnapshotMetaV1> for SnapshotMeta {
                 ..GroupMembers::default()
             },
             next_seq: old.next_seq,
-            publishers: old.publishers,
+            dedup_by_node: old.publishers,
             generation: 0,
             legacy_change_term: old.term,
         }

@@ -15,15 +15,15 @@ use crate::runtime::disk::Disk;
 
 impl Replica {
     pub(super) fn has_forgotten_entries(&self) -> bool {
-        self.raft.last_position() < self.raft.log().acknowledged()
+        self.raft.last_position() < self.raft.log().acknowledged_before_loss()
     }
 
     /// `candidate` is the position of the candidate's last entry. Raft's own checks come on top.
     pub(super) fn may_vote_for(&self, candidate: LogPosition) -> bool {
-        let acknowledged = self.raft.log().acknowledged();
+        let acknowledged = self.raft.log().acknowledged_before_loss();
         // An empty replica may have had entries without knowing it, unless it has stored how far it
         // got.
-        let knows_its_past = self.state.meta.has_log() || acknowledged.index > 0;
+        let knows_its_past = self.state.applied.has_log() || acknowledged.index > 0;
         knows_its_past && candidate >= acknowledged
     }
 

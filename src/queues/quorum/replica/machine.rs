@@ -64,16 +64,17 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         }
         if let Some(snapshot) = writes.snapshot {
             let snapshot_meta = self.incoming_snapshot.take();
-            self.state.meta = *snapshot_meta.expect("only the replica shows Raft a snapshot");
-            debug_assert_eq!(self.state.meta.position(), snapshot.position);
-            log.reset(self.state.meta.clone(), store);
+            self.state.applied = *snapshot_meta.expect("only the replica shows Raft a snapshot");
+            debug_assert_eq!(self.state.applied.position(), snapshot.position);
+            log.reset(self.state.applied.clone(), store);
             *self.checkpoints = Checkpoints::default();
         }
         for entry in writes.entries {
             log.append(entry, store);
         }
         Ok(Written {
-            // Taking the store's LSN also asks it to sync.
+            // A change of the commit index alone needs no sync, so it gets LSN 0, which always
+            // counts as synced.
             sync_point: if writes.must_sync {
                 store.request_sync()
             } else {
@@ -90,7 +91,7 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
 
     fn send(&mut self, raft: &mut QueueRaft, mut message: Message) {
         let generation = self.context.generation;
-        if generations::is_fenced(&self.state.meta, generation, self.is_log_damaged) {
+        if generations::is_fenced(&self.state.applied, generation, self.is_log_damaged) {
             return;
         }
         // Entries travel in order, and everything else may overtake them.
@@ -121,9 +122,9 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         new_members: Option<GroupMembers>,
     ) -> anyhow::Result<()> {
         if let Some(members) = new_members {
-            self.state.meta.members = members;
+            self.state.applied.members = members;
             if entry.kind == EntryKind::LegacyMembership {
-                self.state.meta.legacy_change_term = entry.term;
+                self.state.applied.legacy_change_term = entry.term;
             }
             self.checkpoints.record_membership_change(entry.index);
         } else if let Some(commands) = entry.proposal() {
@@ -135,8 +136,8 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
                 }
             });
         }
-        self.state.meta.index = entry.index;
-        self.state.meta.term = entry.term;
+        self.state.applied.index = entry.index;
+        self.state.applied.term = entry.term;
         self.checkpoints.count_applied(raft_log::cost_bytes(entry));
         Ok(())
     }

@@ -56,8 +56,9 @@ const RAFT_CONFIG: GroupConfig = GroupConfig {
 
 /// # Calling contract
 ///
-/// Give it input with [`handle_message`](Self::handle_message), [`handle_peer`](Self::handle_peer)
-/// and [`propose`](Self::propose), and then call [`advance`](Self::advance). Call `advance` also:
+/// Give it input with [`handle_message`](Self::handle_message),
+/// [`handle_link_change`](Self::handle_link_change) and [`propose`](Self::propose), and then call
+/// [`advance`](Self::advance). Call `advance` also:
 ///
 /// - at [`next_timeout`](Self::next_timeout);
 /// - when the store has synced, while [`awaits_disk`](Self::awaits_disk);
@@ -67,8 +68,9 @@ pub(crate) struct Replica {
     queue: QueueId,
     raft: QueueRaft,
     state: ReplicaState,
-    /// Once the store has synced this LSN, the term, the vote and `RaftLog::acknowledged` survive a
-    /// crash.
+    /// Once the store has synced this LSN, the term, the vote and
+    /// `RaftLog::acknowledged_before_loss` survive a crash. Until then a leader's Raft messages
+    /// wait for the sync.
     vote_lsn: Lsn,
     checkpoints: Checkpoints,
     pause: Option<Pause>,
@@ -172,7 +174,7 @@ impl Replica {
 
     /// As this replica has applied them. One that has no log yet knows of none.
     pub(crate) fn members(&self) -> &GroupMembers {
-        &self.state.meta.members
+        &self.state.applied.members
     }
 
     /// The term in which this replica leads, once it has applied all that earlier leaders
@@ -182,13 +184,13 @@ impl Replica {
     }
 
     /// How many entries are on their way to being applied, or `None` while nothing may be proposed.
-    pub(crate) fn proposals_under_way(&self) -> Option<u64> {
+    pub(crate) fn unapplied_count_if_proposable(&self) -> Option<u64> {
         let takes_proposals = self.raft.is_leader() && !self.raft.is_transferring_leadership();
         takes_proposals.then(|| self.raft.last_index() - self.raft.applied_index())
     }
 
     /// `entry` is a run of [`LogCommand`](super::LogCommand) frames. Call this only while
-    /// [`proposals_under_way`](Self::proposals_under_way) is `Some`.
+    /// [`unapplied_count_if_proposable`](Self::unapplied_count_if_proposable) is `Some`.
     pub(crate) fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, context: &mut ReplicaContext<D>) {
         // The buffer is held until the next checkpoint, and accounted for by its length.
         entry.shrink_to(2 * entry.len());
@@ -241,7 +243,7 @@ impl Replica {
     }
 
     pub(crate) fn check_invariants(&self) {
-        let applied_index = self.state.meta.index;
+        let applied_index = self.state.applied.index;
         assert!(
             self.raft.log().snapshot_meta().index <= applied_index,
             "a checkpoint covers entries that are not applied"
@@ -385,7 +387,7 @@ impl Replica {
         log.set_hard_state(hard_state, context.store);
         log.raise_acknowledged(last_position, context.store);
         log.reset(
-            SnapshotMeta::empty(self.state.meta.generation),
+            SnapshotMeta::empty(self.state.applied.generation),
             context.store,
         );
         self.state.copy_all_to_store(context.store);
@@ -395,7 +397,7 @@ impl Replica {
 
     /// Only for a replica that has no log, on its disk too.
     fn erase_messages<D: Disk>(&mut self, store: &Store<D>) {
-        debug_assert!(!self.state.meta.has_log());
+        debug_assert!(!self.state.applied.has_log());
         self.state.remove_all(store);
         self.next_snapshot_seq = None;
         self.pause_until_synced(AfterPause::Resume, store);
@@ -422,7 +424,7 @@ fn start_raft(me: NodeId, log: RaftLog) -> QueueRaft {
 /// A leader that has applied an entry of its own term has applied all that earlier ones committed.
 #[inline]
 fn is_serving(raft: &QueueRaft, state: &ReplicaState) -> bool {
-    raft.is_leader() && state.meta.term == raft.term()
+    raft.is_leader() && state.applied.term == raft.term()
 }
 
 /// The followers that lack entries which the leader has dropped.

@@ -129,7 +129,7 @@ impl<'a, D: Disk> Writer<'a, D> {
         let state = &mut *log.state.borrow_mut();
         // No commit is in flight. So a change that no longer waits for one is either synced, or was
         // removed before it had to be written.
-        state.synced = state.committed_lsn();
+        state.synced = state.batched_lsn();
         if !state.must_spill() {
             state.spills_all = false;
         }
@@ -361,7 +361,7 @@ impl<'a, D: Disk> Writer<'a, D> {
         self.flush().await?;
         self.write_commit_marker().await?;
         self.log.update(|state| {
-            state.synced = state.committed_lsn();
+            state.synced = state.batched_lsn();
             state.is_closed = true;
         });
 
