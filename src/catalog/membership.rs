@@ -76,7 +76,7 @@ pub enum MembershipCommand {
         name: Name,
         predecessor: NodeId,
     },
-    /// See [`QueueDef::founding_confirmation`].
+    /// See [`QueueDef::confirm_founding_command`].
     ConfirmFounding {
         vhost: Name,
         name: Name,

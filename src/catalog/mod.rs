@@ -99,8 +99,8 @@ pub(crate) const MAX_NAME_BYTES: usize = 255;
 /// or [`install`](Self::install) in a cluster. For each command it then:
 ///
 /// 1. calls [`apply`](Self::apply), or [`apply_from`](Self::apply_from) in a cluster;
-/// 2. on a lone node, syncs the records of the [`Effects`];
-/// 3. tells the shards of the [`Change`]s, and publishes the new version;
+/// 2. on a lone node, syncs the records of the [`CatalogEffects`];
+/// 3. tells the shards of the [`CatalogChange`]s, and publishes the new version;
 /// 4. replies.
 #[derive(Clone, Debug)]
 pub struct Catalog {

@@ -17,7 +17,7 @@ use crate::message::{Event, Outbox, QueueRequest, ShardCounters};
 
 /// The serial under which a channel publishes, purges, deletes and commits. Consumers and gets have
 /// the serials between this one and [`DESCRIBE_SERIAL`].
-pub(super) const CHANNEL_SERIAL: u32 = 0;
+pub(super) const NO_CONSUMER_SERIAL: u32 = 0;
 /// The serial under which a channel asks for a queue's counts. Such a request can be given up, and
 /// its late reply must not be taken for that of a purge or a delete.
 pub(super) const DESCRIBE_SERIAL: u32 = u32::MAX;

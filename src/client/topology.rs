@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::call::{PendingCall, Progress};
-use super::client_context::{CHANNEL_SERIAL, DESCRIBE_SERIAL};
+use super::client_context::{DESCRIBE_SERIAL, NO_CONSUMER_SERIAL};
 use super::publisher::{REPLY_TO, is_reply_queue};
 use super::{
     Answer, BindingRequest, ClientContext, ExchangeDeclaration, QueueDeclaration, no_lease,
@@ -188,7 +188,12 @@ impl Topology {
         cx: &mut ClientContext,
     ) -> Result<Progress, Error> {
         let def = self.readable_queue(name, cx)?;
-        cx.send_request(self.channel, CHANNEL_SERIAL, def.queue, QueueRequest::Purge);
+        cx.send_request(
+            self.channel,
+            NO_CONSUMER_SERIAL,
+            def.queue,
+            QueueRequest::Purge,
+        );
         Ok(waiting(PendingTopologyCall::Purge {
             name: def.name.clone(),
             queue: def.queue,
@@ -379,7 +384,7 @@ impl Topology {
     ) -> Result<Progress, Error> {
         if let Some(def) = deletable_queue(&name, cx)? {
             let queue = def.queue;
-            cx.send_request(self.channel, CHANNEL_SERIAL, queue, request);
+            cx.send_request(self.channel, NO_CONSUMER_SERIAL, queue, request);
             return Ok(waiting(PendingTopologyCall::Delete { name, queue }));
         }
         if cx.is_acknowledged {

@@ -109,7 +109,7 @@ pub struct Config {
     pub effective: BTreeMap<String, String>,
 }
 
-/// Definitions to import at each start. With these, the [`Seed`] is not used.
+/// Definitions to import at each start. With these, the [`DefaultAccount`] is not used.
 #[derive(Clone, Debug)]
 pub struct Definitions {
     /// A JSON file, or a directory of them.

@@ -65,7 +65,7 @@ struct LargeFanOut {
 struct EventBatches {
     by_shard: Vec<EventBatch>,
     management: EventBatch,
-    /// For the clients of other nodes, by the log of their queue.
+    /// For clients that come through a proxy, this node's too, by the log of their queue.
     by_proxied_log: Vec<EventBatch>,
 }
 
@@ -92,7 +92,7 @@ impl EventBatches {
 /// What a publisher must expect back for one publish.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sent {
-    /// How many logs it went to. Each will confirm it, if it has a sequence number.
+    /// How many logs it went to. Each will confirm it, if it has a confirm number.
     pub(crate) log_count: u16,
     /// The credit that will come back.
     pub(crate) cost_bytes: u64,

@@ -8,7 +8,8 @@ use std::collections::VecDeque;
 /// until it returns `None`.
 #[derive(Debug, Default)]
 pub(crate) struct Unconfirmed {
-    /// How many publishes have been popped. The first in `pending` has the next sequence number.
+    /// How many publishes have been popped. The first in `pending` has the confirm number
+    /// `confirmed_count + 1`.
     confirmed_count: u64,
     pending: VecDeque<AwaitedConfirm>,
 }
@@ -16,7 +17,7 @@ pub(crate) struct Unconfirmed {
 #[derive(Clone, Copy, Debug)]
 struct AwaitedConfirm {
     /// How many partitions have yet to confirm it.
-    awaited_logs: u16,
+    awaited_partitions: u16,
     accepted: bool,
 }
 
@@ -44,14 +45,14 @@ impl Unconfirmed {
         self.pending
             .iter()
             .rev()
-            .all(|publish| publish.awaited_logs == 0)
+            .all(|publish| publish.awaited_partitions == 0)
     }
 
     /// Records a publish that went to `partition_count` partitions. With none, it is accepted at
     /// once.
-    pub(crate) fn push(&mut self, log_count: u16) {
+    pub(crate) fn push(&mut self, partition_count: u16) {
         self.pending.push_back(AwaitedConfirm {
-            awaited_logs: log_count,
+            awaited_partitions: partition_count,
             accepted: true,
         });
     }
@@ -60,7 +61,7 @@ impl Unconfirmed {
     pub(crate) fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
         let start = (first - self.confirmed_count - 1) as usize;
         for publish in self.pending.range_mut(start..start + count as usize) {
-            publish.awaited_logs -= 1;
+            publish.awaited_partitions -= 1;
             publish.accepted &= accepted;
         }
     }
@@ -71,7 +72,7 @@ impl Unconfirmed {
         let count = self
             .pending
             .iter()
-            .take_while(|next| next.awaited_logs == 0 && next.accepted == accepted)
+            .take_while(|next| next.awaited_partitions == 0 && next.accepted == accepted)
             .count();
         if count == 0 {
             return None;
@@ -93,8 +94,8 @@ mod tests {
     #[test]
     fn a_confirm_waits_for_every_log_and_every_earlier_publish() {
         let mut unconfirmed = Unconfirmed::default();
-        for log_count in [2, 1, 0, 1] {
-            unconfirmed.push(log_count);
+        for partition_count in [2, 1, 0, 1] {
+            unconfirmed.push(partition_count);
         }
         unconfirmed.handle_confirmed(1, 2, true);
         unconfirmed.handle_confirmed(4, 1, true);

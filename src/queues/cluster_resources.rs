@@ -26,9 +26,9 @@ pub(crate) struct ClusterSetup {
 pub(crate) struct ClusterResources<D: Disk> {
     pub(super) store: Store<D>,
     pub(super) peers: PeerOutbox,
-    pub(super) pending_publishes: PublishesAwaitingProxies,
+    pub(super) awaiting_proxies: PublishesAwaitingProxies,
     /// What the replicas together hold of their Raft logs in memory, as of the last flush.
-    pub(super) replica_bytes: usize,
+    pub(super) raft_log_memory_bytes: usize,
     replica_limits: ReplicaLimits,
     random: fastrand::Rng,
     /// How much more the snapshots may send in this period.
@@ -41,8 +41,8 @@ impl<D: Disk> ClusterResources<D> {
         Self {
             store,
             peers: PeerOutbox::new(setup.me),
-            pending_publishes: PublishesAwaitingProxies::default(),
-            replica_bytes: 0,
+            awaiting_proxies: PublishesAwaitingProxies::default(),
+            raft_log_memory_bytes: 0,
             replica_limits: setup.replica_limits,
             random: fastrand::Rng::with_seed(setup.seed),
             snapshot_budget_bytes: 0,
@@ -76,7 +76,7 @@ impl<D: Disk> ClusterResources<D> {
             now,
             random: &mut self.random,
             rate_budget_bytes: &mut self.snapshot_budget_bytes,
-            held_bytes: self.replica_bytes,
+            held_bytes: self.raft_log_memory_bytes,
             limits: self.replica_limits,
         }
     }
@@ -90,7 +90,7 @@ impl<D: Disk> ClusterResources<D> {
         ProxyContext {
             peers: &mut self.peers,
             outbox,
-            pending_publishes: &mut self.pending_publishes,
+            awaiting_proxies: &mut self.awaiting_proxies,
             now: now.steady,
         }
     }

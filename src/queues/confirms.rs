@@ -1,5 +1,6 @@
 //! What one log owes to publishers: confirms, which wait for the sync, and flow-control credit,
-//! which waits for the disk to catch up. A durable message is never confirmed before it is synced.
+//! which waits for the disk to catch up. A confirm waits here only for the sync of this log's
+//! classic queues. A proxied queue has met its own rule before its confirm comes here.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -103,7 +104,7 @@ impl ConfirmsAndCredit {
         &mut self,
         to: ClientAddress,
         confirm_number: u64,
-        confirm: PublishOutcome,
+        outcome: PublishOutcome,
         needs_sync: bool,
     ) {
         let batch = if needs_sync {
@@ -113,11 +114,11 @@ impl ConfirmsAndCredit {
         };
         if let Some((last_to, last_event)) = batch.last_mut()
             && *last_to == to
-            && confirm.try_merge_into(last_event, confirm_number)
+            && outcome.try_merge_into(last_event, confirm_number)
         {
             return;
         }
-        batch.push((to, confirm.to_event(confirm_number)));
+        batch.push((to, outcome.to_event(confirm_number)));
     }
 
     pub(super) fn send_when_synced(&mut self, to: ClientAddress, event: Event) {
@@ -126,7 +127,7 @@ impl ConfirmsAndCredit {
 
     /// Returns the credit for a publish that needs a sync.
     #[inline]
-    pub(super) fn return_durable_credit(&mut self, to: Address, bytes: u64) {
+    pub(super) fn return_credit_when_uncongested(&mut self, to: Address, bytes: u64) {
         add_credit(&mut self.durable_credit, Credit { to, bytes });
     }
 

@@ -32,7 +32,7 @@ pub(crate) struct RaftGroup<L: Log> {
     /// Oldest first.
     pub(super) unsynced: VecDeque<UnsyncedReady<L::SyncPoint>>,
     /// How far the state machine has got. After a snapshot this is ahead of the disk for a while.
-    pub(super) machine_index: u64,
+    pub(super) state_machine_index: u64,
 }
 
 /// The ways in which groups differ.
@@ -80,7 +80,7 @@ pub(crate) enum Replication {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stepped {
     Delivered,
-    /// See [`GroupConfig::screens_responses`].
+    /// See [`GroupConfig::drops_stale_responses`].
     Ignored,
 }
 
@@ -111,7 +111,7 @@ impl<L: Log> RaftGroup<L> {
             node: RawNode::new(&crate_config, LogAdapter(log), &logger)?,
             config,
             unsynced: VecDeque::new(),
-            machine_index: applied_index,
+            state_machine_index: applied_index,
         })
     }
 

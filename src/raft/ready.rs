@@ -5,7 +5,8 @@
 //!
 //! - A follower's or candidate's messages wait until their `Ready`, and each before it, is synced.
 //! - A leader's messages go at once, so that the followers write while it does. Its own copy of an
-//!   entry counts towards a commit only once it is synced.
+//!   entry counts towards a commit only once it is synced. Followers alone can commit an entry, but
+//!   no member applies it before its own copy is synced.
 //! - But a leader holds its messages back until its current term is synced.
 
 use std::vec;
@@ -122,7 +123,7 @@ impl<L: Log> RaftGroup<L> {
                 return Ok(());
             }
             // A snapshot counts as applied only once it is synced.
-            let applied_index = self.machine_index.min(self.synced_index());
+            let applied_index = self.state_machine_index.min(self.synced_index());
             self.node.advance_apply_to(applied_index);
             machine.between_batches(self)?;
             if !self.has_work() {
@@ -140,7 +141,7 @@ impl<L: Log> RaftGroup<L> {
         let mut ready = self.node.ready();
         let mut snapshot = None;
         if !ready.snapshot().is_empty() {
-            self.machine_index = ready.snapshot().get_metadata().index;
+            self.state_machine_index = ready.snapshot().get_metadata().index;
             snapshot = Some(Snapshot::from_proto(ready.snapshot()));
         }
         let writes = Writes {
@@ -212,13 +213,13 @@ impl<L: Log> RaftGroup<L> {
         machine: &mut impl StateMachine<L>,
     ) -> anyhow::Result<()> {
         for entry in entries.into_iter().map(Entry::from_proto) {
-            debug_assert_eq!(entry.index, self.machine_index + 1);
+            debug_assert_eq!(entry.index, self.state_machine_index + 1);
             let new_members = match entry.conf_change()? {
                 Some(change) => Some(self.change_members(&change)?),
                 None => None,
             };
             machine.apply(self, &entry, new_members)?;
-            self.machine_index = entry.index;
+            self.state_machine_index = entry.index;
         }
         Ok(())
     }

@@ -47,7 +47,7 @@ impl Rig {
         let mut context = ProxyContext {
             peers: &mut self.peers,
             outbox: &mut self.outbox,
-            pending_publishes: &mut PublishesAwaitingProxies::default(),
+            awaiting_proxies: &mut PublishesAwaitingProxies::default(),
             now: SteadyTime(0),
         };
         let metrics = QueueMetrics::default();

@@ -6,7 +6,7 @@
 
 use super::ClientChannel;
 use crate::client::call::PendingCall;
-use crate::client::client_context::{CHANNEL_SERIAL, DESCRIBE_SERIAL};
+use crate::client::client_context::{DESCRIBE_SERIAL, NO_CONSUMER_SERIAL};
 use crate::client::topology::PendingTopologyCall;
 use crate::client::{ClientContext, Sink};
 
@@ -37,7 +37,7 @@ impl ClientChannel {
             PendingTopologyCall::Purge { queue, .. } | PendingTopologyCall::Delete { queue, .. },
         )) = self.pending_call
         {
-            self.subscriptions.withdraw(CHANNEL_SERIAL, queue, cx);
+            self.subscriptions.withdraw(NO_CONSUMER_SERIAL, queue, cx);
         }
     }
 

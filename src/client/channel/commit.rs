@@ -6,7 +6,7 @@
 use super::ClientChannel;
 use crate::base::{Error, ErrorKind, QueueRef};
 use crate::client::call::{PendingCall, Progress};
-use crate::client::client_context::CHANNEL_SERIAL;
+use crate::client::client_context::NO_CONSUMER_SERIAL;
 use crate::client::publisher::{CommitStatus, Transaction};
 use crate::client::subscriptions::SettledDelivery;
 use crate::client::{Answer, ClientContext, Sink};
@@ -56,7 +56,7 @@ impl ClientChannel {
         queues.sort_unstable();
         queues.dedup();
         for &queue in &queues {
-            cx.send_request(self.id, CHANNEL_SERIAL, queue, QueueRequest::Sync);
+            cx.send_request(self.id, NO_CONSUMER_SERIAL, queue, QueueRequest::Sync);
         }
 
         let mut serials: Vec<u32> = settlements.iter().map(SettledDelivery::serial).collect();
@@ -85,12 +85,12 @@ impl ClientChannel {
     }
 
     /// A failover has requeued the deliveries of `serial`, or has lost a sync if that is
-    /// [`CHANNEL_SERIAL`]. A commit that waits for those can no longer be vouched for.
+    /// [`NO_CONSUMER_SERIAL`]. A commit that waits for those can no longer be vouched for.
     pub(super) fn fail_commit_if_affected(&mut self, serial: u32) -> Result<(), Error> {
         let Some(PendingCall::Commit(commit)) = &self.pending_call else {
             return Ok(());
         };
-        let is_involved = serial == CHANNEL_SERIAL || commit.serials.contains(&serial);
+        let is_involved = serial == NO_CONSUMER_SERIAL || commit.serials.contains(&serial);
         if commit.awaited_syncs > 0 && is_involved {
             self.pending_call = None;
             let text = "partial tx completion: a failover may have lost its acknowledgements";

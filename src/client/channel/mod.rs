@@ -9,7 +9,7 @@ use std::mem;
 
 pub(super) use self::commit::PendingCommit;
 use super::call::PendingCall;
-use super::client_context::CHANNEL_SERIAL;
+use super::client_context::NO_CONSUMER_SERIAL;
 use super::subscriptions::Subscriptions;
 use super::topology::Topology;
 use super::{
@@ -26,7 +26,7 @@ use crate::message::{Event, Payload, Reply, Settlement};
 ///   [`start_call`](Self::start_call). Until the call ends the channel [`is_busy`](Self::is_busy),
 ///   and the protocol must hold back the client's later requests. The [`Answer`] comes from
 ///   `start_call`, from [`handle_event`](Self::handle_event) or from
-///   [`handle_outcome`](Self::handle_outcome).
+///   [`handle_command_result`](Self::handle_command_result).
 /// - A batch ends with the publisher's confirms, the subscriptions' flush, and
 ///   [`flush_counters`](Self::flush_counters).
 /// - After any error, and before it is dropped, the channel must be [closed](Self::close).
@@ -134,7 +134,7 @@ impl ClientChannel {
                 subscriptions.handle_released();
             }
             // This is the reply to a call that `stop_reading` has given up.
-            Event::Reply(_) if self.has_stopped_reading && serial != CHANNEL_SERIAL => {}
+            Event::Reply(_) if self.has_stopped_reading && serial != NO_CONSUMER_SERIAL => {}
             Event::Reply(reply) => return self.handle_reply(reply, cx, sink),
             Event::DeliveriesRequeued => {
                 subscriptions.handle_requeued(serial, cx);

@@ -15,7 +15,7 @@ use self::lease::WaitingPublish;
 pub(crate) use self::routing::DirectPublisher;
 use self::routing::{PublishContext, ReplyTo, Scratch};
 pub(super) use self::transaction::Transaction;
-use super::client_context::CHANNEL_SERIAL;
+use super::client_context::NO_CONSUMER_SERIAL;
 use super::{ClientContext, Sink};
 use crate::base::{ChannelId, Counter, Error, ErrorKind, LocalCounters, Name, QueueRef};
 use crate::catalog::{IfUnroutable, QueueDef, count_publish};
@@ -261,7 +261,7 @@ impl Publisher {
         cx: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
-        let from = cx.address(self.channel, CHANNEL_SERIAL);
+        let from = cx.address(self.channel, NO_CONSUMER_SERIAL);
         let queues = match targets {
             Targets::JustRouted => cx.routes.queues(),
             Targets::Staged(queues) => queues,

@@ -26,7 +26,7 @@ pub(crate) use self::settlement::DeliveryTags;
 pub(super) use self::settlement::SettledDelivery;
 use self::settlement::Unacked;
 use self::withheld::Withheld;
-use super::client_context::{CHANNEL_SERIAL, DESCRIBE_SERIAL};
+use super::client_context::{DESCRIBE_SERIAL, NO_CONSUMER_SERIAL};
 use super::{ClientContext, ConsumerReport, Sink};
 use crate::base::{
     ChannelId, LastKeyMap, LocalCounters, Name, QueueId, QueueRef, Seq, SeqMap, SteadyTime,
@@ -82,7 +82,7 @@ impl Subscriptions {
             entries: LastKeyMap::default(),
             consumers: HashMap::default(),
             getters: HashMap::default(),
-            last_serial: CHANNEL_SERIAL,
+            last_serial: NO_CONSUMER_SERIAL,
             unacked: SeqMap::default(),
             last_delivery_tag: Seq(0),
             withheld: BTreeMap::new(),
@@ -191,7 +191,7 @@ impl Subscriptions {
         loop {
             self.last_serial += 1;
             if self.last_serial == DESCRIBE_SERIAL {
-                self.last_serial = CHANNEL_SERIAL + 1;
+                self.last_serial = NO_CONSUMER_SERIAL + 1;
             }
             if let Entry::Vacant(vacant) = self.entries.entry(self.last_serial) {
                 vacant.insert(ConsumerEntry::new(queue, consumer, timeout));

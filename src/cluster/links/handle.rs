@@ -156,8 +156,8 @@ impl Links {
         }
     }
 
-    /// Sends a request to another node's [`Answerer`]. The receiver fails if the link is or goes
-    /// down.
+    /// Sends a request to another node's [`RequestHandler`]. The receiver fails if the link is or
+    /// goes down.
     pub(crate) fn ask(&self, node: NodeId, request: Vec<u8>) -> oneshot::Receiver<Vec<u8>> {
         let (reply, response) = oneshot::channel();
         self.command(LinkCommand::Request {

@@ -331,11 +331,11 @@ impl DeadLetterPublisher {
     }
 
     /// Frees a copy's memory, and if it was overdue, lets its targets be sent more.
-    fn forget_copy(&mut self, first_publish_seq: u64) {
-        let Some(copy) = self.copies.remove(&first_publish_seq) else {
+    fn forget_copy(&mut self, first_confirm_number: u64) {
+        let Some(copy) = self.copies.remove(&first_confirm_number) else {
             return;
         };
-        let was_overdue = first_publish_seq < self.first_timely_publish_seq;
+        let was_overdue = first_confirm_number < self.first_timely_publish_seq;
         if !was_overdue {
             return;
         }

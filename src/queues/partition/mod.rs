@@ -266,14 +266,14 @@ impl<D: Disk> Partition<D> {
         let Some(cluster) = &self.cluster else {
             return;
         };
-        let mut replica_bytes = 0;
+        let mut raft_log_memory_bytes = 0;
         for entry in self.queues.entries() {
             if let QueueSlot::Quorum(quorum) = &entry.slot {
-                replica_bytes += quorum.replica_bytes();
+                raft_log_memory_bytes += quorum.raft_log_memory_bytes();
             }
         }
         assert_eq!(
-            cluster.replica_bytes, replica_bytes,
+            cluster.raft_log_memory_bytes, raft_log_memory_bytes,
             "the replicas' memory is miscounted"
         );
     }

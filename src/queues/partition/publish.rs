@@ -2,8 +2,8 @@
 //!
 //! A publish names all its target queues in this log. The classic ones take it at once, and share
 //! one record in the store. The others get it through their proxies. The partition sends one
-//! confirm, once every proxy has had its own and any durable record for its classic queues is
-//! synced.
+//! confirm, once each proxied queue has answered and any durable record for the local classic
+//! queues is synced.
 
 use std::num::NonZeroU64;
 
@@ -59,25 +59,25 @@ impl<D: Disk> Partition<D> {
         }
         self.store_for_targets(payload.message, meta);
 
-        let confirm = PublishOutcome::from_accepted(is_accepted);
+        let outcome = PublishOutcome::from_accepted(is_accepted);
         let mut credit_bytes = publish.cost_bytes();
         if !self.proxied_targets.is_empty() {
             let pending = OwedConfirm {
-                from,
+                publisher: from,
                 confirm_number: publish.confirm_number,
                 credit_bytes,
-                outcome: confirm,
+                outcome,
                 needs_local_sync: needs_sync,
             };
             credit_bytes = self.publish_through_proxies(pending, meta, payload.message, now);
         } else if let Some(confirm_number) = publish.confirm_number {
             self.confirms
-                .confirm(from, confirm_number.get(), confirm, needs_sync);
+                .confirm(from, confirm_number.get(), outcome, needs_sync);
         }
 
         if needs_sync {
             self.confirms
-                .return_durable_credit(from.owner, credit_bytes);
+                .return_credit_when_uncongested(from.owner, credit_bytes);
         } else {
             let deepest_target = || {
                 let entries = payload.targets.iter().filter_map(|&id| self.queues.get(id));
@@ -101,9 +101,9 @@ impl<D: Disk> Partition<D> {
         outbox: &mut Outbox,
     ) {
         let meta = publish.meta.with_enqueued_at(now.wall);
-        let first_publish_seq = publish.confirm_number.expect("dead letters are confirmed");
+        let first_confirm_number = publish.confirm_number.expect("dead letters are confirmed");
         outbox.begin_fan_out();
-        for (confirm_number, &id) in (first_publish_seq.get()..).zip(payload.targets) {
+        for (confirm_number, &id) in (first_confirm_number.get()..).zip(payload.targets) {
             let entry = self.queues.get(id);
             let offered = if entry.is_some_and(|entry| entry.slot.can_take_dead_letter()) {
                 self.offer(id, payload.message, meta, now, outbox)
@@ -119,7 +119,7 @@ impl<D: Disk> Partition<D> {
                 }),
                 Offered::NeedsProxy => {
                     let pending = OwedConfirm {
-                        from,
+                        publisher: from,
                         confirm_number: NonZeroU64::new(confirm_number),
                         credit_bytes: 0,
                         outcome: PublishOutcome::Ack,
@@ -149,8 +149,8 @@ impl<D: Disk> Partition<D> {
         let Some(cluster) = &mut self.cluster else {
             return;
         };
-        for publish in cluster.pending_publishes.take_finished() {
-            let to = publish.from;
+        for publish in cluster.awaiting_proxies.take_finished() {
+            let to = publish.publisher;
             if let Some(confirm_number) = publish.confirm_number.map(NonZeroU64::get) {
                 // A client sees a plain nack. A dead letter is kept and tried again.
                 if publish.outcome == PublishOutcome::Unreachable && is_dead_letter_publisher(to) {
@@ -165,7 +165,7 @@ impl<D: Disk> Partition<D> {
             }
             if publish.needs_local_sync {
                 self.confirms
-                    .return_durable_credit(to.owner, publish.credit_bytes);
+                    .return_credit_when_uncongested(to.owner, publish.credit_bytes);
             } else {
                 self.confirms
                     .return_credit_without_sync(to.owner, publish.credit_bytes, || None);
@@ -191,12 +191,12 @@ impl<D: Disk> Partition<D> {
             // A full queue that stores the message in order to dead-letter it has taken charge of
             // it. A nack would only have it sent, and so copied, again.
             let enqueued = pending.enqueued;
-            let confirm =
+            let outcome =
                 PublishOutcome::from_accepted(enqueued.is_accepted || enqueued.target.is_some());
             self.confirms.confirm(
                 pending.to,
                 pending.confirm_number,
-                confirm,
+                outcome,
                 enqueued.needs_sync(),
             );
         }
@@ -264,7 +264,7 @@ impl<D: Disk> Partition<D> {
     ) -> u64 {
         let cluster = expect_cluster(&mut self.cluster);
         let proxy_count = self.proxied_targets.len() as u32;
-        let opened = cluster.pending_publishes.open(pending, proxy_count);
+        let opened = cluster.awaiting_proxies.add(pending, proxy_count);
         let message = Bytes::copy_from_slice(message);
         for id in self.proxied_targets.drain(..) {
             let entry = self.queues.mark_dirty(id).expect("the target was found");
@@ -274,13 +274,14 @@ impl<D: Disk> Partition<D> {
                 pending_id: opened.id,
                 meta,
                 message: message.clone(),
-                nack_counts_as_ack: dead_letters_overflow && is_dead_letter_publisher(pending.from),
+                nack_counts_as_ack: dead_letters_overflow
+                    && is_dead_letter_publisher(pending.publisher),
             };
             proxy.publish(
                 publish,
                 now.steady,
                 &mut cluster.peers,
-                &mut cluster.pending_publishes,
+                &mut cluster.awaiting_proxies,
             );
         }
         opened.early_credit_bytes

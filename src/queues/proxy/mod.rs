@@ -1,4 +1,5 @@
-//! Stands in for a queue that another node serves, or may come to serve.
+//! Stands between this node's clients and a quorum queue, even one that is led here, or a classic
+//! queue on another node.
 //!
 //! A proxy talks to the serving node in a *session*, which ends when the link goes down or the
 //! lead moves. It remembers all that its clients still wait for. So it can repeat that to a quorum
@@ -8,16 +9,16 @@
 //! from a new one, and a second purge would remove messages that were published after the first.
 //! A client withdraws the requests that have not reached the queue with `QueueRequest::Release`.
 
+mod awaiting_proxies;
 mod clients;
-mod pending_publishes;
 mod sessions;
 mod unconfirmed;
 
 use std::time::Duration;
 
+pub(crate) use self::awaiting_proxies::OwedConfirm;
+pub use self::awaiting_proxies::PublishesAwaitingProxies;
 use self::clients::{FORCED_DELETE, ProxiedClients, Reaction, reply_without_queue};
-pub(crate) use self::pending_publishes::OwedConfirm;
-pub use self::pending_publishes::PublishesAwaitingProxies;
 pub(crate) use self::sessions::{ClientInput, ConfirmFlow, ProxySessions};
 pub(crate) use self::unconfirmed::ProxiedPublish;
 use self::unconfirmed::UnconfirmedPublishes;
@@ -51,7 +52,8 @@ pub struct QueueProxy {
     /// The node that serves the queue and has accepted this session. `None` without a session.
     serving_node: Option<NodeId>,
     session_lost_at: SteadyTime,
-    /// When next to ask for a session, or with one, to look for room in the delivery budget.
+    /// Without a session: when to ask for one again. With one: when to check the delivery budget
+    /// again.
     retry_at: SteadyTime,
     unconfirmed: UnconfirmedPublishes,
     clients: ProxiedClients,
@@ -81,7 +83,7 @@ pub struct SessionId {
 pub struct ProxyContext<'a> {
     pub peers: &'a mut PeerOutbox,
     pub outbox: &'a mut Outbox,
-    pub pending_publishes: &'a mut PublishesAwaitingProxies,
+    pub awaiting_proxies: &'a mut PublishesAwaitingProxies,
     pub now: SteadyTime,
 }
 
@@ -123,18 +125,18 @@ impl QueueProxy {
         }
     }
 
-    /// Sends a message, or keeps it for the next session. Its confirm goes to `pending_publishes`.
+    /// Sends a message, or keeps it for the next session. Its confirm goes to `awaiting_proxies`.
     pub(crate) fn publish(
         &mut self,
         publish: ProxiedPublish,
         now: SteadyTime,
         peers: &mut PeerOutbox,
-        pending_publishes: &mut PublishesAwaitingProxies,
+        awaiting_proxies: &mut PublishesAwaitingProxies,
     ) {
         let is_long_lost =
             self.serving_node.is_none() && self.session_lost_at + PUBLISH_TIMEOUT <= now;
         if is_long_lost && self.unconfirmed.bytes() > MAX_UNCONFIRMED_BYTES {
-            pending_publishes.confirm(publish.pending_id, PublishOutcome::Unreachable);
+            awaiting_proxies.confirm(publish.pending_id, PublishOutcome::Unreachable);
             return;
         }
         let number = self.unconfirmed.push(publish);
@@ -244,7 +246,7 @@ impl QueueProxy {
     pub(crate) fn close(&mut self, metrics: &QueueMetrics, context: &mut ProxyContext) {
         // A message that reached the queue was deleted with it. One that never did must not pass
         // for stored, since a queue whose node is lost may be replaced by an empty one.
-        let confirm = if self.serving_node.is_some() {
+        let outcome = if self.serving_node.is_some() {
             PublishOutcome::Ack
         } else {
             PublishOutcome::Unreachable
@@ -254,7 +256,7 @@ impl QueueProxy {
             QueueRequest::Delete { .. } => Some(Event::Reply(Reply::Removed(message_count))),
             request => request.reply_if_gone(),
         };
-        self.abandon(confirm, reply_to, context);
+        self.abandon(outcome, reply_to, context);
     }
 
     pub(crate) fn check_invariants(&self) {
@@ -320,17 +322,17 @@ impl QueueProxy {
         self.clients.refuse_purges(context.outbox);
     }
 
-    /// Gives every publish `confirm`, cancels the consumers, and ends each request for which
-    /// `reply_to` has a reply.
+    /// Answers every unconfirmed publish with `outcome`, cancels the consumers, and ends each
+    /// request for which `reply_to` has a reply.
     fn abandon(
         &mut self,
-        confirm: PublishOutcome,
+        outcome: PublishOutcome,
         reply_to: impl Fn(QueueRequest) -> Option<Event>,
         context: &mut ProxyContext,
     ) {
         let numbers = self.unconfirmed.numbers();
         self.unconfirmed
-            .confirm(numbers, confirm, context.pending_publishes);
+            .confirm(numbers, outcome, context.awaiting_proxies);
         self.clients.abandon(reply_to, context.outbox);
     }
 
@@ -349,9 +351,9 @@ impl QueueProxy {
         } = event
         {
             let numbers = first..first + u64::from(count);
-            let confirm = PublishOutcome::from_accepted(accepted);
+            let outcome = PublishOutcome::from_accepted(accepted);
             self.unconfirmed
-                .confirm(numbers, confirm, context.pending_publishes);
+                .confirm(numbers, outcome, context.awaiting_proxies);
             return;
         }
         // The server has charged the message to its budget, even if the client is gone.

@@ -133,7 +133,7 @@ impl ProxySessions {
         Some(session.client_address(self.queue, NO_CLIENT))
     }
 
-    /// Sends every proxy to look for the queue afresh.
+    /// Closes every session and drops its unsent confirms. Each proxy then asks for a new one.
     pub(crate) fn close_all(&mut self, peers: &mut PeerOutbox) {
         for (node, session) in std::mem::take(&mut self.open) {
             self.closed.insert(node, session.number);
@@ -145,16 +145,16 @@ impl ProxySessions {
 
     /// Confirms the publish that the proxy on `node` gave this number.
     #[inline]
-    pub(crate) fn confirm(&mut self, node: NodeId, number: u64, confirm: PublishOutcome) {
+    pub(crate) fn buffer_confirm(&mut self, node: NodeId, number: u64, outcome: PublishOutcome) {
         let Some(session) = self.open.get_mut(&node) else {
             return;
         };
         if let Some(last) = session.unsent_confirms.last_mut()
-            && confirm.try_merge_into(last, number)
+            && outcome.try_merge_into(last, number)
         {
             return;
         }
-        session.unsent_confirms.push(confirm.to_event(number));
+        session.unsent_confirms.push(outcome.to_event(number));
     }
 
     /// Passes on one of the queue's events for a proxy's client.

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::pending_publishes::{PendingId, PublishesAwaitingProxies};
+use super::awaiting_proxies::{PendingId, PublishesAwaitingProxies};
 use crate::message::Meta;
 use crate::queues::confirms::PublishOutcome;
 use crate::queues::wire::PublishHeader;
@@ -74,8 +74,8 @@ impl UnconfirmedPublishes {
     pub(super) fn confirm(
         &mut self,
         numbers: Range<u64>,
-        confirm: PublishOutcome,
-        pending_publishes: &mut PublishesAwaitingProxies,
+        outcome: PublishOutcome,
+        awaiting_proxies: &mut PublishesAwaitingProxies,
     ) {
         for number in numbers.start.max(self.first_number)..numbers.end {
             let index = (number - self.first_number) as usize;
@@ -83,11 +83,11 @@ impl UnconfirmedPublishes {
                 continue;
             };
             self.bytes -= u64::from(publish.meta.weight_bytes());
-            let confirm = match confirm {
+            let outcome = match outcome {
                 PublishOutcome::Nack if publish.nack_counts_as_ack => PublishOutcome::Ack,
-                confirm => confirm,
+                outcome => outcome,
             };
-            pending_publishes.confirm(publish.pending_id, confirm);
+            awaiting_proxies.confirm(publish.pending_id, outcome);
         }
         while let Some(None) = self.publishes.front() {
             self.publishes.pop_front();

@@ -3,8 +3,8 @@
 //! A checkpoint goes through three steps:
 //!
 //! 1. It is *marked*: the replica remembers its state as of the last applied entry.
-//! 2. An interval later, the messages from before the mark are *flushed*. Most of them have been
-//!    acked by then, and are never written a second time.
+//! 2. An interval later, the messages from before the mark are copied to the store. Most of them
+//!    have been acked by then, and are never written a second time.
 //! 3. Once those are synced it is *saved* in the Raft log. It must never be saved earlier.
 
 use super::raft_log::{Checkpoint, RaftLog, SnapshotMeta};
@@ -70,7 +70,7 @@ impl Checkpoints {
         // The log is whole in memory, so a checkpoint can take the place of its damaged records.
         let mut has_damage = !log.awaits_purge()
             && self.flushed.is_none()
-            && log.has_damage_up_to(state.applied.index, store);
+            && log.has_damage_up_to(state.applied_meta.index, store);
         let interval_bytes = INTERVAL_BYTES.min(context.limits.held_bytes / 4);
         loop {
             if let Some(synced) = self.flushed.take_if(|it| it.lsn <= store.synced()) {
@@ -86,9 +86,9 @@ impl Checkpoints {
             let to_flush = if has_damage || (is_urgent && has_applied_more) {
                 has_damage = false;
                 self.marked = None;
-                Some(state.applied.clone())
+                Some(state.applied_meta.clone())
             } else if self.applied_bytes >= interval_bytes {
-                self.marked.replace(state.applied.clone())
+                self.marked.replace(state.applied_meta.clone())
             } else {
                 break;
             };

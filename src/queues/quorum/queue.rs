@@ -40,7 +40,7 @@ pub(crate) struct QuorumQueue {
     leader: Option<Box<QuorumLeader>>,
     survey: Survey,
     /// What the replica held of its Raft log in memory at the last flush.
-    replica_bytes: usize,
+    raft_log_memory_bytes: usize,
 }
 
 struct UnopenedReplica {
@@ -73,7 +73,7 @@ impl QuorumQueue {
             replica: None,
             leader: None,
             survey: Survey::default(),
-            replica_bytes: 0,
+            raft_log_memory_bytes: 0,
         }
     }
 
@@ -91,8 +91,8 @@ impl QuorumQueue {
         &mut self.sessions
     }
 
-    pub(crate) fn replica_bytes(&self) -> usize {
-        self.replica_bytes
+    pub(crate) fn raft_log_memory_bytes(&self) -> usize {
+        self.raft_log_memory_bytes
     }
 
     /// Whether this node leads the group, and is ready for clients.
@@ -255,9 +255,9 @@ impl QuorumQueue {
             self.sessions
                 .flush(&def.metrics, flow, now, &mut cluster.peers);
         }
-        cluster.replica_bytes -= self.replica_bytes;
-        self.replica_bytes = self.replica.as_deref().map_or(0, Replica::held_bytes);
-        cluster.replica_bytes += self.replica_bytes;
+        cluster.raft_log_memory_bytes -= self.raft_log_memory_bytes;
+        self.raft_log_memory_bytes = self.replica.as_deref().map_or(0, Replica::held_bytes);
+        cluster.raft_log_memory_bytes += self.raft_log_memory_bytes;
     }
 
     pub(crate) fn wakeup(&self, peers: &PeerOutbox) -> Wakeup {
@@ -279,7 +279,7 @@ impl QuorumQueue {
 
     /// Discards the messages and the Raft log of a queue that the catalog no longer has.
     pub(crate) fn discard<D: Disk>(&mut self, def: &QueueDef, cluster: &mut ClusterResources<D>) {
-        cluster.replica_bytes -= std::mem::take(&mut self.replica_bytes);
+        cluster.raft_log_memory_bytes -= std::mem::take(&mut self.raft_log_memory_bytes);
         cluster.store.drop_queue(def.queue.id);
         cluster.store.drop_queue(raft_log_queue_id(def.queue.id));
     }
@@ -347,7 +347,8 @@ impl QuorumQueue {
                     // The proxy repeats a publish that was committed, perhaps by an earlier leader.
                     Some(is_accepted) => {
                         let confirm = PublishOutcome::from_accepted(is_accepted);
-                        self.sessions.confirm(session.node, header.number, confirm);
+                        self.sessions
+                            .buffer_confirm(session.node, header.number, confirm);
                     }
                     None => leader.publish(def, session.node, header, payload, now),
                 }

@@ -108,7 +108,7 @@ impl Transfer {
                 return;
             }
             let chunk = ReplicaMessage::SnapshotChunk {
-                applied: state.applied.index,
+                applied: state.applied_meta.index,
                 seq,
                 meta,
             };

@@ -123,8 +123,8 @@ pub struct Recovered {
 ///    the disk otherwise. No other method waits.
 /// 2. [`append`](Self::append) each message, [`read`](Self::read) it for each delivery, and
 ///    [`remove`](Self::remove) it from each of its queues in the end.
-/// 3. Before confirming a change, take an [`lsn`](Self::lsn) after making it, and wait until
-///    [`synced`](Self::synced) has reached that LSN.
+/// 3. Before confirming a change, call [`request_sync`](Self::request_sync) after making it, and
+///    wait until [`synced`](Self::synced) has reached that LSN.
 /// 4. Whenever [`poll_progress`](Self::poll_progress) is ready, check `synced`, retry the reads of
 ///    the queues that [`take_loaded`](Self::take_loaded) names, and check
 ///    [`is_congested`](Self::is_congested) and [`transient_room`](Self::transient_room). The store

@@ -195,12 +195,12 @@ impl Channel {
         self.core.subscriptions.pause(&mut cx.client);
     }
 
-    /// See [`ClientChannel::stop_reading`].
+    /// See [`ClientChannel::abandon_read_only_calls`].
     pub(super) fn stop_reading(&mut self, cx: &mut ChannelContext) {
         self.core.abandon_read_only_calls(&mut cx.client);
     }
 
-    /// See [`ClientChannel::withdraw_change`].
+    /// See [`ClientChannel::withdraw_purge_or_delete`].
     pub(super) fn withdraw_change(&mut self, cx: &mut ChannelContext) {
         self.core.withdraw_purge_or_delete(&mut cx.client);
     }

@@ -1,4 +1,5 @@
-//! How a quorum queue's effects reach its Raft log. A change is durable once its entry is applied.
+//! How a quorum queue's effects reach its Raft log. A change is durable once its entry is
+//! committed. The leader acts on that when it applies the entry.
 
 use std::collections::VecDeque;
 use std::time::Duration;

@@ -40,8 +40,8 @@ pub(super) struct QuorumLeader {
     /// are repeats.
     next_publish_numbers: BTreeMap<NodeId, u64>,
     /// The accepted publishes that are not yet applied. They count against the length limits.
-    incoming_count: u64,
-    incoming_body_bytes: u64,
+    accepted_unapplied_count: u64,
+    accepted_unapplied_body_bytes: u64,
     last_applied_entry: EntryNumber,
     /// The entry with the latest publish.
     last_publish_entry: EntryNumber,
@@ -71,8 +71,8 @@ impl QuorumLeader {
             proposals: ProposalBuffer::default(),
             after_apply: AfterApply::default(),
             next_publish_numbers: BTreeMap::new(),
-            incoming_count: 0,
-            incoming_body_bytes: 0,
+            accepted_unapplied_count: 0,
+            accepted_unapplied_body_bytes: 0,
             last_applied_entry: EntryNumber::default(),
             last_publish_entry: EntryNumber::default(),
             deferred: VecDeque::new(),
@@ -133,16 +133,20 @@ impl QuorumLeader {
         if def.settings.kind == QueueKind::Delay {
             meta = with_delay_as_ttl(meta, message);
         }
-        let incoming = (self.incoming_count, self.incoming_body_bytes);
+        let incoming = (
+            self.accepted_unapplied_count,
+            self.accepted_unapplied_body_bytes,
+        );
         let accepted = queue.check_length_limits(meta, incoming, now, effects);
         if accepted {
-            self.incoming_count += 1;
-            self.incoming_body_bytes += meta.body_bytes();
+            self.accepted_unapplied_count += 1;
+            self.accepted_unapplied_body_bytes += meta.body_bytes();
             count_if_dead_letter(def, message);
         }
 
-        // A nack is replicated too, so that a repeat gets the same confirm from the next leader.
-        // Its message is needed only if it is to be dead-lettered.
+        // A nack is replicated too, so that a repeat gets the same confirm from the next leader. A
+        // refused message is put in the entry only if it is to be dead-lettered. An empty payload
+        // tells replicas to keep nothing.
         let is_kept = accepted || def.settings.overflow != Overflow::RejectPublish;
         let command = LogCommand::Publish {
             node,
@@ -194,11 +198,11 @@ impl QuorumLeader {
                 kept,
                 accepted,
             } => {
-                sessions.confirm(node, number, PublishOutcome::from_accepted(accepted));
+                sessions.buffer_confirm(node, number, PublishOutcome::from_accepted(accepted));
                 let Some(meta) = kept else { return };
                 if accepted {
-                    self.incoming_count -= 1;
-                    self.incoming_body_bytes -= meta.body_bytes();
+                    self.accepted_unapplied_count -= 1;
+                    self.accepted_unapplied_body_bytes -= meta.body_bytes();
                 }
                 let QueueDriver { queue, effects, .. } = &mut self.driver;
                 queue.admit(meta, accepted, now, effects);
@@ -270,8 +274,8 @@ impl QuorumLeader {
         context: &mut ReplicaContext<D>,
     ) {
         self.proposals.pack_removals();
-        while let Some(under_way_count) = replica.unapplied_count_if_proposable()
-            && let Some(entry) = self.proposals.take_due(under_way_count)
+        while let Some(unapplied_count) = replica.unapplied_count_if_proposable()
+            && let Some(entry) = self.proposals.take_due(unapplied_count)
         {
             replica.propose(entry, context);
         }

@@ -16,7 +16,7 @@ const PIPELINE_ENTRIES: u64 = 3;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct EntryNumber(pub(super) u64);
 
-/// The entries that are still to be proposed. Call [`end_removals`](Self::end_removals) before
+/// The entries that are still to be proposed. Call [`pack_removals`](Self::pack_removals) before
 /// taking any.
 #[derive(Default)]
 pub(super) struct ProposalBuffer {
@@ -90,8 +90,8 @@ impl ProposalBuffer {
     }
 
     /// The next entry, unless the pipeline is full and the entry can still grow.
-    pub(super) fn take_due(&mut self, under_way_count: u64) -> Option<Vec<u8>> {
-        let has_room = under_way_count < PIPELINE_ENTRIES;
+    pub(super) fn take_due(&mut self, unapplied_count: u64) -> Option<Vec<u8>> {
+        let has_room = unapplied_count < PIPELINE_ENTRIES;
         self.entries
             .pop_front_if(|entry| has_room || entry.len() >= ENTRY_BYTES)
     }

@@ -37,8 +37,8 @@ pub(crate) struct StoredLog {
 }
 
 impl Loader {
-    /// `found` is what recovery found under [`log_id`]. New records will be numbered from
-    /// `next_record`.
+    /// `found` is what recovery found under [`raft_log_queue_id`]. New records will be numbered
+    /// from `next_record`.
     pub(crate) fn new(queue: QueueId, found: &Recovered, next_record: Seq) -> Self {
         Self {
             id: raft_log_queue_id(queue),
@@ -83,7 +83,7 @@ impl Loader {
                 let mut log = RaftLog::new(self.id, state.checkpoint, self.next_record);
                 log.hard_state.term = state.term;
                 log.hard_state.vote = state.vote;
-                log.acknowledged = state.acknowledged;
+                log.acknowledged_before_loss = state.acknowledged;
                 log
             }
             None => {

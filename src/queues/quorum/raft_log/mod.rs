@@ -56,7 +56,7 @@ pub(crate) struct RaftLog {
     /// The last one that was saved.
     checkpoint: Checkpoint,
     /// How far the replica is known to have acknowledged entries that it has since lost.
-    acknowledged: LogPosition,
+    acknowledged_before_loss: LogPosition,
     /// The entry before the first of `entries`. It is never later than the checkpoint.
     base: LogPosition,
     entries: VecDeque<HeldEntry>,
@@ -86,7 +86,7 @@ impl RaftLog {
                 commit: base.index,
             },
             checkpoint,
-            acknowledged: LogPosition::default(),
+            acknowledged_before_loss: LogPosition::default(),
             base,
             entries: VecDeque::new(),
             held_bytes: 0,
@@ -106,7 +106,7 @@ impl RaftLog {
     }
 
     pub(super) fn acknowledged_before_loss(&self) -> LogPosition {
-        self.acknowledged
+        self.acknowledged_before_loss
     }
 
     pub(super) fn entries_after(&self, index: u64) -> impl Iterator<Item = &Entry> {
@@ -132,9 +132,9 @@ impl RaftLog {
         position: LogPosition,
         store: &Store<D>,
     ) -> bool {
-        let is_new = position > self.acknowledged;
+        let is_new = position > self.acknowledged_before_loss;
         if is_new {
-            self.acknowledged = position;
+            self.acknowledged_before_loss = position;
             self.write_state(store);
         }
         is_new
@@ -208,7 +208,7 @@ impl RaftLog {
             term: snapshot_meta.term,
             ..HardState::default()
         };
-        self.acknowledged = LogPosition::default();
+        self.acknowledged_before_loss = LogPosition::default();
         self.reset(snapshot_meta, store);
     }
 
@@ -224,7 +224,7 @@ impl RaftLog {
     ) {
         self.hard_state.term = term.max(snapshot_meta.term);
         self.hard_state.vote = me.0;
-        self.acknowledged = acknowledged;
+        self.acknowledged_before_loss = acknowledged;
         self.reset(snapshot_meta, store);
     }
 
@@ -286,7 +286,7 @@ impl RaftLog {
             term: self.hard_state.term,
             vote: self.hard_state.vote,
             checkpoint: self.checkpoint.clone(),
-            acknowledged: self.acknowledged,
+            acknowledged: self.acknowledged_before_loss,
         };
         self.write(&Record::State(state), &[], store);
     }

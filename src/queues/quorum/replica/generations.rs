@@ -27,7 +27,7 @@ pub(super) fn is_fenced(applied: &SnapshotMeta, current: Generation, is_log_dama
 impl Replica {
     pub(super) fn is_fenced<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
         is_fenced(
-            &self.state.applied,
+            &self.state.applied_meta,
             context.generation,
             self.log_repair.is_some(),
         )
@@ -51,7 +51,7 @@ impl Replica {
     /// Takes the next step into the catalog's generation, if this replica is of an earlier one.
     pub(super) fn follow_generation<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         let number = context.generation.number;
-        if self.state.applied.generation >= number || !self.is_synced() {
+        if self.state.applied_meta.generation >= number || !self.is_synced() {
             return;
         }
         if context.is_founder() {
@@ -63,7 +63,7 @@ impl Replica {
         if self.heard_generation < number {
             return;
         }
-        if self.state.applied.has_log() {
+        if self.state.applied_meta.has_log() {
             self.erase_log(context);
         } else if !self.state.messages().is_empty() {
             self.erase_messages(context.store);
@@ -74,7 +74,10 @@ impl Replica {
 
     /// A founder keeps every entry that it has, since any of them may have been committed.
     pub(super) fn apply_rest_of_log<D: Disk>(&mut self, context: &ReplicaContext<D>) {
-        let unapplied = self.raft.log().proposals_after(self.state.applied.index);
+        let unapplied = self
+            .raft
+            .log()
+            .proposals_after(self.state.applied_meta.index);
         self.state.apply_uncommitted(unapplied, context.store);
     }
 
@@ -93,7 +96,7 @@ impl Replica {
                 ..GroupMembers::default()
             },
             next_seq: Seq(self.state.end().0 + SEQ_GAP),
-            dedup_by_node: self.state.applied.dedup_by_node.clone(),
+            dedup_by_node: self.state.applied_meta.dedup_by_node.clone(),
             generation: number,
             legacy_change_term: 0,
         };
@@ -120,7 +123,7 @@ impl Replica {
         if !self.is_synced() {
             return None;
         }
-        let applied = &self.state.applied;
+        let applied = &self.state.applied_meta;
         Some(ReplicaReport {
             node: context.peers.me(),
             generation: applied.generation,
@@ -136,7 +139,9 @@ impl Replica {
 
     /// Whether the replica has a log, and is not known to have lost any of it.
     pub(super) fn is_intact(&self) -> bool {
-        self.state.applied.has_log() && !self.has_forgotten_entries() && self.log_repair.is_none()
+        self.state.applied_meta.has_log()
+            && !self.has_forgotten_entries()
+            && self.log_repair.is_none()
     }
 
     fn is_synced(&self) -> bool {
@@ -146,7 +151,7 @@ impl Replica {
     /// The `survey` module defines these, and says what follows from them. `None` if the voters may
     /// have changed without joint consensus, since its argument then does not hold.
     fn deciding_sets(&self) -> Option<Vec<Vec<NodeId>>> {
-        let applied = &self.state.applied;
+        let applied = &self.state.applied_meta;
         if applied.term <= applied.legacy_change_term {
             return None;
         }

@@ -64,9 +64,10 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         }
         if let Some(snapshot) = writes.snapshot {
             let snapshot_meta = self.incoming_snapshot.take();
-            self.state.applied = *snapshot_meta.expect("only the replica shows Raft a snapshot");
-            debug_assert_eq!(self.state.applied.position(), snapshot.position);
-            log.reset(self.state.applied.clone(), store);
+            self.state.applied_meta =
+                *snapshot_meta.expect("only the replica shows Raft a snapshot");
+            debug_assert_eq!(self.state.applied_meta.position(), snapshot.position);
+            log.reset(self.state.applied_meta.clone(), store);
             *self.checkpoints = Checkpoints::default();
         }
         for entry in writes.entries {
@@ -91,7 +92,7 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
 
     fn send(&mut self, raft: &mut QueueRaft, mut message: Message) {
         let generation = self.context.generation;
-        if generations::is_fenced(&self.state.applied, generation, self.is_log_damaged) {
+        if generations::is_fenced(&self.state.applied_meta, generation, self.is_log_damaged) {
             return;
         }
         // Entries travel in order, and everything else may overtake them.
@@ -122,9 +123,9 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         new_members: Option<GroupMembers>,
     ) -> anyhow::Result<()> {
         if let Some(members) = new_members {
-            self.state.applied.members = members;
+            self.state.applied_meta.members = members;
             if entry.kind == EntryKind::LegacyMembership {
-                self.state.applied.legacy_change_term = entry.term;
+                self.state.applied_meta.legacy_change_term = entry.term;
             }
             self.checkpoints.record_membership_change(entry.index);
         } else if let Some(commands) = entry.proposal() {
@@ -136,8 +137,8 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
                 }
             });
         }
-        self.state.applied.index = entry.index;
-        self.state.applied.term = entry.term;
+        self.state.applied_meta.index = entry.index;
+        self.state.applied_meta.term = entry.term;
         self.checkpoints.count_applied(raft_log::cost_bytes(entry));
         Ok(())
     }

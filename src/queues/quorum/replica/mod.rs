@@ -68,9 +68,9 @@ pub(crate) struct Replica {
     queue: QueueId,
     raft: QueueRaft,
     state: ReplicaState,
-    /// Once the store has synced this LSN, the term, the vote and
-    /// `RaftLog::acknowledged_before_loss` survive a crash. Until then a leader's Raft messages
-    /// wait for the sync.
+    /// The LSN of the last write of the term or vote. Once the store has synced it, the term, the
+    /// vote and `RaftLog::acknowledged_before_loss` survive a crash. Until then a leader's Raft
+    /// messages wait for the sync.
     vote_lsn: Lsn,
     checkpoints: Checkpoints,
     pause: Option<Pause>,
@@ -174,7 +174,7 @@ impl Replica {
 
     /// As this replica has applied them. One that has no log yet knows of none.
     pub(crate) fn members(&self) -> &GroupMembers {
-        &self.state.applied.members
+        &self.state.applied_meta.members
     }
 
     /// The term in which this replica leads, once it has applied all that earlier leaders
@@ -243,7 +243,7 @@ impl Replica {
     }
 
     pub(crate) fn check_invariants(&self) {
-        let applied_index = self.state.applied.index;
+        let applied_index = self.state.applied_meta.index;
         assert!(
             self.raft.log().snapshot_meta().index <= applied_index,
             "a checkpoint covers entries that are not applied"
@@ -387,7 +387,7 @@ impl Replica {
         log.set_hard_state(hard_state, context.store);
         log.raise_acknowledged(last_position, context.store);
         log.reset(
-            SnapshotMeta::empty(self.state.applied.generation),
+            SnapshotMeta::empty(self.state.applied_meta.generation),
             context.store,
         );
         self.state.copy_all_to_store(context.store);
@@ -397,7 +397,7 @@ impl Replica {
 
     /// Only for a replica that has no log, on its disk too.
     fn erase_messages<D: Disk>(&mut self, store: &Store<D>) {
-        debug_assert!(!self.state.applied.has_log());
+        debug_assert!(!self.state.applied_meta.has_log());
         self.state.remove_all(store);
         self.next_snapshot_seq = None;
         self.pause_until_synced(AfterPause::Resume, store);
@@ -424,7 +424,7 @@ fn start_raft(me: NodeId, log: RaftLog) -> QueueRaft {
 /// A leader that has applied an entry of its own term has applied all that earlier ones committed.
 #[inline]
 fn is_serving(raft: &QueueRaft, state: &ReplicaState) -> bool {
-    raft.is_leader() && state.applied.term == raft.term()
+    raft.is_leader() && state.applied_meta.term == raft.term()
 }
 
 /// The followers that lack entries which the leader has dropped.

@@ -13,7 +13,7 @@ const MAX_EARLY_CREDIT_BYTES: u64 = 4 << 20;
 /// What a publisher is owed once every proxy of its message has had a confirm.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OwedConfirm {
-    pub(crate) from: ClientAddress,
+    pub(crate) publisher: ClientAddress,
     /// `None` if the publisher wants no confirm.
     pub(crate) confirm_number: Option<NonZeroU64>,
     pub(crate) credit_bytes: u64,
@@ -28,7 +28,7 @@ pub(crate) struct OwedConfirm {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PendingId(Seq);
 
-pub(crate) struct OpenedPublish {
+pub(crate) struct AddedPublish {
     pub(crate) id: PendingId,
     /// The credit that the publisher may have back at once.
     pub(crate) early_credit_bytes: u64,
@@ -45,14 +45,14 @@ pub struct PublishesAwaitingProxies {
 
 #[derive(Clone, Copy, Debug)]
 struct Waiting {
-    publish: OwedConfirm,
+    owed: OwedConfirm,
     unconfirmed_proxy_count: u32,
     early_credit_bytes: u32,
 }
 
 impl PublishesAwaitingProxies {
     /// Each of the `proxy_count` proxies must then [`confirm`](Self::confirm) it exactly once.
-    pub(crate) fn open(&mut self, mut publish: OwedConfirm, proxy_count: u32) -> OpenedPublish {
+    pub(crate) fn add(&mut self, mut publish: OwedConfirm, proxy_count: u32) -> AddedPublish {
         debug_assert!(proxy_count > 0);
         let mut early_credit_bytes = 0;
         if self.early_credit_bytes + publish.credit_bytes <= MAX_EARLY_CREDIT_BYTES {
@@ -61,27 +61,27 @@ impl PublishesAwaitingProxies {
         }
         self.last_id = self.last_id.next();
         let waiting = Waiting {
-            publish,
+            owed: publish,
             unconfirmed_proxy_count: proxy_count,
             early_credit_bytes: early_credit_bytes as u32,
         };
         self.waiting.insert(self.last_id, waiting);
-        OpenedPublish {
+        AddedPublish {
             id: PendingId(self.last_id),
             early_credit_bytes,
         }
     }
 
-    pub(super) fn confirm(&mut self, id: PendingId, confirm: PublishOutcome) {
+    pub(super) fn confirm(&mut self, id: PendingId, outcome: PublishOutcome) {
         let waiting = self.waiting.remove(id.0);
         let mut waiting = waiting.expect("a proxy confirms each publish once");
-        waiting.publish.outcome = waiting.publish.outcome.max(confirm);
+        waiting.owed.outcome = waiting.owed.outcome.max(outcome);
         waiting.unconfirmed_proxy_count -= 1;
         if waiting.unconfirmed_proxy_count > 0 {
             self.waiting.insert(id.0, waiting);
         } else {
             self.early_credit_bytes -= u64::from(waiting.early_credit_bytes);
-            self.finished.push(waiting.publish);
+            self.finished.push(waiting.owed);
         }
     }
 
