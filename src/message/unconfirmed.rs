@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 #[derive(Debug, Default)]
 pub(crate) struct Unconfirmed {
     /// How many publishes have been popped. The first in `pending` has the confirm number
-    /// `confirmed_count + 1`.
-    confirmed_count: u64,
+    /// `popped_count + 1`.
+    popped_count: u64,
     pending: VecDeque<AwaitedConfirm>,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct ConfirmRun {
 impl Unconfirmed {
     /// The number that the next publish will have. The first is 1.
     pub(crate) fn next_confirm_number(&self) -> u64 {
-        self.confirmed_count + self.pending.len() as u64 + 1
+        self.popped_count + self.pending.len() as u64 + 1
     }
 
     pub(crate) fn pending_count(&self) -> usize {
@@ -59,7 +59,7 @@ impl Unconfirmed {
 
     /// Takes one partition's confirm. A nack from any partition makes the publish a nack.
     pub(crate) fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
-        let start = (first - self.confirmed_count - 1) as usize;
+        let start = (first - self.popped_count - 1) as usize;
         for publish in self.pending.range_mut(start..start + count as usize) {
             publish.awaited_partitions -= 1;
             publish.accepted &= accepted;
@@ -78,9 +78,9 @@ impl Unconfirmed {
             return None;
         }
         self.pending.drain(..count);
-        self.confirmed_count += count as u64;
+        self.popped_count += count as u64;
         Some(ConfirmRun {
-            last: self.confirmed_count,
+            last: self.popped_count,
             count: count as u64,
             accepted,
         })

@@ -1,6 +1,7 @@
 //! What one log owes to publishers: confirms, which wait for the sync, and flow-control credit,
 //! which waits for the disk to catch up. A confirm waits here only for the sync of this log's
-//! classic queues. A proxied queue has met its own rule before its confirm comes here.
+//! classic queues. A proxied queue's confirm arrives here only after its serving node has done any
+//! sync or Raft commit that it needs.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -134,7 +135,7 @@ impl ConfirmsAndCredit {
     /// Returns the credit for a publish that needs no sync of this log, so that a disk which is
     /// behind or hung does not hold it up. `deepest_queue` is called only while memory is short.
     #[inline]
-    pub(super) fn return_credit_without_sync(
+    pub(super) fn return_credit_when_memory_allows(
         &mut self,
         to: Address,
         bytes: u64,

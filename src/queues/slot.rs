@@ -28,7 +28,7 @@ pub(crate) enum QueueSlot {
     /// A replicated queue, whether or not this node has a replica of it.
     Quorum(Box<QuorumQueue>),
     /// A classic queue whose home is another node.
-    Proxy(Box<QueueProxy>),
+    RemoteClassic(Box<QueueProxy>),
 }
 
 /// When a queue must next be advanced, if no input comes first.
@@ -62,7 +62,7 @@ impl QueueSlot {
         match self {
             Self::Classic(_) => None,
             Self::Quorum(quorum) => Some(quorum.proxy_mut()),
-            Self::Proxy(proxy) => Some(proxy),
+            Self::RemoteClassic(proxy) => Some(proxy),
         }
     }
 
@@ -72,7 +72,7 @@ impl QueueSlot {
         match self {
             Self::Classic(classic) => classic.sessions(),
             Self::Quorum(quorum) => Some(quorum.sessions()),
-            Self::Proxy(_) => None,
+            Self::RemoteClassic(_) => None,
         }
     }
 
@@ -82,7 +82,7 @@ impl QueueSlot {
         match self {
             Self::Classic(classic) => !classic.queue().is_ending(),
             Self::Quorum(quorum) => quorum.proxy().serving_node().is_some(),
-            Self::Proxy(proxy) => proxy.serving_node().is_some(),
+            Self::RemoteClassic(proxy) => proxy.serving_node().is_some(),
         }
     }
 
@@ -100,7 +100,7 @@ impl QueueSlot {
         let proxy = match self {
             Self::Classic(classic) => return classic.handle_request(from, request, now),
             Self::Quorum(quorum) => quorum.proxy_mut(),
-            Self::Proxy(proxy) => &mut **proxy,
+            Self::RemoteClassic(proxy) => &mut **proxy,
         };
         if def.settings.deleted_at.is_some() {
             reply_that_queue_is_gone(from, request, outbox);
@@ -113,7 +113,7 @@ impl QueueSlot {
         match self {
             Self::Classic(classic) => classic.handle_notice(notice, now),
             Self::Quorum(quorum) => quorum.handle_notice(notice, now),
-            Self::Proxy(_) => {}
+            Self::RemoteClassic(_) => {}
         }
     }
 
@@ -134,7 +134,7 @@ impl QueueSlot {
             Self::Quorum(quorum) => {
                 quorum.handle_peer_batch(def, node, &batch.bytes.into(), cluster, now, outbox);
             }
-            Self::Proxy(proxy) => {
+            Self::RemoteClassic(proxy) => {
                 let context = &mut cluster.proxy_context(now, outbox);
                 for (message, payload) in wire::frames(&batch.bytes) {
                     if let PeerMessage::ProxyResponse(number, response) = message {
@@ -161,7 +161,7 @@ impl QueueSlot {
             Self::Quorum(quorum) => {
                 quorum.handle_link_change(def, node, is_up, cluster, now, outbox);
             }
-            Self::Proxy(proxy) => {
+            Self::RemoteClassic(proxy) => {
                 proxy.handle_link_change(node, is_up, &mut cluster.proxy_context(now, outbox));
             }
         }
@@ -178,7 +178,7 @@ impl QueueSlot {
         match self {
             Self::Classic(classic) => classic.reconfigure(new),
             Self::Quorum(quorum) => quorum.reconfigure(old, new, expect_cluster(cluster), now),
-            Self::Proxy(proxy) => {
+            Self::RemoteClassic(proxy) => {
                 if let Placement::Home(home) = new.placement {
                     proxy.set_home(home, now.steady);
                 }
@@ -208,7 +208,7 @@ impl QueueSlot {
                 advance_proxy(quorum.proxy_mut(), def, cluster, context);
                 quorum.advance(def, cluster, context);
             }
-            Self::Proxy(proxy) => {
+            Self::RemoteClassic(proxy) => {
                 let cluster = expect_cluster(cluster);
                 advance_proxy(proxy, def, cluster, context);
                 cluster.report_availability(def, proxy.serving_node());
@@ -233,7 +233,7 @@ impl QueueSlot {
                 quorum.send_confirms_and_status(def, is_congested, cluster, now.steady);
                 quorum.wakeup(&cluster.peers)
             }
-            Self::Proxy(proxy) => Wakeup {
+            Self::RemoteClassic(proxy) => Wakeup {
                 deadline: Deadline::steady(proxy.next_timeout(&cluster.peers)),
                 awaits_disk: false,
             },
@@ -244,7 +244,7 @@ impl QueueSlot {
         match self {
             Self::Classic(classic) => classic.queue().check_invariants(),
             Self::Quorum(quorum) => quorum.check_invariants(),
-            Self::Proxy(proxy) => proxy.check_invariants(),
+            Self::RemoteClassic(proxy) => proxy.check_invariants(),
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::message::LogPosition;
 impl<L: Log> RaftGroup<L> {
     /// Adds to an outgoing heartbeat the last entry that its recipient has acknowledged. The term
     /// is given as 0 if the leader has dropped that entry.
-    pub(crate) fn add_acknowledged(&self, heartbeat: &mut Message) {
+    pub(crate) fn attach_recipients_last_ack(&self, heartbeat: &mut Message) {
         debug_assert_eq!(heartbeat.kind(), MessageKind::Heartbeat);
         let heartbeat = &mut heartbeat.0;
         let raft = &self.node.raft;

@@ -6,7 +6,8 @@
 //! - A follower's or candidate's messages wait until their `Ready`, and each before it, is synced.
 //! - A leader's messages go at once, so that the followers write while it does. Its own copy of an
 //!   entry counts towards a commit only once it is synced. Followers alone can commit an entry, but
-//!   no member applies it before its own copy is synced.
+//!   no member applies it before its own copy is synced. The crate enforces that: it hands out
+//!   committed entries only up to the index that it has been told is persisted.
 //! - But a leader holds its messages back until its current term is synced.
 
 use std::vec;

@@ -1,7 +1,8 @@
 //! Publishing while the node has no lease, when its bindings may be out of date.
 //!
-//! A publish then waits unrouted, because a confirm must never rest on a stale route. Later
-//! publishes wait behind it, to keep their order.
+//! A publish then waits unrouted, so that no confirm rests on a stale route, unless it names just
+//! one quorum queue through the default exchange. Later publishes wait behind it, to keep their
+//! order.
 
 use std::sync::Arc;
 

@@ -14,7 +14,7 @@ use super::confirms::{ConfirmsAndCredit, has_backlog};
 use super::dead_letter::Notice;
 use super::driver::{EffectContext, QueueDriver};
 use super::engine::{Dispatch, Effect, Queue, Stored};
-use super::proxy::{ClientInput, ConfirmFlow, ProxySessions, SessionId};
+use super::proxy::{ClientInput, ConfirmGate, ProxySessions, SessionId};
 use super::slot::Wakeup;
 use super::wire::{self, PeerMessage};
 use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq, SteadyTime};
@@ -259,9 +259,9 @@ impl ClassicQueue {
         // publishers need not wait until memory runs out.
         let is_out_of_memory = || cluster.store.transient_room() == TransientRoom::Exhausted;
         let flow = if is_congested && (has_backlog(def) || is_out_of_memory()) {
-            ConfirmFlow::Withhold
+            ConfirmGate::Withhold
         } else {
-            ConfirmFlow::Send
+            ConfirmGate::Send
         };
         sessions.flush(&def.metrics, flow, now, &mut cluster.peers);
     }

@@ -25,7 +25,7 @@ impl Queue {
                 seq: None,
             };
         }
-        let accepted = self.check_length_limits(meta, (0, 0), now, effects);
+        let accepted = self.deliver_then_check_limits(meta, (0, 0), now, effects);
         if !accepted && self.states.settings.overflow == Overflow::RejectPublish {
             return Admission {
                 accepted,
@@ -59,7 +59,7 @@ impl Queue {
     /// The pair is the count and the body bytes of the publishes that have been accepted and not
     /// yet [admitted](Self::admit), such as those that Raft has yet to commit.
     #[inline]
-    pub(crate) fn check_length_limits(
+    pub(crate) fn deliver_then_check_limits(
         &mut self,
         meta: Meta,
         (count, body_bytes): (u64, u64),
@@ -73,8 +73,8 @@ impl Queue {
     }
 
     /// Adds a message that has its enqueue time, and returns its sequence number. `accepted` is the
-    /// result of [`check_length_limits`](Self::check_length_limits). A message that was not
-    /// accepted is dead-lettered.
+    /// result of [`deliver_then_check_limits`](Self::deliver_then_check_limits). A message that was
+    /// not accepted is dead-lettered.
     #[inline(always)]
     pub(crate) fn admit(
         &mut self,

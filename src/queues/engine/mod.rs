@@ -77,7 +77,7 @@ use crate::message::{
 ///    by [`next_timeout`](Self::next_timeout).
 ///
 /// A quorum queue's leader splits `enqueue` in two:
-/// [`check_length_limits`](Self::check_length_limits) when it proposes a publish, and
+/// [`deliver_then_check_limits`](Self::deliver_then_check_limits) when it proposes a publish, and
 /// [`admit`](Self::admit) when Raft has committed it.
 ///
 /// # Deletion

@@ -44,7 +44,7 @@ impl<D: Disk> Partition<D> {
                     return;
                 }
                 let proxy = QueueProxy::new(id, ProxyTarget::Home(home), first_seq.0, now.steady);
-                QueueSlot::Proxy(Box::new(proxy))
+                QueueSlot::RemoteClassic(Box::new(proxy))
             }
             (placement, _) => {
                 let Recovered {
@@ -93,7 +93,7 @@ impl<D: Disk> Partition<D> {
             // The group lives on to send the dead letters. Its proxy keeps its session, by which
             // this node knows the group's leader and voters.
             QueueSlot::Quorum(_) => {}
-            QueueSlot::Proxy(_) => self.queues.remove(id),
+            QueueSlot::RemoteClassic(_) => self.queues.remove(id),
         }
     }
 
@@ -130,7 +130,7 @@ impl<D: Disk> Partition<D> {
                 self.queues.remove(id);
                 dropped_count
             }
-            QueueSlot::Proxy(_) => {
+            QueueSlot::RemoteClassic(_) => {
                 self.queues.remove(id);
                 0
             }

@@ -85,8 +85,11 @@ impl<D: Disk> Partition<D> {
                 let deepest = classic.max_by_key(|entry| depth_bytes(&entry.def))?;
                 Some(deepest.def.clone())
             };
-            self.confirms
-                .return_credit_without_sync(from.owner, credit_bytes, deepest_target);
+            self.confirms.return_credit_when_memory_allows(
+                from.owner,
+                credit_bytes,
+                deepest_target,
+            );
         }
     }
 
@@ -167,8 +170,11 @@ impl<D: Disk> Partition<D> {
                 self.confirms
                     .return_credit_when_uncongested(to.owner, publish.credit_bytes);
             } else {
-                self.confirms
-                    .return_credit_without_sync(to.owner, publish.credit_bytes, || None);
+                self.confirms.return_credit_when_memory_allows(
+                    to.owner,
+                    publish.credit_bytes,
+                    || None,
+                );
             }
         }
     }
@@ -264,14 +270,14 @@ impl<D: Disk> Partition<D> {
     ) -> u64 {
         let cluster = expect_cluster(&mut self.cluster);
         let proxy_count = self.proxied_targets.len() as u32;
-        let opened = cluster.awaiting_proxies.add(pending, proxy_count);
+        let added = cluster.awaiting_proxies.add(pending, proxy_count);
         let message = Bytes::copy_from_slice(message);
         for id in self.proxied_targets.drain(..) {
             let entry = self.queues.mark_dirty(id).expect("the target was found");
             let proxy = entry.slot.proxy().expect("the target has a proxy");
             let dead_letters_overflow = entry.def.settings.overflow == Overflow::RejectPublishDlx;
             let publish = ProxiedPublish {
-                pending_id: opened.id,
+                pending_id: added.id,
                 meta,
                 message: message.clone(),
                 nack_counts_as_ack: dead_letters_overflow
@@ -284,7 +290,7 @@ impl<D: Disk> Partition<D> {
                 &mut cluster.awaiting_proxies,
             );
         }
-        opened.early_credit_bytes
+        added.early_credit_bytes
     }
 }
 

@@ -6,8 +6,9 @@ use std::num::NonZeroU64;
 use crate::base::{ClientAddress, Seq, SeqMap};
 use crate::queues::confirms::PublishOutcome;
 
-/// How much credit a log returns ahead of the confirms. A connection's own credit covers a hop
-/// between cores, and would leave a round of replication mostly empty.
+/// How much credit a log returns ahead of the confirms. A connection's credit is sized for a hop
+/// between cores. Without early credit, a publisher would stall for most of each replication round
+/// trip.
 const MAX_EARLY_CREDIT_BYTES: u64 = 4 << 20;
 
 /// What a publisher is owed once every proxy of its message has had a confirm.

@@ -19,7 +19,7 @@ use std::time::Duration;
 pub(crate) use self::awaiting_proxies::OwedConfirm;
 pub use self::awaiting_proxies::PublishesAwaitingProxies;
 use self::clients::{FORCED_DELETE, ProxiedClients, Reaction, reply_without_queue};
-pub(crate) use self::sessions::{ClientInput, ConfirmFlow, ProxySessions};
+pub(crate) use self::sessions::{ClientInput, ConfirmGate, ProxySessions};
 pub(crate) use self::unconfirmed::ProxiedPublish;
 use self::unconfirmed::UnconfirmedPublishes;
 use super::confirms::PublishOutcome;
@@ -36,9 +36,10 @@ use crate::message::{
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a client's delete waits for a session. The catalog is then asked directly.
 const DELETE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Credit bounds what one connection leaves waiting, but connections come and go. So a proxy that
-/// has lacked a session for this long nacks new publishes once it has `MAX_UNCONFIRMED_BYTES`.
-const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
+/// Credit bounds each connection's unconfirmed publishes, but they stay here after it closes, so
+/// reconnecting clients could add to them without limit. So a proxy that has lacked a session for
+/// this long nacks new publishes once it has `MAX_UNCONFIRMED_BYTES`.
+const NO_SESSION_GRACE: Duration = Duration::from_secs(10);
 const MAX_UNCONFIRMED_BYTES: u64 = 64 << 20;
 
 /// Give it its clients' publishes and requests, and the serving node's responses. After those, and
@@ -96,8 +97,14 @@ pub(crate) enum CatalogAction {
 }
 
 impl QueueProxy {
-    /// `first_number` must be above the number of every publish that this node has ever sent.
-    pub fn new(queue: QueueId, target: ProxyTarget, first_number: u64, now: SteadyTime) -> Self {
+    /// `first_publish_number` must be above the number of every publish that this node has ever
+    /// sent.
+    pub fn new(
+        queue: QueueId,
+        target: ProxyTarget,
+        first_publish_number: u64,
+        now: SteadyTime,
+    ) -> Self {
         Self {
             queue,
             target,
@@ -105,7 +112,7 @@ impl QueueProxy {
             serving_node: None,
             session_lost_at: now,
             retry_at: now,
-            unconfirmed: UnconfirmedPublishes::new(first_number),
+            unconfirmed: UnconfirmedPublishes::new(first_publish_number),
             clients: ProxiedClients::default(),
             status: None,
             received_large_count: 0,
@@ -133,9 +140,9 @@ impl QueueProxy {
         peers: &mut PeerOutbox,
         awaiting_proxies: &mut PublishesAwaitingProxies,
     ) {
-        let is_long_lost =
-            self.serving_node.is_none() && self.session_lost_at + PUBLISH_TIMEOUT <= now;
-        if is_long_lost && self.unconfirmed.bytes() > MAX_UNCONFIRMED_BYTES {
+        let has_long_lacked_session =
+            self.serving_node.is_none() && self.session_lost_at + NO_SESSION_GRACE <= now;
+        if has_long_lacked_session && self.unconfirmed.bytes() > MAX_UNCONFIRMED_BYTES {
             awaiting_proxies.confirm(publish.pending_id, PublishOutcome::Unreachable);
             return;
         }

@@ -69,7 +69,7 @@ pub(crate) enum ClientInput {
 /// A confirm also returns a publisher's credit on the proxy's node, so withholding confirms slows
 /// every publisher that goes through a proxy, on this node too.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ConfirmFlow {
+pub(crate) enum ConfirmGate {
     Send,
     Withhold,
 }
@@ -194,7 +194,7 @@ impl ProxySessions {
     pub(crate) fn flush(
         &mut self,
         metrics: &QueueMetrics,
-        flow: ConfirmFlow,
+        flow: ConfirmGate,
         now: SteadyTime,
         peers: &mut PeerOutbox,
     ) {
@@ -215,7 +215,7 @@ impl ProxySessions {
                     self.status_due = Some(session.next_status_at.or_sooner(self.status_due));
                 }
             }
-            if flow == ConfirmFlow::Send {
+            if flow == ConfirmGate::Send {
                 for &event in &session.unsent_confirms {
                     let handle = NO_CLIENT;
                     let response = session.response(ProxyResponse::Event { handle, event });
@@ -336,7 +336,7 @@ mod tests {
     fn request_and_flush(sessions: &mut ProxySessions, number: u32, peers: &mut PeerOutbox) {
         let now = SteadyTime(0);
         sessions.handle_request(session_id(number), ProxyRequest::Open, now);
-        sessions.flush(&QueueMetrics::default(), ConfirmFlow::Send, now, peers);
+        sessions.flush(&QueueMetrics::default(), ConfirmGate::Send, now, peers);
     }
 
     #[test]

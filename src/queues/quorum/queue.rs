@@ -20,7 +20,7 @@ use crate::queues::dead_letter::Notice;
 use crate::queues::driver::EffectContext;
 use crate::queues::peer_outbox::PeerOutbox;
 use crate::queues::proxy::{
-    ClientInput, ConfirmFlow, ProxySessions, ProxyTarget, QueueProxy, SessionId,
+    ClientInput, ConfirmGate, ProxySessions, ProxyTarget, QueueProxy, SessionId,
 };
 use crate::queues::slot::Wakeup;
 use crate::queues::wire::{self, PeerMessage, ProxyRequest, ReplicaMessage};
@@ -201,7 +201,7 @@ impl QuorumQueue {
             return;
         };
         if let Some(leader) = &mut self.leader
-            && replica.serving_term() == Some(leader.term())
+            && replica.established_term() == Some(leader.term())
         {
             // Nothing can be proposed during the transfer, and an ack that is left behind would
             // have its message delivered again.
@@ -248,9 +248,9 @@ impl QuorumQueue {
     ) {
         if self.is_serving() {
             let flow = if is_congested {
-                ConfirmFlow::Withhold
+                ConfirmGate::Withhold
             } else {
-                ConfirmFlow::Send
+                ConfirmGate::Send
             };
             self.sessions
                 .flush(&def.metrics, flow, now, &mut cluster.peers);
@@ -292,7 +292,7 @@ impl QuorumQueue {
         if let Some(leader) = &self.leader {
             leader.queue().check_invariants();
             assert_eq!(
-                self.replica.as_deref().and_then(Replica::serving_term),
+                self.replica.as_deref().and_then(Replica::established_term),
                 Some(leader.term()),
                 "a queue is served without the lead"
             );
@@ -343,7 +343,10 @@ impl QuorumQueue {
         match input {
             ClientInput::Request { from, request } => leader.handle_request(from, request, now),
             ClientInput::Publish { header, .. } => {
-                match replica.state().was_accepted(session.node, header.number) {
+                match replica
+                    .state()
+                    .outcome_if_applied(session.node, header.number)
+                {
                     // The proxy repeats a publish that was committed, perhaps by an earlier leader.
                     Some(is_accepted) => {
                         let confirm = PublishOutcome::from_accepted(is_accepted);
@@ -390,7 +393,7 @@ impl QuorumQueue {
                 effect_context.shard.submit(command);
             }
 
-            let term = replica.serving_term();
+            let term = replica.established_term();
             if self.leader.as_deref().map(QuorumLeader::term) != term {
                 // A new leader starts from the replica's state, which has all that was applied.
                 // It knows no consumers, so every proxy must start afresh.

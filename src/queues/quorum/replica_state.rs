@@ -1,9 +1,10 @@
 //! What a quorum queue's committed entries add up to on one replica: the live messages, and what
 //! each node has published.
 //!
-//! A new message is *entry-only*: it is stored only in its Raft entry, which is already synced. It
-//! becomes a record of the store at the next checkpoint, if it lives that long. After a crash the
-//! store may be ahead of the checkpoint, so applying an entry again must do no harm.
+//! A new message is *entry-only*: it is stored only in its Raft entry, which is already synced. At
+//! the next checkpoint, if it is still live, it is copied into a store record of its own, under the
+//! queue's id. After a crash the store may be ahead of the checkpoint, so applying an entry again
+//! must do no harm.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -118,11 +119,11 @@ impl ReplicaState {
     }
 
     /// Whether a publish from the proxy on `node` was accepted. `None` if it has not been applied.
-    pub(crate) fn was_accepted(&self, node: NodeId, number: u64) -> Option<bool> {
+    pub(crate) fn outcome_if_applied(&self, node: NodeId, number: u64) -> Option<bool> {
         self.applied_meta
             .dedup_by_node
             .get(&node)?
-            .was_accepted(number)
+            .outcome_if_applied(number)
     }
 
     /// As [`Store::read`], whether the message has its own record or is still only in its Raft
@@ -157,8 +158,8 @@ impl ReplicaState {
                     meta,
                     accepted,
                 } => {
-                    let publisher = self.applied_meta.dedup_by_node.entry(node).or_default();
-                    publisher.record(number, unconfirmed_span, accepted);
+                    let dedup = self.applied_meta.dedup_by_node.entry(node).or_default();
+                    dedup.record(number, unconfirmed_span, accepted);
                     let is_kept = !payload.is_empty();
                     if is_kept {
                         self.add_published(entry, payload, meta);

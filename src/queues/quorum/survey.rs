@@ -150,8 +150,8 @@ impl Survey {
         replica: Option<&Replica>,
         context: &ReplicaContext<D>,
     ) -> Option<Command> {
-        let has_founded =
-            context.is_founder() && replica.is_some_and(|replica| replica.serving_term().is_some());
+        let has_founded = context.is_founder()
+            && replica.is_some_and(|replica| replica.established_term().is_some());
         if !has_founded || context.now.steady < self.confirm_at {
             return None;
         }

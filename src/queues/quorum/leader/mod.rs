@@ -1,8 +1,8 @@
 //! A quorum queue at its leader, the only node that runs the queue's state machine.
 //!
 //! A publish is first proposed, and enters the queue only when its entry is applied, so nothing is
-//! confirmed or delivered that a majority does not have. What the queue then decides about a
-//! message, such as its removal, goes into later entries.
+//! confirmed or delivered until a majority, including this node, has synced it. What the queue then
+//! decides about a message, such as its removal, goes into later entries.
 
 mod backend;
 mod proposals;
@@ -133,11 +133,11 @@ impl QuorumLeader {
         if def.settings.kind == QueueKind::Delay {
             meta = with_delay_as_ttl(meta, message);
         }
-        let incoming = (
+        let accepted_unapplied = (
             self.accepted_unapplied_count,
             self.accepted_unapplied_body_bytes,
         );
-        let accepted = queue.check_length_limits(meta, incoming, now, effects);
+        let accepted = queue.deliver_then_check_limits(meta, accepted_unapplied, now, effects);
         if accepted {
             self.accepted_unapplied_count += 1;
             self.accepted_unapplied_body_bytes += meta.body_bytes();

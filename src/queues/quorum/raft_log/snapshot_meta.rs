@@ -45,7 +45,7 @@ pub(crate) struct SnapshotMetaV1 {
 pub(crate) struct DedupState {
     /// The publishes with lower numbers have been applied.
     next_number: u64,
-    /// The numbers of those that were refused, as far as the proxy may still ask. In order.
+    /// The numbers of the nacked publishes that the proxy may still send again. In order.
     refused: VecDeque<Range<u64>>,
 }
 
@@ -118,7 +118,7 @@ impl From<SnapshotMetaV1> for SnapshotMeta {
 
 impl DedupState {
     /// Whether the publish with this number was accepted. `None` if it has not been applied.
-    pub(crate) fn was_accepted(&self, number: u64) -> Option<bool> {
+    pub(crate) fn outcome_if_applied(&self, number: u64) -> Option<bool> {
         if number >= self.next_number {
             return None;
         }
@@ -126,8 +126,8 @@ impl DedupState {
         Some(self.refused.get(run).is_none_or(|run| number < run.start))
     }
 
-    /// The proxy still awaits confirms for the last `unconfirmed_span` publishes, up to and
-    /// including this one. It will never send an earlier one again.
+    /// Records this publish's outcome, and forgets refusals below `number + 1 - unconfirmed_span`,
+    /// the proxy's oldest unconfirmed publish. It will never send an earlier one again.
     #[inline]
     pub(crate) fn record(&mut self, number: u64, unconfirmed_span: u32, accepted: bool) {
         self.next_number = number + 1;

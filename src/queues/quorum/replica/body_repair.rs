@@ -127,7 +127,7 @@ impl Replica {
     /// Answers requests, makes its own, and at the leader gives up what nobody has.
     pub(super) fn repair_bodies<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         let now = context.now.steady;
-        let is_serving = self.serving_term().is_some();
+        let is_serving = self.established_term().is_some();
         let repair = &mut self.body_repair;
         repair.damaged_until.retain(|_, until| now < *until);
         if self.state.applied_meta.generation != context.generation.number {

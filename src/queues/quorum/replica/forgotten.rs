@@ -38,13 +38,13 @@ impl Replica {
         };
         let is_new = self.raft.log_mut().raise_acknowledged(lost, context.store);
         if is_new {
-            self.vote_lsn = context.store.request_sync();
+            self.term_and_vote_lsn = context.store.request_sync();
             tracing::warn!(
                 queue_id = self.queue.0,
                 "a replica lacks entries that it had acknowledged, and cannot lead until it has \
                  them again"
             );
-        } else if self.vote_lsn <= context.store.synced() {
+        } else if self.term_and_vote_lsn <= context.store.synced() {
             // Only now that the position is synced here may the leader give up its record of it.
             let forgotten = ReplicaMessage::Forgotten {
                 term: heartbeat.term(),

@@ -113,7 +113,7 @@ impl Replica {
     ) {
         let mut log = self.raft.log_mut().take();
         log.begin_generation(snapshot_meta, context.store);
-        self.vote_lsn = context.store.request_sync();
+        self.term_and_vote_lsn = context.store.request_sync();
         self.restart(log, context);
     }
 

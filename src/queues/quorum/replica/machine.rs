@@ -17,7 +17,7 @@ use crate::storage::Lsn;
 struct ReplicaMachine<'a, 'context, D: Disk> {
     queue: QueueId,
     state: &'a mut ReplicaState,
-    vote_lsn: &'a mut Lsn,
+    term_and_vote_lsn: &'a mut Lsn,
     checkpoints: &'a mut Checkpoints,
     snapshot_sender: &'a mut SnapshotSender,
     is_log_damaged: bool,
@@ -38,7 +38,7 @@ impl Replica {
         let mut machine = ReplicaMachine {
             queue: self.queue,
             state: &mut self.state,
-            vote_lsn: &mut self.vote_lsn,
+            term_and_vote_lsn: &mut self.term_and_vote_lsn,
             checkpoints: &mut self.checkpoints,
             snapshot_sender: &mut self.snapshot_sender,
             is_log_damaged: self.log_repair.is_some(),
@@ -57,9 +57,9 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         let store = self.context.store;
         // The term goes first, so that no entry on disk is from a later one.
         if let Some(hard_state) = writes.hard_state {
-            let is_vote_new = log.set_hard_state(hard_state, store);
-            if is_vote_new {
-                *self.vote_lsn = store.request_sync();
+            let is_term_or_vote_new = log.set_hard_state(hard_state, store);
+            if is_term_or_vote_new {
+                *self.term_and_vote_lsn = store.request_sync();
             }
         }
         if let Some(snapshot) = writes.snapshot {
@@ -81,7 +81,7 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
             } else {
                 Lsn::default()
             },
-            is_term_synced: *self.vote_lsn <= store.synced(),
+            is_term_synced: *self.term_and_vote_lsn <= store.synced(),
         })
     }
 
@@ -99,7 +99,7 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         let mut priority = Priority::Control;
         match message.kind() {
             MessageKind::Append => priority = Priority::Bulk,
-            MessageKind::Heartbeat => raft.add_acknowledged(&mut message),
+            MessageKind::Heartbeat => raft.attach_recipients_last_ack(&mut message),
             // Raft's snapshot lacks the queue's messages, so a transfer begins in its place.
             MessageKind::Snapshot => {
                 let followers = followers_needing_snapshots(raft);

@@ -153,7 +153,7 @@ impl Replica {
         let is_removal_stored = self.raft.progress(node).is_none()
             && self.checkpoints.covers_membership(self.raft.log());
         let is_founding = context.generation.founder.is_some();
-        if self.serving_term().is_some() && !is_founding && is_removal_stored {
+        if self.established_term().is_some() && !is_founding && is_removal_stored {
             let LogPosition { term, index } = self.state.applied_meta.position();
             context.send(node, self.queue, ReplicaMessage::Retire { term, index });
         }

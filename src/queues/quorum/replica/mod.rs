@@ -71,7 +71,7 @@ pub(crate) struct Replica {
     /// The LSN of the last write of the term or vote. Once the store has synced it, the term, the
     /// vote and `RaftLog::acknowledged_before_loss` survive a crash. Until then a leader's Raft
     /// messages wait for the sync.
-    vote_lsn: Lsn,
+    term_and_vote_lsn: Lsn,
     checkpoints: Checkpoints,
     pause: Option<Pause>,
     snapshot_sender: SnapshotSender,
@@ -146,7 +146,7 @@ impl Replica {
             raft: start_raft(me, log),
             elections: ElectionBackoff::new(snapshot_meta.term, &RAFT_CONFIG, context.random),
             state: ReplicaState::new(queue, snapshot_meta, found),
-            vote_lsn: Lsn::default(),
+            term_and_vote_lsn: Lsn::default(),
             checkpoints: Checkpoints::default(),
             pause: None,
             snapshot_sender: SnapshotSender::default(),
@@ -179,7 +179,7 @@ impl Replica {
 
     /// The term in which this replica leads, once it has applied all that earlier leaders
     /// committed.
-    pub(crate) fn serving_term(&self) -> Option<u64> {
+    pub(crate) fn established_term(&self) -> Option<u64> {
         is_serving(&self.raft, &self.state).then(|| self.raft.term())
     }
 
@@ -192,7 +192,8 @@ impl Replica {
     /// `entry` is a run of [`LogCommand`](super::LogCommand) frames. Call this only while
     /// [`unapplied_count_if_proposable`](Self::unapplied_count_if_proposable) is `Some`.
     pub(crate) fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, context: &mut ReplicaContext<D>) {
-        // The buffer is held until the next checkpoint, and accounted for by its length.
+        // Limit the spare capacity, since the buffer is held at least until the next checkpoint and
+        // the memory budget counts only its length.
         entry.shrink_to(2 * entry.len());
         self.raft
             .propose(entry)

@@ -125,7 +125,7 @@ impl Replica {
         // A founder takes on no other replica while the catalog could still have it found the
         // generation again.
         let is_founding = context.generation.founder.is_some();
-        self.serving_term().is_some()
+        self.established_term().is_some()
             && !is_founding
             && !self.raft.is_changing_members()
             && !self.raft.is_transferring_leadership()
