@@ -17,7 +17,7 @@ use crate::base::{Name, NodeId};
 
 /// Time is counted in ticks, and a tick that comes late counts once. So a node that stalls does not
 /// blame its peers for the silence.
-const MAX_SILENT_TICKS: u32 = 6;
+pub(crate) const MAX_SILENT_TICKS: u32 = 6;
 /// The time allowed for connecting, and again for the handshake.
 const HANDSHAKE_TICKS: u32 = 15;
 const DRAIN_TICKS: u32 = 5;

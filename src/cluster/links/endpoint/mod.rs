@@ -175,6 +175,7 @@ impl Endpoint {
             if let Some(connection) = self.connections.get_mut(&stream)
                 && let Err(why) = connection.tick()
             {
+                self.close_standbys_on_path_of(stream);
                 self.close(stream, why);
             }
         }

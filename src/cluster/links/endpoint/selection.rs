@@ -12,7 +12,7 @@
 
 use super::Endpoint;
 use crate::base::NodeId;
-use crate::cluster::links::connection::{Connection, Peer, Role};
+use crate::cluster::links::connection::{Connection, MAX_SILENT_TICKS, Peer, Role};
 use crate::cluster::links::dialer::PROBATION_TICKS;
 use crate::cluster::links::link::{Flow, Link};
 use crate::cluster::links::wire::ControlFrame;
@@ -138,6 +138,25 @@ impl Endpoint {
                 // It was kept this long in case the link had died unnoticed.
                 self.close(stream, LinkError::Replaced);
             }
+        }
+    }
+
+    /// If `silent` carries a direct link, closes the direct standbys from before its silence. They
+    /// use the same path, and have only not yet met its fault, so the link would come up on one of
+    /// them and go down again.
+    pub(super) fn close_standbys_on_path_of(&mut self, silent: StreamId) {
+        let connection = &self.connections[&silent];
+        let Some(node) = connection.carried_link().filter(|_| connection.is_direct()) else {
+            return;
+        };
+        let shares_the_fault = |other: &Connection| match other.established() {
+            Some((peer, Role::Standby)) if peer.status.id == node => {
+                other.is_direct() && other.age_ticks >= MAX_SILENT_TICKS
+            }
+            _ => false,
+        };
+        for standby in self.streams_where(shares_the_fault) {
+            self.close(standby, LinkError::Silent);
         }
     }
 

@@ -194,6 +194,19 @@ fn link_that_loses_large_packets_either_way_goes_down_and_stays_down_until_mende
 }
 
 #[test]
+fn link_that_loses_large_packets_does_not_come_back_on_a_standby_from_before_the_fault() {
+    for (from, to) in [(A, B), (B, A)] {
+        // Both nodes have dialed, so there is a standby, which has yet to send its next probe.
+        let mut network = Network::linked(2);
+        network.set_path(from, to, Path::DropsLargePackets);
+        network.send(from, to, 0, Priority::Bulk, vec![0; 8000]);
+        network.run(5000);
+        assert_eq!(network.take_news(A, B), ["down"]);
+        assert_eq!(network.take_news(B, A), ["down"]);
+    }
+}
+
+#[test]
 fn relayed_link_returns_to_direct_under_load_without_going_down_or_losing_anything() {
     let mut network = Network::relayed();
     assert_eq!(
