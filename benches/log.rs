@@ -56,9 +56,9 @@ fn session(path: &Path, work: impl AsyncFnOnce(&Log)) -> Timings {
 }
 
 async fn until(store: &Log, mut condition: impl FnMut() -> bool) {
-    poll_fn(|cx| {
+    poll_fn(|context| {
         while !condition() {
-            ready!(store.poll_progress(cx));
+            ready!(store.poll_progress(context));
         }
         Poll::Ready(())
     })

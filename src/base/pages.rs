@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::Seq;
 
-/// The window may always span this many pages. Tests use a small span, so that they reach the tree.
-const MIN_SPAN: u64 = if cfg!(test) { 3 } else { 128 };
+/// The window may always span this many pages.
+pub(super) const MIN_SPAN: u64 = 128;
 /// The window may span more while at least one page in this many is not empty.
-const SPARSENESS: u64 = if cfg!(test) { 2 } else { 4 };
+const SPARSENESS: u64 = 4;
 /// A window that has emptied keeps no more room than this.
 const IDLE_PAGES: usize = 4;
 

@@ -106,10 +106,14 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::base::pages::MIN_SPAN;
 
     /// Numbers that lie close together, and numbers on pages far apart.
     fn seqs() -> impl Strategy<Value = u64> {
-        prop_oneof![0..500u64, (0..12u64).prop_map(|page| page * 64)]
+        prop_oneof![
+            0..500u64,
+            (0..12u64).prop_map(|step| step * MIN_SPAN / 3 * 64)
+        ]
     }
 
     proptest! {

@@ -234,12 +234,15 @@ impl ClientSession {
         self.principal.check_expiry(now)
     }
 
-    /// Asks the catalog to delete the exclusive queues and reply queues of the session in `cx`.
-    pub(crate) fn delete_exclusive_queues(cx: &mut ClientContext) -> Cleanup {
-        if !mem::take(&mut cx.session.owns_queues) {
+    /// Asks the catalog to delete the exclusive queues and reply queues of the session in `context`.
+    pub(crate) fn delete_exclusive_queues(context: &mut ClientContext) -> Cleanup {
+        if !mem::take(&mut context.session.owns_queues) {
             return Cleanup::Done;
         }
-        cx.submit(ChannelId::default(), Command::ReleaseOwner(cx.session.id));
+        context.submit(
+            ChannelId::default(),
+            Command::ReleaseOwner(context.session.id),
+        );
         Cleanup::Pending
     }
 

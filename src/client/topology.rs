@@ -77,22 +77,25 @@ impl Topology {
     pub(super) fn readable_queue<'a>(
         &self,
         given: &str,
-        cx: &mut ClientContext<'a>,
+        context: &mut ClientContext<'a>,
     ) -> Result<&'a Arc<QueueDef>, Error> {
         let name = self.resolve_queue_name(given)?;
-        cx.session
+        context
+            .session
             .access
             .check(Permission::Read, Resource::Queue(&name))?;
-        cx.vhost()?.usable_queue(&name, Some(cx.session.id))
+        context
+            .vhost()?
+            .usable_queue(&name, Some(context.session.id))
     }
 
     pub(super) fn declare_exchange(
         &self,
         declaration: ExchangeDeclaration,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         let command = Command::DeclareExchange {
-            vhost: cx.session.vhost().clone(),
+            vhost: context.session.vhost().clone(),
             name: strip_newlines(declaration.name),
             kind: declaration.kind.into(),
             durable: declaration.durable,
@@ -100,15 +103,15 @@ impl Topology {
             internal: declaration.internal,
             arguments: declaration.arguments.to_table(),
         };
-        self.change(command, cx)
+        self.change(command, context)
     }
 
     pub(super) fn check_exchange(
         &self,
         name: &str,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
-        cx.vhost()?.find_exchange(&strip_newlines(name))?;
+        context.vhost()?.find_exchange(&strip_newlines(name))?;
         Ok(Progress::Answered(Answer::Done))
     }
 
@@ -116,40 +119,40 @@ impl Topology {
         &self,
         name: &str,
         if_unused: bool,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         let command = Command::DeleteExchange {
-            vhost: cx.session.vhost().clone(),
+            vhost: context.session.vhost().clone(),
             name: strip_newlines(name),
             if_unused,
         };
-        self.change(command, cx)
+        self.change(command, context)
     }
 
     pub(super) fn bind(
         &self,
         request: BindingRequest,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
-        let binding = self.resolve_binding(request, cx)?;
-        self.change(Command::Bind(binding), cx)
+        let binding = self.resolve_binding(request, context)?;
+        self.change(Command::Bind(binding), context)
     }
 
     pub(super) fn unbind(
         &self,
         request: BindingRequest,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
-        let binding = self.resolve_binding(request, cx)?;
-        self.change(Command::Unbind(binding), cx)
+        let binding = self.resolve_binding(request, context)?;
+        self.change(Command::Unbind(binding), context)
     }
 
     pub(super) fn declare_queue(
         &mut self,
         declaration: QueueDeclaration,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
-        cx.server.churn.queues_declared.add(1);
+        context.server.churn.queues_declared.add(1);
         // Clients declare the direct reply-to name as if it were a queue. RabbitMQ allows that.
         if declaration.name == REPLY_TO {
             return Ok(Progress::Answered(Answer::QueueDeclared {
@@ -161,34 +164,34 @@ impl Topology {
         // A responder declares a reply queue to learn whether the requester is still there.
         if declaration.passive || is_reply_queue(declaration.name) {
             let name = self.resolve_queue_name(declaration.name)?;
-            return self.ensure_queue(name, None, cx);
+            return self.ensure_queue(name, None, context);
         }
 
         let mut name = strip_newlines(declaration.name);
         let server_named = name.is_empty();
         if server_named {
-            name = cx.generate_name("amq.gen-").into();
+            name = context.generate_name("amq.gen-").into();
         }
-        cx.session.owns_queues |= declaration.exclusive;
+        context.session.owns_queues |= declaration.exclusive;
         let command = Command::DeclareQueue {
-            vhost: cx.session.vhost().clone(),
+            vhost: context.session.vhost().clone(),
             name: name.clone(),
             durable: declaration.durable,
             auto_delete: declaration.auto_delete,
-            owner: declaration.exclusive.then_some(cx.session.id),
+            owner: declaration.exclusive.then_some(context.session.id),
             server_named,
             arguments: declaration.arguments.to_table(),
         };
-        self.ensure_queue(name, Some(Box::new(command)), cx)
+        self.ensure_queue(name, Some(Box::new(command)), context)
     }
 
     pub(super) fn purge_queue(
         &self,
         name: &str,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
-        let def = self.readable_queue(name, cx)?;
-        cx.send_request(
+        let def = self.readable_queue(name, context)?;
+        context.send_request(
             self.channel,
             NO_CONSUMER_SERIAL,
             def.queue,
@@ -205,18 +208,18 @@ impl Topology {
         &self,
         name: &str,
         request: QueueRequest,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         let name = self.resolve_queue_name(name)?;
-        match deletable_queue(&name, cx)?.and_then(QueueDef::pre_delete_command) {
+        match deletable_queue(&name, context)?.and_then(QueueDef::pre_delete_command) {
             Some(command) => {
-                cx.submit(self.channel, command);
+                context.submit(self.channel, command);
                 Ok(waiting(PendingTopologyCall::PrepareDelete {
                     name,
                     request,
                 }))
             }
-            None => self.send_delete(name, request, cx),
+            None => self.send_delete(name, request, context),
         }
     }
 
@@ -224,17 +227,17 @@ impl Topology {
     pub(super) fn handle_applied(
         &mut self,
         call: PendingTopologyCall,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         match call {
             PendingTopologyCall::Change => Ok(Progress::Answered(Answer::Done)),
-            PendingTopologyCall::Declare { name, command } => match cx.vhost()?.queue(&name) {
-                Some(def) => Ok(self.describe(def.queue, name, Some(command), cx)),
+            PendingTopologyCall::Declare { name, command } => match context.vhost()?.queue(&name) {
+                Some(def) => Ok(self.describe(def.queue, name, Some(command), context)),
                 // The declare succeeded, and somebody has already deleted the queue again.
                 None => Ok(self.finish_declare(name, 0, 0)),
             },
             PendingTopologyCall::PrepareDelete { name, request } => {
-                self.send_delete(name, request, cx)
+                self.send_delete(name, request, context)
             }
             PendingTopologyCall::ConfirmAbsent => Ok(deleted(0)),
             PendingTopologyCall::Describe { .. }
@@ -248,27 +251,27 @@ impl Topology {
         &mut self,
         call: PendingTopologyCall,
         reply: Reply,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         match call {
             PendingTopologyCall::Describe { name, command, .. } => match reply {
                 Reply::Counts { ready, consumers } => {
                     Ok(self.finish_declare(name, ready, consumers))
                 }
-                Reply::Refused(_) => end_refused_call(&name, reply, cx),
-                _ if !cx.has_lease => end_refused_call(&name, reply, cx),
+                Reply::Refused(_) => end_refused_call(&name, reply, context),
+                _ if !context.has_lease => end_refused_call(&name, reply, context),
                 // The queue was deleted before it could answer, and the catalog now shows that.
-                _ => self.ensure_queue(name, command, cx),
+                _ => self.ensure_queue(name, command, context),
             },
             PendingTopologyCall::Purge { name, .. } => match reply {
                 Reply::Removed(message_count) => {
                     Ok(Progress::Answered(Answer::QueuePurged { message_count }))
                 }
-                _ => end_refused_call(&name, reply, cx),
+                _ => end_refused_call(&name, reply, context),
             },
             PendingTopologyCall::Delete { name, .. } => match reply {
                 Reply::Removed(message_count) => Ok(deleted(message_count)),
-                _ => end_refused_call(&name, reply, cx),
+                _ => end_refused_call(&name, reply, context),
             },
             PendingTopologyCall::Change
             | PendingTopologyCall::Declare { .. }
@@ -290,7 +293,7 @@ impl Topology {
     fn resolve_binding(
         &self,
         request: BindingRequest,
-        cx: &ClientContext,
+        context: &ClientContext,
     ) -> Result<Binding, Error> {
         let mut routing_key = request.routing_key.to_vec();
         let destination = match request.destination {
@@ -305,7 +308,7 @@ impl Topology {
             }
         };
         Ok(Binding {
-            vhost: cx.session.vhost().clone(),
+            vhost: context.session.vhost().clone(),
             source: strip_newlines(request.source),
             destination,
             routing_key,
@@ -314,12 +317,12 @@ impl Topology {
     }
 
     /// Starts a call that the catalog alone can carry out.
-    fn change(&self, command: Command, cx: &mut ClientContext) -> Result<Progress, Error> {
-        authorise(&command, cx)?;
-        if is_in_effect(&command, cx)? {
+    fn change(&self, command: Command, context: &mut ClientContext) -> Result<Progress, Error> {
+        authorise(&command, context)?;
+        if is_in_effect(&command, context)? {
             return Ok(Progress::Answered(Answer::Done));
         }
-        cx.submit(self.channel, command);
+        context.submit(self.channel, command);
         Ok(waiting(PendingTopologyCall::Change))
     }
 
@@ -328,23 +331,23 @@ impl Topology {
         &mut self,
         name: Name,
         command: Option<Box<Command>>,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         if let Some(command) = &command {
-            authorise(command, cx)?;
-            if !is_in_effect(command, cx)? {
-                cx.submit(self.channel, Command::clone(command));
+            authorise(command, context)?;
+            if !is_in_effect(command, context)? {
+                context.submit(self.channel, Command::clone(command));
                 let command = command.clone();
                 return Ok(waiting(PendingTopologyCall::Declare { name, command }));
             }
         }
-        let vhost = cx.vhost()?;
+        let vhost = context.vhost()?;
         let def = vhost.find_queue(&name)?;
         // A reply queue is exclusive to the requester, but any responder may ask about it.
         if def.settings.kind != QueueKind::Reply {
-            vhost.usable_queue(&name, Some(cx.session.id))?;
+            vhost.usable_queue(&name, Some(context.session.id))?;
         }
-        Ok(self.describe(def.queue, name, command, cx))
+        Ok(self.describe(def.queue, name, command, context))
     }
 
     fn describe(
@@ -352,13 +355,13 @@ impl Topology {
         queue: QueueRef,
         name: Name,
         command: Option<Box<Command>>,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Progress {
         if self.skips_counts {
             self.set_last_declared(name);
             return Progress::Skipped;
         }
-        cx.send_request(self.channel, DESCRIBE_SERIAL, queue, QueueRequest::Describe);
+        context.send_request(self.channel, DESCRIBE_SERIAL, queue, QueueRequest::Describe);
         waiting(PendingTopologyCall::Describe {
             name,
             command,
@@ -380,18 +383,18 @@ impl Topology {
         &self,
         name: Name,
         request: QueueRequest,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
-        if let Some(def) = deletable_queue(&name, cx)? {
+        if let Some(def) = deletable_queue(&name, context)? {
             let queue = def.queue;
-            cx.send_request(self.channel, NO_CONSUMER_SERIAL, queue, request);
+            context.send_request(self.channel, NO_CONSUMER_SERIAL, queue, request);
             return Ok(waiting(PendingTopologyCall::Delete { name, queue }));
         }
-        if cx.is_acknowledged {
+        if context.is_acknowledged {
             return Ok(deleted(0));
         }
         // Another node may still serve the queue, until a later change has been acknowledged.
-        cx.submit(self.channel, Command::Membership(MembershipCommand::Probe));
+        context.submit(self.channel, Command::Membership(MembershipCommand::Probe));
         Ok(waiting(PendingTopologyCall::ConfirmAbsent))
     }
 }
@@ -400,48 +403,49 @@ impl Topology {
 pub(super) fn end_refused_call(
     queue: &str,
     reply: Reply,
-    cx: &ClientContext,
+    context: &ClientContext,
 ) -> Result<Progress, Error> {
     // Without a lease, another queue may have taken the name unknown to this node.
-    if reply == Reply::Gone && !cx.has_lease {
+    if reply == Reply::Gone && !context.has_lease {
         return Err(no_lease(&format!("queue '{queue}' could not be looked up")));
     }
-    reply.into_result(queue, cx.session.vhost())?;
+    reply.into_result(queue, context.session.vhost())?;
     Ok(Progress::Skipped)
 }
 
 /// Checks that the client has the permissions for a command, and binds no queue that is exclusive
 /// to another connection.
-fn authorise(command: &Command, cx: &mut ClientContext) -> Result<(), Error> {
-    let vhost = cx.vhost()?;
-    cx.session.access.check_command(command, vhost)?;
+fn authorise(command: &Command, context: &mut ClientContext) -> Result<(), Error> {
+    let vhost = context.vhost()?;
+    context.session.access.check_command(command, vhost)?;
     if let Command::Bind(binding) | Command::Unbind(binding) = command
         && let Destination::Queue(name) = &binding.destination
         && vhost.queue(name).is_some()
     {
-        vhost.usable_queue(name, Some(cx.session.id))?;
+        vhost.usable_queue(name, Some(context.session.id))?;
     }
     Ok(())
 }
 
 /// Whether every node's catalog already is as the command would make it.
-fn is_in_effect(command: &Command, cx: &mut ClientContext) -> Result<bool, Error> {
-    Ok(cx.vhost()?.is_noop(command)? && cx.is_acknowledged)
+fn is_in_effect(command: &Command, context: &mut ClientContext) -> Result<bool, Error> {
+    Ok(context.vhost()?.is_noop(command)? && context.is_acknowledged)
 }
 
 /// Checks that the client may delete the queue, and returns it if it exists.
 fn deletable_queue<'a>(
     name: &str,
-    cx: &mut ClientContext<'a>,
+    context: &mut ClientContext<'a>,
 ) -> Result<Option<&'a QueueDef>, Error> {
-    cx.session
+    context
+        .session
         .access
         .check(Permission::Configure, Resource::Queue(name))?;
-    let vhost = cx.vhost()?;
+    let vhost = context.vhost()?;
     if vhost.queue(name).is_none() {
         return Ok(None);
     }
-    let def = vhost.usable_queue(name, Some(cx.session.id))?;
+    let def = vhost.usable_queue(name, Some(context.session.id))?;
     Ok(Some(def))
 }
 

@@ -93,7 +93,7 @@ impl EventBatches {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sent {
     /// How many logs it went to. Each will confirm it, if it has a confirm number.
-    pub(crate) log_count: u16,
+    pub(crate) partition_count: u16,
     /// The credit that will come back.
     pub(crate) cost_bytes: u64,
 }
@@ -131,7 +131,7 @@ impl Outbox {
                 confirm_number: NonZeroU64::new(confirm_number),
             };
             requests.items.push((from, Request::Publish(publish)));
-            sent.log_count += 1;
+            sent.partition_count += 1;
             sent.cost_bytes += publish.cost_bytes();
         }
         sent
@@ -408,7 +408,7 @@ mod tests {
             seen,
             [(0, vec![QueueId(1), QueueId(3)]), (2, vec![QueueId(2)])]
         );
-        assert_eq!((sent.log_count, sent.cost_bytes), (2, cost_bytes));
+        assert_eq!((sent.partition_count, sent.cost_bytes), (2, cost_bytes));
     }
 
     #[test]

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 /// [`push`](Self::push) each publish, pass on each partition's confirm to
-/// [`handle_confirmed`](Self::handle_confirmed), and then call [`pop_confirm`](Self::pop_confirm)
+/// [`record_partition_confirm`](Self::record_partition_confirm), and then call [`pop_confirm`](Self::pop_confirm)
 /// until it returns `None`.
 #[derive(Debug, Default)]
 pub(crate) struct Unconfirmed {
@@ -58,7 +58,7 @@ impl Unconfirmed {
     }
 
     /// Takes one partition's confirm. A nack from any partition makes the publish a nack.
-    pub(crate) fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
+    pub(crate) fn record_partition_confirm(&mut self, first: u64, count: u32, accepted: bool) {
         let start = (first - self.popped_count - 1) as usize;
         for publish in self.pending.range_mut(start..start + count as usize) {
             publish.awaited_partitions -= 1;
@@ -97,11 +97,11 @@ mod tests {
         for partition_count in [2, 1, 0, 1] {
             unconfirmed.push(partition_count);
         }
-        unconfirmed.handle_confirmed(1, 2, true);
-        unconfirmed.handle_confirmed(4, 1, true);
+        unconfirmed.record_partition_confirm(1, 2, true);
+        unconfirmed.record_partition_confirm(4, 1, true);
         assert_eq!(unconfirmed.pop_confirm(), None);
 
-        unconfirmed.handle_confirmed(1, 1, false);
+        unconfirmed.record_partition_confirm(1, 1, false);
         assert_eq!(
             unconfirmed.pop_confirm(),
             Some(ConfirmRun {

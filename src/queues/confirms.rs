@@ -101,7 +101,7 @@ struct WithheldCredit {
 
 impl ConfirmsAndCredit {
     #[inline]
-    pub(super) fn confirm(
+    pub(super) fn buffer_confirm(
         &mut self,
         to: ClientAddress,
         confirm_number: u64,

@@ -1,8 +1,8 @@
 //! What the nodes say to each other about one queue, and the framing that peer batches and Raft
 //! entries share.
 //!
-//! A frame is a payload's length (4 bytes, little-endian), the payload, and a head in postcard's
-//! encoding. Despite its name, the head comes last. postcard encodes by position, so never reorder
+//! A frame is a payload's length (4 bytes, little-endian), the payload, and a trailer in postcard's
+//! encoding. postcard encodes by position, so never reorder
 //! the variants or fields of these types.
 
 use std::sync::Arc;
@@ -15,13 +15,13 @@ use crate::base::{Gauge, LocalCounters, Seq};
 use crate::cluster::links::Priority;
 use crate::message::{Event, GroupMembers, Meta, QueueMetrics, QueueRequest};
 
-/// Room for a frame's head, which is reserved along with that for its payload.
-const USUAL_HEAD_BYTES: usize = 64;
+/// Room for a frame's trailer, which is reserved along with that for its payload.
+const USUAL_TRAILER_BYTES: usize = 64;
 /// A buffer that must grow reserves this many times its length, up to `MAX_GROWTH_BYTES`.
 const GROWTH_FACTOR: usize = 7;
 const MAX_GROWTH_BYTES: usize = 256 << 10;
 
-/// The head of a frame in a peer batch.
+/// The trailer of a frame in a peer batch.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum PeerMessage {
     /// From a proxy, in its session of this number.
@@ -164,21 +164,21 @@ fn gauges(metrics: &QueueMetrics) -> [&Gauge; 8] {
 
 /// Appends a frame.
 #[inline]
-pub(crate) fn put(buffer: &mut Vec<u8>, head: &impl Serialize, payload: &[u8]) {
-    put_with(buffer, head, |buffer| extend(buffer, payload));
+pub(crate) fn put(buffer: &mut Vec<u8>, trailer: &impl Serialize, payload: &[u8]) {
+    put_with(buffer, trailer, |buffer| extend(buffer, payload));
 }
 
 /// Shows `take` the pieces of a frame, without copying its payload.
-pub(crate) fn in_parts(head: &impl Serialize, payload: &[u8], take: impl FnOnce(&[&[u8]])) {
+pub(crate) fn in_parts(trailer: &impl Serialize, payload: &[u8], take: impl FnOnce(&[&[u8]])) {
     let mut encoded = Vec::new();
-    encode(&mut encoded, head);
+    encode(&mut encoded, trailer);
     take(&[&(payload.len() as u32).to_le_bytes(), payload, &encoded]);
 }
 
 /// Appends a payload. A buffer that has to grow is copied, so it grows by much at a time.
 #[inline]
 pub(crate) fn extend(buffer: &mut Vec<u8>, payload: &[u8]) {
-    let needed_bytes = payload.len() + USUAL_HEAD_BYTES;
+    let needed_bytes = payload.len() + USUAL_TRAILER_BYTES;
     if buffer.capacity() - buffer.len() < needed_bytes {
         buffer.reserve(needed_bytes + MAX_GROWTH_BYTES.min(GROWTH_FACTOR * buffer.len()));
     }
@@ -189,7 +189,7 @@ pub(crate) fn extend(buffer: &mut Vec<u8>, payload: &[u8]) {
 #[inline]
 pub(crate) fn put_with(
     buffer: &mut Vec<u8>,
-    head: &impl Serialize,
+    trailer: &impl Serialize,
     write: impl FnOnce(&mut Vec<u8>),
 ) {
     let start = buffer.len();
@@ -197,7 +197,7 @@ pub(crate) fn put_with(
     write(buffer);
     let payload_bytes = (buffer.len() - start - 4) as u32;
     buffer[start..start + 4].copy_from_slice(&payload_bytes.to_le_bytes());
-    encode(buffer, head);
+    encode(buffer, trailer);
 }
 
 #[inline]
@@ -205,16 +205,16 @@ pub(crate) fn encode(buffer: &mut Vec<u8>, value: &impl Serialize) {
     postcard::to_io(value, buffer).expect("plain data can be written to memory");
 }
 
-/// Each frame's head and payload. It panics on bytes that are not frames, so they must have passed
+/// Each frame's trailer and payload. It panics on bytes that are not frames, so they must have passed
 /// the store's checksums or a link's authentication.
 pub fn frames<T: DeserializeOwned>(mut rest: &[u8]) -> impl Iterator<Item = (T, &[u8])> {
     std::iter::from_fn(move || {
         let (length, after) = rest.split_first_chunk()?;
         let (payload, after) = after.split_at(u32::from_le_bytes(*length) as usize);
-        let (head, after) =
+        let (trailer, after) =
             postcard::take_from_bytes(after).expect("all nodes of a cluster write one format");
         rest = after;
-        Some((head, payload))
+        Some((trailer, payload))
     })
 }
 

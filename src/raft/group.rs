@@ -21,7 +21,7 @@ const HEARTBEAT_TICKS: usize = 2;
 ///    [`propose`](Self::propose), and ticks with an [`ElectionTimer`](super::ElectionTimer) or an
 ///    [`ElectionBackoff`](super::ElectionBackoff). Input only changes memory.
 /// 2. Call [`advance`](Self::advance). That is the only method that stores, sends or applies
-///    anything, all through the [`StateMachine`](super::StateMachine) that it is given.
+///    anything, all through the [`GroupHost`](super::GroupHost) that it is given.
 /// 3. While [`awaits_sync`](Self::awaits_sync), call `advance` again when the disk has synced more.
 ///
 /// The caller may drop applied entries from the front of the log at any time. After any other

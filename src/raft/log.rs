@@ -14,7 +14,7 @@ use crate::message::{GroupMembers, LogPosition};
 /// A group's log, as far as it is in memory. It has no gaps.
 ///
 /// Raft only reads through this trait. It writes through
-/// [`StateMachine::write`](super::StateMachine::write), and an entry must be readable as soon as
+/// [`GroupHost::write`](super::GroupHost::write), and an entry must be readable as soon as
 /// that returns, synced or not.
 pub(crate) trait Log {
     /// Names a point in the sequence of writes, so that the group can ask whether it is synced.

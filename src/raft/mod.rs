@@ -1,7 +1,7 @@
 //! The one driver of TiKV's `raft` crate. The catalog and each quorum queue run a [`RaftGroup`].
 //!
 //! A user of this module supplies a [`Log`], from which Raft reads entries, and a
-//! [`StateMachine`], which stores, sends and applies what Raft produces.
+//! [`GroupHost`], which stores, sends and applies what Raft produces.
 //!
 //! No type of the crate or of protobuf may leave this module, and nothing here does I/O or reads a
 //! clock. Several work-arounds reach into the crate's public fields and rely on how it behaves, so
@@ -23,4 +23,4 @@ pub(crate) use self::group::{GroupConfig, RaftGroup, Replication, Stepped};
 pub(crate) use self::log::{Entry, EntryKind, HardState, InitialState, Log, Snapshot};
 pub(crate) use self::membership::MembershipChange;
 pub(crate) use self::message::{Message, MessageKind};
-pub(crate) use self::ready::{StateMachine, SyncMode, Writes, Written};
+pub(crate) use self::ready::{GroupHost, SyncMode, Writes, Written};

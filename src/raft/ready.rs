@@ -33,7 +33,7 @@ pub(crate) enum SyncMode {
 /// What [`RaftGroup::advance`] acts on: the disk, the links and the replicated state.
 ///
 /// It is usually a short-lived struct of references. No method may call `advance`.
-pub(crate) trait StateMachine<L: Log> {
+pub(crate) trait GroupHost<L: Log> {
     /// Adds `writes` to the log, and begins to store them. The order of their records is the log's
     /// choice, but a crash must leave no entry from a later term than the stored one, and no
     /// commit index past the stored entries.
@@ -85,7 +85,7 @@ impl Iterator for NewEntries {
     }
 }
 
-/// The result of [`StateMachine::write`].
+/// The result of [`GroupHost::write`].
 pub(crate) struct Written<P> {
     /// What must be synced before the writes count as stored.
     pub(crate) sync_point: P,
@@ -117,25 +117,25 @@ impl<L: Log> RaftGroup<L> {
     ///
     /// An error is the state machine's own, or an invalid change of members in the log. The group
     /// cannot be used after one.
-    pub(crate) fn advance(&mut self, machine: &mut impl StateMachine<L>) -> anyhow::Result<()> {
+    pub(crate) fn advance(&mut self, host: &mut impl GroupHost<L>) -> anyhow::Result<()> {
         loop {
-            self.finish_synced(machine)?;
+            self.finish_synced(host)?;
             if self.config.sync_mode == SyncMode::OneAtATime && self.awaits_sync() {
                 return Ok(());
             }
             // A snapshot counts as applied only once it is synced.
             let applied_index = self.state_machine_index.min(self.synced_index());
             self.node.advance_apply_to(applied_index);
-            machine.between_batches(self)?;
+            host.between_batches(self)?;
             if !self.has_work() {
                 return Ok(());
             }
-            self.start_ready(machine)?;
+            self.start_ready(host)?;
         }
     }
 
     /// Writes the next `Ready`, and does the part of it that need not wait for the disk.
-    fn start_ready(&mut self, machine: &mut impl StateMachine<L>) -> anyhow::Result<()> {
+    fn start_ready(&mut self, host: &mut impl GroupHost<L>) -> anyhow::Result<()> {
         if self.config.limits_resends {
             self.shorten_probes();
         }
@@ -151,7 +151,7 @@ impl<L: Log> RaftGroup<L> {
             entries: NewEntries(ready.take_entries().into_iter()),
             must_sync: ready.must_sync(),
         };
-        let written = machine.write(self.log_mut(), writes)?;
+        let written = host.write(self.log_mut(), writes)?;
 
         let mut send_now = Vec::new();
         let mut send_after_sync = ready.take_persisted_messages();
@@ -183,35 +183,35 @@ impl<L: Log> RaftGroup<L> {
         });
         self.node.advance_append_async(ready);
 
-        self.send_all(send_now, machine);
-        self.apply_all(apply_now, machine)
+        self.send_all(send_now, host);
+        self.apply_all(apply_now, host)
     }
 
     /// Does the rest of each `Ready` that is now synced. None may overtake an earlier one, even if
     /// it wrote nothing itself, since its messages may speak of the earlier writes.
-    fn finish_synced(&mut self, machine: &mut impl StateMachine<L>) -> anyhow::Result<()> {
+    fn finish_synced(&mut self, host: &mut impl GroupHost<L>) -> anyhow::Result<()> {
         while let Some(sync_point) = self.unsynced.front().map(|ready| ready.sync_point) {
-            if !machine.try_sync(self.log_mut(), sync_point)? {
+            if !host.try_sync(self.log_mut(), sync_point)? {
                 break;
             }
             let ready = self.unsynced.pop_front().expect("it was at the front");
             self.node.on_persist_ready(ready.number);
-            self.send_all(ready.messages, machine);
-            self.apply_all(ready.apply_after_sync, machine)?;
+            self.send_all(ready.messages, host);
+            self.apply_all(ready.apply_after_sync, host)?;
         }
         Ok(())
     }
 
-    fn send_all(&mut self, messages: Vec<proto::Message>, machine: &mut impl StateMachine<L>) {
+    fn send_all(&mut self, messages: Vec<proto::Message>, host: &mut impl GroupHost<L>) {
         for message in messages {
-            machine.send(self, Message(message));
+            host.send(self, Message(message));
         }
     }
 
     fn apply_all(
         &mut self,
         entries: Vec<proto::Entry>,
-        machine: &mut impl StateMachine<L>,
+        host: &mut impl GroupHost<L>,
     ) -> anyhow::Result<()> {
         for entry in entries.into_iter().map(Entry::from_proto) {
             debug_assert_eq!(entry.index, self.state_machine_index + 1);
@@ -219,7 +219,7 @@ impl<L: Log> RaftGroup<L> {
                 Some(change) => Some(self.change_members(&change)?),
                 None => None,
             };
-            machine.apply(self, &entry, new_members)?;
+            host.apply(self, &entry, new_members)?;
             self.state_machine_index = entry.index;
         }
         Ok(())

@@ -65,7 +65,7 @@ impl Log for MemoryLog {
 }
 
 #[derive(Default)]
-struct Machine {
+struct Host {
     is_disk_stalled: bool,
     write_count: usize,
     synced_count: usize,
@@ -73,7 +73,7 @@ struct Machine {
     applied: Vec<Bytes>,
 }
 
-impl StateMachine<MemoryLog> for Machine {
+impl GroupHost<MemoryLog> for Host {
     fn write(&mut self, log: &mut MemoryLog, writes: Writes) -> anyhow::Result<Written<usize>> {
         log.entries.extend(writes.entries);
         if writes.must_sync || writes.hard_state.is_some() {
@@ -109,14 +109,14 @@ impl StateMachine<MemoryLog> for Machine {
 
 struct Member {
     group: RaftGroup<MemoryLog>,
-    machine: Machine,
+    host: Host,
 }
 
 impl Member {
     /// Advances, and hands the messages that come of it to `other`.
     fn send_to(&mut self, other: &mut Member) {
-        self.group.advance(&mut self.machine).unwrap();
-        for message in self.machine.outbox.drain(..) {
+        self.group.advance(&mut self.host).unwrap();
+        for message in self.host.outbox.drain(..) {
             other.group.step(message);
         }
     }
@@ -136,7 +136,7 @@ impl Pair {
             };
             Member {
                 group: RaftGroup::new(NodeId(id), log, config).unwrap(),
-                machine: Machine::default(),
+                host: Host::default(),
             }
         };
         let mut pair = Self {
@@ -165,14 +165,14 @@ impl Pair {
 fn entry_is_not_committed_until_the_follower_has_synced_it() {
     for config in [&PIPELINED, &ONE_AT_A_TIME] {
         let mut pair = Pair::elect(config);
-        pair.follower.machine.is_disk_stalled = true;
+        pair.follower.host.is_disk_stalled = true;
         pair.propose("order");
         pair.exchange_messages();
         assert!(pair.leader.group.commit_index() < pair.leader.group.last_index());
 
-        pair.follower.machine.is_disk_stalled = false;
+        pair.follower.host.is_disk_stalled = false;
         pair.exchange_messages();
-        assert_eq!(pair.leader.machine.applied, ["order"]);
+        assert_eq!(pair.leader.host.applied, ["order"]);
     }
 }
 
@@ -180,7 +180,7 @@ fn entry_is_not_committed_until_the_follower_has_synced_it() {
 fn leader_replicates_while_it_syncs_but_does_not_count_its_own_copy() {
     for config in [&PIPELINED, &ONE_AT_A_TIME] {
         let mut pair = Pair::elect(config);
-        pair.leader.machine.is_disk_stalled = true;
+        pair.leader.host.is_disk_stalled = true;
         pair.propose("order");
         pair.exchange_messages();
         let last_index = pair.leader.group.last_index();
@@ -196,9 +196,9 @@ fn only_a_pipelined_group_applies_before_its_commit_index_is_synced() {
         pair.propose("order");
         pair.leader.send_to(&mut pair.follower);
         pair.follower.send_to(&mut pair.leader);
-        pair.leader.machine.is_disk_stalled = true;
+        pair.leader.host.is_disk_stalled = true;
         pair.exchange_messages();
-        assert_eq!(pair.leader.machine.applied.len(), applied_count);
+        assert_eq!(pair.leader.host.applied.len(), applied_count);
     }
 }
 
@@ -206,7 +206,7 @@ fn only_a_pipelined_group_applies_before_its_commit_index_is_synced() {
 fn only_a_pipelined_follower_keeps_its_leader_while_its_disk_stalls() {
     for (config, keeps_leader) in [(&PIPELINED, true), (&ONE_AT_A_TIME, false)] {
         let mut pair = Pair::elect(config);
-        pair.follower.machine.is_disk_stalled = true;
+        pair.follower.host.is_disk_stalled = true;
         pair.propose("order");
         for _ in 0..3 * ELECTION_TICKS {
             if pair.leader.group.is_leader() {

@@ -20,9 +20,9 @@ pub fn body(id: u64, bytes: usize) -> Vec<u8> {
 
 /// Waits for `condition`, which is checked again only when the store reports progress.
 pub async fn until<D: Disk>(store: &Store<D>, mut condition: impl FnMut() -> bool) {
-    poll_fn(|cx| {
+    poll_fn(|context| {
         while !condition() {
-            std::task::ready!(store.poll_progress(cx));
+            std::task::ready!(store.poll_progress(context));
         }
         Poll::Ready(())
     })

@@ -126,13 +126,13 @@ impl FakeDisk {
             }
         };
         self.sleep(Duration::from_micros(micros)).await;
-        poll_fn(|cx| {
+        poll_fn(|context| {
             let device = &mut *self.device();
             let Some(waiting) = &mut device.hung else {
                 return Poll::Ready(());
             };
-            if !waiting.iter().any(|other| other.will_wake(cx.waker())) {
-                waiting.push(cx.waker().clone());
+            if !waiting.iter().any(|other| other.will_wake(context.waker())) {
+                waiting.push(context.waker().clone());
             }
             Poll::Pending
         })
@@ -493,7 +493,7 @@ impl Disk for FakeDisk {
             device.last_id += 1;
             (device.now + duration, device.last_id)
         };
-        poll_fn(|cx| {
+        poll_fn(|context| {
             let device = &mut *self.device();
             if device.now >= key.0 {
                 return Poll::Ready(());
@@ -501,7 +501,7 @@ impl Disk for FakeDisk {
             device
                 .timers
                 .entry(key)
-                .or_insert_with(|| cx.waker().clone());
+                .or_insert_with(|| context.waker().clone());
             Poll::Pending
         })
         .await;

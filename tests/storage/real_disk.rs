@@ -163,12 +163,12 @@ fn file_that_is_unlinked_while_it_is_opened_causes_no_panic() {
             File::create(&path).unwrap();
             let mut open = std::pin::pin!(disk.open("file"));
             let mut poll_count = 0;
-            let opened = future::poll_fn(|cx| {
+            let opened = future::poll_fn(|context| {
                 if poll_count == unlink_at {
                     std::fs::remove_file(&path).unwrap();
                 }
                 poll_count += 1;
-                open.as_mut().poll(cx)
+                open.as_mut().poll(context)
             });
             if let Err(error) = opened.await {
                 assert_eq!(error.kind(), std::io::ErrorKind::NotFound);

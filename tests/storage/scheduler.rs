@@ -67,13 +67,13 @@ pub fn run<T>(
 /// Waits until the store has nothing to do and no timer set.
 pub async fn until_idle() {
     let mut is_watching = false;
-    poll_fn(|cx| {
+    poll_fn(|context| {
         // The scheduler takes the waker when it finds nothing else to run.
         if is_watching && IDLE_WAITER.with_borrow(Option::is_none) {
             return Poll::Ready(());
         }
         is_watching = true;
-        IDLE_WAITER.set(Some(cx.waker().clone()));
+        IDLE_WAITER.set(Some(context.waker().clone()));
         Poll::Pending
     })
     .await;

@@ -18,34 +18,34 @@ impl ClientChannel {
     pub(crate) fn must_await_lease(
         &self,
         call: &Call,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<bool, Error> {
-        Ok(!cx.has_lease && needs_lease(call, &self.topology, cx.vhost()?))
+        Ok(!context.has_lease && needs_lease(call, &self.topology, context.vhost()?))
     }
 
     /// Starts a call, and returns its answer if that needs no wait. The channel must not be busy.
     pub(crate) fn start_call(
         &mut self,
         call: Call,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<Option<Answer>, Error> {
         debug_assert!(!self.is_busy());
-        let is_leaving = self.has_stopped_reading || cx.session.has_hung_up;
+        let is_leaving = self.has_stopped_reading || context.session.has_hung_up;
         let progress = match call {
             Call::Consume(_) | Call::Get { .. } if is_leaving => Progress::Skipped,
             Call::Cancel { .. } if self.has_stopped_reading => Progress::Skipped,
             Call::DeclareExchange(declaration) => {
-                self.topology.declare_exchange(declaration, cx)?
+                self.topology.declare_exchange(declaration, context)?
             }
-            Call::CheckExchange { name } => self.topology.check_exchange(name, cx)?,
+            Call::CheckExchange { name } => self.topology.check_exchange(name, context)?,
             Call::DeleteExchange { name, if_unused } => {
-                self.topology.delete_exchange(name, if_unused, cx)?
+                self.topology.delete_exchange(name, if_unused, context)?
             }
-            Call::Bind(binding) => self.topology.bind(binding, cx)?,
-            Call::Unbind(binding) => self.topology.unbind(binding, cx)?,
-            Call::DeclareQueue(declaration) => self.topology.declare_queue(declaration, cx)?,
-            Call::PurgeQueue { name } => self.topology.purge_queue(name, cx)?,
+            Call::Bind(binding) => self.topology.bind(binding, context)?,
+            Call::Unbind(binding) => self.topology.unbind(binding, context)?,
+            Call::DeclareQueue(declaration) => self.topology.declare_queue(declaration, context)?,
+            Call::PurgeQueue { name } => self.topology.purge_queue(name, context)?,
             Call::DeleteQueue {
                 name,
                 if_unused,
@@ -55,16 +55,16 @@ impl ClientChannel {
                     if_unused,
                     if_empty,
                 };
-                self.topology.delete_queue(name, request, cx)?
+                self.topology.delete_queue(name, request, context)?
             }
-            Call::Consume(request) => self.start_consume(request, cx)?,
-            Call::Cancel { consumer_tag } => self.start_cancel(consumer_tag, cx),
+            Call::Consume(request) => self.start_consume(request, context)?,
+            Call::Cancel { consumer_tag } => self.start_cancel(consumer_tag, context),
             Call::Get { queue, no_ack } => {
-                let queue = self.topology.readable_queue(queue, cx)?;
-                let serial = self.subscriptions.start_get(queue, no_ack, cx);
+                let queue = self.topology.readable_queue(queue, context)?;
+                let serial = self.subscriptions.start_get(queue, no_ack, context);
                 Progress::Waiting(PendingCall::Get { serial })
             }
-            Call::Commit => self.start_commit(cx, sink)?,
+            Call::Commit => self.start_commit(context, sink)?,
         };
         Ok(self.store_pending_or_answer(progress))
     }
@@ -74,19 +74,19 @@ impl ClientChannel {
     pub(crate) fn handle_command_result(
         &mut self,
         outcome: Result<(), Error>,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Option<Answer>, Error> {
         let Some(call) = self.pending_call.take() else {
             return Ok(None);
         };
         outcome?;
         let progress = match call {
-            PendingCall::Topology(call) => self.topology.handle_applied(call, cx)?,
+            PendingCall::Topology(call) => self.topology.handle_applied(call, context)?,
             PendingCall::DeclareReplyQueue { .. } if self.has_stopped_reading => Progress::Skipped,
             PendingCall::DeclareReplyQueue { name, consumer } => {
-                let queue = cx.vhost()?.find_queue(&name)?;
+                let queue = context.vhost()?.find_queue(&name)?;
                 self.publisher.reply_queue = Some(name);
-                self.subscribe(queue, *consumer, cx)?
+                self.subscribe(queue, *consumer, context)?
             }
             PendingCall::Consume { .. }
             | PendingCall::Cancel { .. }
@@ -103,9 +103,9 @@ impl ClientChannel {
     }
 
     /// Ends the get whose message was withheld. The lease must be back.
-    pub(crate) fn send_withheld_get(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
+    pub(crate) fn send_withheld_get(&mut self, context: &mut ClientContext, sink: &mut impl Sink) {
         if let Some(serial) = self.awaited_getter() {
-            self.subscriptions.send_withheld_get(serial, cx, sink);
+            self.subscriptions.send_withheld_get(serial, context, sink);
             self.pending_call = None;
         }
     }
@@ -124,15 +124,15 @@ impl ClientChannel {
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
         if self.awaited_getter() != Some(serial) {
             let event = Event::GetOk(delivery, remaining_count);
-            return cx.handle_stray_event(self.id, serial, event, payload.bytes);
+            return context.handle_stray_event(self.id, serial, event, payload.bytes);
         }
         self.subscriptions
-            .handle_get_ok(serial, delivery, remaining_count, payload, cx, sink);
+            .handle_get_ok(serial, delivery, remaining_count, payload, context, sink);
         if !self.subscriptions.is_withholding(serial) {
             self.pending_call = None;
         }
@@ -143,14 +143,14 @@ impl ClientChannel {
     pub(super) fn handle_reply(
         &mut self,
         reply: Reply,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<Option<Answer>, Error> {
         let Some(call) = self.pending_call.take() else {
             return Ok(None);
         };
         let progress = match call {
-            PendingCall::Topology(call) => self.topology.handle_reply(call, reply, cx)?,
+            PendingCall::Topology(call) => self.topology.handle_reply(call, reply, context)?,
             PendingCall::Consume { tag, .. } if reply == Reply::Done => {
                 Progress::Answered(Answer::Subscribed { consumer_tag: tag })
             }
@@ -160,13 +160,13 @@ impl ClientChannel {
             }
             PendingCall::Consume { serial, .. } | PendingCall::Get { serial } => {
                 let queue = self.subscriptions.queue_name(serial);
-                end_refused_call(queue.map_or("", |name| name), reply, cx)?
+                end_refused_call(queue.map_or("", |name| name), reply, context)?
             }
             PendingCall::Cancel { serial, tag } => {
                 if self.subscriptions.queue_name(serial) == self.publisher.reply_queue.as_ref() {
                     self.publisher.reply_queue = None;
                 }
-                self.subscriptions.unsubscribe(serial, cx, sink);
+                self.subscriptions.unsubscribe(serial, context, sink);
                 Progress::Answered(Answer::Cancelled { consumer_tag: tag })
             }
             PendingCall::Commit(commit) => self.handle_synced(commit)?,
@@ -190,21 +190,21 @@ impl ClientChannel {
     fn start_consume(
         &mut self,
         request: ConsumeRequest,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
-        let consumer = self.subscriptions.prepare_consumer(request, cx)?;
+        let consumer = self.subscriptions.prepare_consumer(request, context)?;
         if request.queue == REPLY_TO {
-            return self.declare_reply_queue(consumer, cx);
+            return self.declare_reply_queue(consumer, context);
         }
-        let queue = self.topology.readable_queue(request.queue, cx)?;
-        self.subscribe(queue, consumer, cx)
+        let queue = self.topology.readable_queue(request.queue, context)?;
+        self.subscribe(queue, consumer, context)
     }
 
     /// Starts direct reply-to: the channel gets a queue of its own, which `consumer` then consumes.
     fn declare_reply_queue(
         &mut self,
         consumer: NewConsumer,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         if self.publisher.reply_queue.is_some() {
             let text = "reply consumer already set";
@@ -214,14 +214,14 @@ impl ClientChannel {
             let text = "reply consumer cannot acknowledge";
             return Err(Error::new(ErrorKind::PreconditionFailed, text));
         }
-        let name: Name = cx.generate_name(&format!("{REPLY_TO}.")).into();
+        let name: Name = context.generate_name(&format!("{REPLY_TO}.")).into();
         let command = Command::DeclareReplyQueue {
-            vhost: cx.session.vhost().clone(),
+            vhost: context.session.vhost().clone(),
             name: name.clone(),
-            owner: cx.session.id,
+            owner: context.session.id,
         };
-        cx.session.owns_queues = true;
-        cx.submit(self.id, command);
+        context.session.owns_queues = true;
+        context.submit(self.id, command);
         Ok(Progress::Waiting(PendingCall::DeclareReplyQueue {
             name,
             consumer: Box::new(consumer),
@@ -232,21 +232,21 @@ impl ClientChannel {
         &mut self,
         queue: &QueueDef,
         consumer: NewConsumer,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         let tag = consumer.tag.clone();
-        let serial = self.subscriptions.subscribe(queue, consumer, cx)?;
+        let serial = self.subscriptions.subscribe(queue, consumer, context)?;
         Ok(Progress::Waiting(PendingCall::Consume { serial, tag }))
     }
 
-    fn start_cancel(&mut self, consumer_tag: &[u8], cx: &mut ClientContext) -> Progress {
+    fn start_cancel(&mut self, consumer_tag: &[u8], context: &mut ClientContext) -> Progress {
         let tag = consumer_tag.into();
         // The broker may just have cancelled the consumer itself, so an unknown tag is no error.
         let Some(serial) = self.subscriptions.serial_of(consumer_tag) else {
             return Progress::Answered(Answer::Cancelled { consumer_tag: tag });
         };
         self.subscriptions
-            .send_request(serial, QueueRequest::Cancel, cx);
+            .send_request(serial, QueueRequest::Cancel, context);
         Progress::Waiting(PendingCall::Cancel { serial, tag })
     }
 }

@@ -13,7 +13,7 @@ use crate::client::{ClientContext, Sink};
 impl ClientChannel {
     /// Gives up the get, consume, cancel or request for counts that is under way, and skips later
     /// ones. Their answers are of no use to a client that is leaving.
-    pub(crate) fn abandon_read_only_calls(&mut self, cx: &mut ClientContext) {
+    pub(crate) fn abandon_read_only_calls(&mut self, context: &mut ClientContext) {
         self.has_stopped_reading = true;
         self.topology.skip_counts();
         match &self.pending_call {
@@ -23,7 +23,8 @@ impl ClientChannel {
             ) => {}
             Some(PendingCall::Topology(PendingTopologyCall::Describe { name, queue, .. })) => {
                 self.topology.set_last_declared(name.clone());
-                self.subscriptions.withdraw(DESCRIBE_SERIAL, *queue, cx);
+                self.subscriptions
+                    .withdraw(DESCRIBE_SERIAL, *queue, context);
             }
             _ => return,
         }
@@ -32,32 +33,33 @@ impl ClientChannel {
 
     /// Makes sure that a purge or a delete that has not reached its queue never does. The call
     /// still gets its answer.
-    pub(crate) fn withdraw_purge_or_delete(&mut self, cx: &mut ClientContext) {
+    pub(crate) fn withdraw_purge_or_delete(&mut self, context: &mut ClientContext) {
         if let Some(PendingCall::Topology(
             PendingTopologyCall::Purge { queue, .. } | PendingTopologyCall::Delete { queue, .. },
         )) = self.pending_call
         {
-            self.subscriptions.withdraw(NO_CONSUMER_SERIAL, queue, cx);
+            self.subscriptions
+                .withdraw(NO_CONSUMER_SERIAL, queue, context);
         }
     }
 
     /// Ends the consumers, and gives back all that the channel holds. It must have stopped reading.
-    pub(crate) fn release_deliveries(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
+    pub(crate) fn release_deliveries(&mut self, context: &mut ClientContext, sink: &mut impl Sink) {
         debug_assert!(self.has_stopped_reading);
-        self.subscriptions.release_all(cx, sink);
+        self.subscriptions.release_all(context, sink);
     }
 
     /// Drops the pending call, the open transaction and the publishes that wait for the lease, and
     /// gives back all deliveries. Closing a channel again does nothing.
     ///
     /// The queues have their messages back once the subscriptions no longer await releases.
-    pub(crate) fn close(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
-        self.withdraw_purge_or_delete(cx);
-        self.abandon_read_only_calls(cx);
+    pub(crate) fn close(&mut self, context: &mut ClientContext, sink: &mut impl Sink) {
+        self.withdraw_purge_or_delete(context);
+        self.abandon_read_only_calls(context);
         self.pending_call = None;
-        self.publisher.drop_waiting(cx);
-        self.publisher.take_transaction(cx);
-        self.release_deliveries(cx, sink);
+        self.publisher.drop_waiting(context);
+        self.publisher.take_transaction(context);
+        self.release_deliveries(context, sink);
         self.subscriptions.forget_delivery_tags();
     }
 }

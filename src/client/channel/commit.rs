@@ -23,19 +23,19 @@ pub(in crate::client) struct PendingCommit {
 impl ClientChannel {
     /// Drops the open transaction's messages. The deliveries that it settled are unacknowledged
     /// again, and are not requeued.
-    pub(crate) fn roll_back(&mut self, cx: &mut ClientContext) -> Result<(), Error> {
-        for settled in self.end_transaction(cx)?.settlements {
-            self.subscriptions.reinstate(settled, cx.now);
+    pub(crate) fn roll_back(&mut self, context: &mut ClientContext) -> Result<(), Error> {
+        for settled in self.end_transaction(context)?.settlements {
+            self.subscriptions.reinstate(settled, context.now);
         }
         Ok(())
     }
 
     pub(super) fn start_commit(
         &mut self,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<Progress, Error> {
-        let transaction = self.end_transaction(cx)?;
+        let transaction = self.end_transaction(context)?;
         let settlements = &transaction.settlements;
         if settlements
             .iter()
@@ -45,18 +45,18 @@ impl ClientChannel {
                         a failover or a timeout has requeued a message that it acknowledges";
             return Err(Error::new(ErrorKind::PreconditionFailed, text));
         }
-        self.publisher.commit(&transaction, cx, sink);
+        self.publisher.commit(&transaction, context, sink);
 
         let mut queues: Vec<QueueRef> = Vec::new();
         for &settled in settlements {
-            if let Some(queue) = self.subscriptions.settle(settled, cx) {
+            if let Some(queue) = self.subscriptions.settle(settled, context) {
                 queues.push(queue);
             }
         }
         queues.sort_unstable();
         queues.dedup();
         for &queue in &queues {
-            cx.send_request(self.id, NO_CONSUMER_SERIAL, queue, QueueRequest::Sync);
+            context.send_request(self.id, NO_CONSUMER_SERIAL, queue, QueueRequest::Sync);
         }
 
         let mut serials: Vec<u32> = settlements.iter().map(SettledDelivery::serial).collect();
@@ -113,8 +113,8 @@ impl ClientChannel {
         }
     }
 
-    fn end_transaction(&mut self, cx: &mut ClientContext) -> Result<Transaction, Error> {
-        self.publisher.take_transaction(cx).ok_or_else(|| {
+    fn end_transaction(&mut self, context: &mut ClientContext) -> Result<Transaction, Error> {
+        self.publisher.take_transaction(context).ok_or_else(|| {
             Error::new(
                 ErrorKind::PreconditionFailed,
                 "channel is not transactional",

@@ -47,19 +47,19 @@ pub(crate) struct ClientChannel {
 
 impl ClientChannel {
     /// Fails if a channel limit is reached. The session must never have used `id` before.
-    pub(crate) fn open(id: ChannelId, cx: &ClientContext) -> Result<Self, Error> {
+    pub(crate) fn open(id: ChannelId, context: &ClientContext) -> Result<Self, Error> {
         let limit_reached = |whose: &str| {
             let text = format!("the channel limit of {whose} is reached");
             Error::new(ErrorKind::NotAllowed, text)
         };
-        let principal = &cx.session.principal;
+        let principal = &context.session.principal;
         let user_permit = principal
             .take_channel_permit()
             .ok_or_else(|| limit_reached(&format!("user '{}'", principal.name())))?;
-        let node_permit = cx
+        let node_permit = context
             .server
             .channels
-            .take(cx.server.amqp.channel_max_per_node)
+            .take(context.server.amqp.channel_max_per_node)
             .ok_or_else(|| limit_reached("the node"))?;
         Ok(Self {
             id,
@@ -90,7 +90,7 @@ impl ClientChannel {
         &mut self,
         tags: DeliveryTags,
         settlement: Settlement,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<(), Error> {
         let mut transaction = self.publisher.transaction_mut();
         self.subscriptions
@@ -98,7 +98,7 @@ impl ClientChannel {
                 if let Some(transaction) = &mut transaction {
                     transaction.settlements.push(settled);
                 } else {
-                    subscriptions.settle(settled, cx);
+                    subscriptions.settle(settled, context);
                 }
             })
     }
@@ -110,44 +110,45 @@ impl ClientChannel {
         serial: u32,
         event: Event,
         payload: Payload,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<Option<Answer>, Error> {
         let subscriptions = &mut self.subscriptions;
         match event {
             Event::Deliver(delivery) => {
-                subscriptions.handle_delivery(serial, delivery, payload, cx, sink);
+                subscriptions.handle_delivery(serial, delivery, payload, context, sink);
             }
             Event::GetOk(delivery, remaining_count) => {
-                self.handle_get_ok(serial, delivery, remaining_count, payload, cx, sink);
+                self.handle_get_ok(serial, delivery, remaining_count, payload, context, sink);
             }
             Event::Confirmed {
                 first,
                 count,
                 accepted,
             } => {
-                self.publisher.handle_confirmed(first, count, accepted, cx);
+                self.publisher
+                    .handle_confirmed(first, count, accepted, context);
                 return self.resume_commit();
             }
             Event::Reply(Reply::Released) => {
-                cx.handle_stray_event(self.id, serial, event, &[]);
+                context.handle_stray_event(self.id, serial, event, &[]);
                 subscriptions.handle_released();
             }
             // This is the reply to a call that `stop_reading` has given up.
             Event::Reply(_) if self.has_stopped_reading && serial != NO_CONSUMER_SERIAL => {}
-            Event::Reply(reply) => return self.handle_reply(reply, cx, sink),
+            Event::Reply(reply) => return self.handle_reply(reply, context, sink),
             Event::DeliveriesRequeued => {
-                subscriptions.handle_requeued(serial, cx);
+                subscriptions.handle_requeued(serial, context);
                 self.fail_commit_if_affected(serial)?;
             }
             Event::ConsumerCancelled => {
-                if let Some(tag) = subscriptions.unsubscribe(serial, cx, sink) {
+                if let Some(tag) = subscriptions.unsubscribe(serial, context, sink) {
                     self.notify_cancel(serial, &tag, sink);
                 }
             }
             Event::Active(is_active) => subscriptions.handle_active(serial, is_active),
             Event::ConsumerTimeout(timeout) => {
-                subscriptions.handle_timeout_changed(serial, timeout, cx);
+                subscriptions.handle_timeout_changed(serial, timeout, context);
             }
             Event::PrefetchWanted => subscriptions.handle_prefetch_wanted(serial),
             Event::CreditRevoked => subscriptions.handle_credit_revoked(serial),
@@ -170,13 +171,13 @@ impl ClientChannel {
     /// their messages. It fails where a cancel would not be enough.
     pub(crate) fn handle_timeout(
         &mut self,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
         if self.next_timeout().is_none() {
             return Ok(());
         }
-        for overdue in self.subscriptions.take_overdue(cx) {
+        for overdue in self.subscriptions.take_overdue(context) {
             let text = format!(
                 "delivery acknowledgement on channel {} timed out after {} ms",
                 self.id.number,
@@ -189,11 +190,11 @@ impl ClientChannel {
             }
             let queue = self.subscriptions.queue_name(overdue.serial);
             tracing::warn!(
-                user = &**cx.session.user(),
+                user = &**context.session.user(),
                 queue = queue.map(|name| &**name),
                 "cancelling a consumer: {text}"
             );
-            if let Some(tag) = self.subscriptions.release(overdue.serial, cx, sink) {
+            if let Some(tag) = self.subscriptions.release(overdue.serial, context, sink) {
                 self.notify_cancel(overdue.serial, &tag, sink);
             }
         }
@@ -201,11 +202,12 @@ impl ClientChannel {
     }
 
     /// Fails if the client may no longer read a queue that it consumes.
-    pub(crate) fn check_consumer_access(&self, cx: &ClientContext) -> Result<(), Error> {
+    pub(crate) fn check_consumer_access(&self, context: &ClientContext) -> Result<(), Error> {
         for name in self.subscriptions.consumed_queues() {
             // A channel's own reply queue needs no permission.
             if Some(name) != self.publisher.reply_queue.as_ref() {
-                cx.session
+                context
+                    .session
                     .access
                     .check(Permission::Read, Resource::Queue(name))?;
             }
@@ -214,11 +216,12 @@ impl ClientChannel {
     }
 
     /// Fails if the client may no longer read the queue that it has a get under way on.
-    pub(crate) fn check_get_access(&self, cx: &ClientContext) -> Result<(), Error> {
+    pub(crate) fn check_get_access(&self, context: &ClientContext) -> Result<(), Error> {
         if let Some(serial) = self.awaited_getter()
             && let Some(name) = self.subscriptions.queue_name(serial)
         {
-            cx.session
+            context
+                .session
                 .access
                 .check(Permission::Read, Resource::Queue(name))?;
         }
@@ -226,12 +229,12 @@ impl ClientChannel {
     }
 
     /// Adds the batch's counts to those of the channel, the vhost and the node.
-    pub(crate) fn flush_counters(&mut self, cx: &mut ClientContext) {
+    pub(crate) fn flush_counters(&mut self, context: &mut ClientContext) {
         let mut batch = mem::take(&mut self.publisher.counters);
         batch.absorb(&mem::take(&mut self.subscriptions.counters));
         self.counters.absorb(&batch);
-        cx.server.metrics.absorb(&batch);
-        if let Ok(vhost) = cx.vhost() {
+        context.server.metrics.absorb(&batch);
+        if let Ok(vhost) = context.vhost() {
             vhost.metrics.absorb(&batch);
         }
     }

@@ -35,15 +35,15 @@ impl Publisher {
     /// and the client is told in the way that its mode allows.
     pub(crate) fn end_lease_wait(
         &mut self,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
         let mut lost_count = 0;
         while let Some(waiting) = self.waiting.pop_front() {
-            cx.session.return_credit(waiting.cost_bytes());
+            context.session.return_credit(waiting.cost_bytes());
             let message = Message::read(&waiting.message);
-            if cx.has_lease {
-                self.route_and_send(message, waiting.if_unroutable, cx, sink)?;
+            if context.has_lease {
+                self.route_and_send(message, waiting.if_unroutable, context, sink)?;
                 continue;
             }
             match self.mode {
@@ -53,12 +53,14 @@ impl Publisher {
                 }
                 // Nothing can make this publisher send it again, so a route that may be out of date
                 // is its best chance. It is never returned, since a route may exist elsewhere.
-                Mode::Plain => match self.route_and_send(message, IfUnroutable::Drop, cx, sink) {
-                    Ok(()) if cx.routes.queues().is_empty() => lost_count += 1,
-                    Ok(()) => {}
-                    Err(error) if error.kind == ErrorKind::NotFound => lost_count += 1,
-                    Err(error) => return Err(error),
-                },
+                Mode::Plain => {
+                    match self.route_and_send(message, IfUnroutable::Drop, context, sink) {
+                        Ok(()) if context.routes.queues().is_empty() => lost_count += 1,
+                        Ok(()) => {}
+                        Err(error) if error.kind == ErrorKind::NotFound => lost_count += 1,
+                        Err(error) => return Err(error),
+                    }
+                }
             }
         }
         if lost_count > 0 {
@@ -72,18 +74,18 @@ impl Publisher {
     /// a channel that must close before the wait is over.
     pub(crate) fn send_waiting_by_stale_routes(
         &mut self,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
-        if matches!(self.mode, Mode::Plain) && !cx.has_lease {
+        if matches!(self.mode, Mode::Plain) && !context.has_lease {
             // There is nobody left to tell of a message that has no route.
-            _ = self.end_lease_wait(cx, sink);
+            _ = self.end_lease_wait(context, sink);
         }
     }
 
-    pub(in crate::client) fn drop_waiting(&mut self, cx: &mut ClientContext) {
+    pub(in crate::client) fn drop_waiting(&mut self, context: &mut ClientContext) {
         for waiting in self.waiting.drain(..) {
-            cx.session.return_credit(waiting.cost_bytes());
+            context.session.return_credit(waiting.cost_bytes());
         }
     }
 
@@ -92,15 +94,15 @@ impl Publisher {
         &mut self,
         message: Message,
         if_unroutable: IfUnroutable,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
         if !self.awaits_lease()
             && self.transaction().is_none()
-            && let Some(queue) = sole_quorum_target(&message, cx.vhost()?)
+            && let Some(queue) = sole_quorum_target(&message, context.vhost()?)
         {
             let confirm_number = self.unconfirmed.next_confirm_number();
-            self.route_and_send(message, if_unroutable, cx, sink)?;
+            self.route_and_send(message, if_unroutable, context, sink)?;
             if self.is_confirming() {
                 self.sent_without_lease
                     .insert(confirm_number, queue.clone());
@@ -112,8 +114,8 @@ impl Publisher {
             if_unroutable,
         };
         message.write(&mut waiting.message);
-        cx.session.in_flight_bytes += waiting.cost_bytes();
-        cx.start_lease_wait();
+        context.session.in_flight_bytes += waiting.cost_bytes();
+        context.start_lease_wait();
         self.waiting.push_back(waiting);
         Ok(())
     }
@@ -126,18 +128,24 @@ impl Publisher {
         first: u64,
         count: u32,
         accepted: bool,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) {
         for confirm_number in first..first + u64::from(count) {
             let is_target_current = match self.sent_without_lease.remove(&confirm_number) {
                 Some(target) => {
-                    let current = cx.vhost().ok().and_then(|vhost| vhost.queue(&target.name));
+                    let current = context
+                        .vhost()
+                        .ok()
+                        .and_then(|vhost| vhost.queue(&target.name));
                     current.is_some_and(|current| current.queue == target.queue)
                 }
                 None => true,
             };
-            self.unconfirmed
-                .handle_confirmed(confirm_number, 1, accepted && is_target_current);
+            self.unconfirmed.record_partition_confirm(
+                confirm_number,
+                1,
+                accepted && is_target_current,
+            );
         }
     }
 
@@ -145,7 +153,8 @@ impl Publisher {
     fn refuse_unsent(&mut self) {
         let confirm_number = self.unconfirmed.next_confirm_number();
         self.unconfirmed.push(1);
-        self.unconfirmed.handle_confirmed(confirm_number, 1, false);
+        self.unconfirmed
+            .record_partition_confirm(confirm_number, 1, false);
     }
 }
 

@@ -94,14 +94,14 @@ impl Publisher {
         &mut self,
         message: Message,
         if_unroutable: IfUnroutable,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
         // `|` and not `||`, so that this is a single branch.
-        if !cx.has_lease | self.awaits_lease() {
-            return self.publish_without_lease(message, if_unroutable, cx, sink);
+        if !context.has_lease | self.awaits_lease() {
+            return self.publish_without_lease(message, if_unroutable, context, sink);
         }
-        self.route_and_send(message, if_unroutable, cx, sink)
+        self.route_and_send(message, if_unroutable, context, sink)
     }
 
     pub(crate) fn select_confirms(&mut self) -> Result<(), Error> {
@@ -156,12 +156,13 @@ impl Publisher {
         first: u64,
         count: u32,
         accepted: bool,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) {
         if self.sent_without_lease.is_empty() {
-            self.unconfirmed.handle_confirmed(first, count, accepted);
+            self.unconfirmed
+                .record_partition_confirm(first, count, accepted);
         } else {
-            self.handle_confirmed_without_lease(first, count, accepted, cx);
+            self.handle_confirmed_without_lease(first, count, accepted, context);
         }
     }
 
@@ -180,9 +181,9 @@ impl Publisher {
     }
 
     /// Ends the open transaction and starts the next. It is `None` outside transactional mode.
-    pub(super) fn take_transaction(&mut self, cx: &mut ClientContext) -> Option<Transaction> {
+    pub(super) fn take_transaction(&mut self, context: &mut ClientContext) -> Option<Transaction> {
         let transaction = mem::take(self.transaction_mut()?);
-        cx.session.staged_bytes -= transaction.staged_bytes();
+        context.session.staged_bytes -= transaction.staged_bytes();
         Some(transaction)
     }
 
@@ -191,7 +192,7 @@ impl Publisher {
     pub(super) fn commit(
         &mut self,
         transaction: &Transaction,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
         for staged in transaction.messages() {
@@ -201,7 +202,7 @@ impl Publisher {
                 staged.meta,
                 targets,
                 staged.if_unroutable,
-                cx,
+                context,
                 sink,
             );
         }
@@ -226,27 +227,35 @@ impl Publisher {
         &mut self,
         message: Message,
         if_unroutable: IfUnroutable,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
         let mut scratch = Scratch::default();
         // The new binding has a shorter lifetime, so that the message can borrow from `scratch`.
         let mut message = message;
-        let context = PublishContext {
-            vhost: cx.vhost()?,
-            access: &cx.session.access,
-            exchange_cache: &mut cx.session.exchange_cache,
-            routes: cx.routes,
+        let route = PublishContext {
+            vhost: context.vhost()?,
+            access: &context.session.access,
+            exchange_cache: &mut context.session.exchange_cache,
+            routes: context.routes,
             reply_to: ReplyTo::Resolve(self.reply_queue.as_ref()),
         };
-        let meta = context.authorise_and_route(&mut message, if_unroutable, &mut scratch)?;
+        let meta = route.authorise_and_route(&mut message, if_unroutable, &mut scratch)?;
 
         if let Mode::Transactional(transaction) = &mut self.mode {
-            transaction.check_room(meta, cx.server.amqp.max_message_bytes)?;
-            let queues = cx.routes.queues();
-            cx.session.staged_bytes += transaction.stage(&message, meta, queues, if_unroutable);
+            transaction.check_room(meta, context.server.amqp.max_message_bytes)?;
+            let queues = context.routes.queues();
+            context.session.staged_bytes +=
+                transaction.stage(&message, meta, queues, if_unroutable);
         } else {
-            self.send(&message, meta, Targets::JustRouted, if_unroutable, cx, sink);
+            self.send(
+                &message,
+                meta,
+                Targets::JustRouted,
+                if_unroutable,
+                context,
+                sink,
+            );
         }
         Ok(())
     }
@@ -258,12 +267,12 @@ impl Publisher {
         meta: Meta,
         targets: Targets,
         if_unroutable: IfUnroutable,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
-        let from = cx.address(self.channel, NO_CONSUMER_SERIAL);
+        let from = context.address(self.channel, NO_CONSUMER_SERIAL);
         let queues = match targets {
-            Targets::JustRouted => cx.routes.queues(),
+            Targets::JustRouted => context.routes.queues(),
             Targets::Staged(queues) => queues,
         };
         // A transaction's commit uses confirms internally. A `confirm_number` of 0 asks for no
@@ -274,17 +283,17 @@ impl Publisher {
         } else {
             0
         };
-        let sent = cx
+        let sent = context
             .outbox
             .publish(from, message, meta, queues, confirm_number);
-        cx.session.in_flight_bytes += sent.cost_bytes;
+        context.session.in_flight_bytes += sent.cost_bytes;
         if wants_confirm {
-            self.unconfirmed.push(sent.log_count);
+            self.unconfirmed.push(sent.partition_count);
             self.counters
                 .add(Counter::PublishedForConfirm, self.is_confirming().into());
         }
 
-        cx.shard_counters.count_body(message.body.len() as u64);
+        context.shard_counters.count_body(message.body.len() as u64);
         count_publish(&mut self.counters, queues.len(), if_unroutable);
         if queues.is_empty() && if_unroutable == IfUnroutable::Return {
             sink.return_unroutable(self.channel, message);

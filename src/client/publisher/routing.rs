@@ -128,7 +128,7 @@ impl Publisher {
         let sent = from
             .outbox
             .publish(from.address, &message, meta, queues, confirm_number);
-        from.unconfirmed.push(sent.log_count);
+        from.unconfirmed.push(sent.partition_count);
         Ok(queues.len())
     }
 }

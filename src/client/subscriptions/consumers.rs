@@ -35,14 +35,14 @@ impl Subscriptions {
     pub(in crate::client) fn prepare_consumer(
         &self,
         request: ConsumeRequest,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<NewConsumer, Error> {
         if self.consumers.contains_key(request.consumer_tag) {
             let tag = String::from_utf8_lossy(request.consumer_tag);
             let text = format!("attempt to reuse consumer tag '{tag}'");
             return Err(Error::new(ErrorKind::NotAllowed, text));
         }
-        if let Some(limit) = cx.server.amqp.consumer_max_per_channel
+        if let Some(limit) = context.server.amqp.consumer_max_per_channel
             && self.consumers.len() as u64 >= limit
         {
             let text = format!("reached maximum ({limit}) of consumers per channel");
@@ -63,7 +63,7 @@ impl Subscriptions {
         }
 
         let tag = if request.consumer_tag.is_empty() {
-            cx.generate_name("amq.ctag-").into_bytes().into()
+            context.generate_name("amq.ctag-").into_bytes().into()
         } else {
             request.consumer_tag.into()
         };
@@ -91,7 +91,7 @@ impl Subscriptions {
         &mut self,
         queue: &QueueDef,
         new: NewConsumer,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Result<u32, Error> {
         if queue.settings.kind == QueueKind::Quorum && self.global_prefetch.is_limited() {
             let text = format!(
@@ -100,7 +100,7 @@ impl Subscriptions {
             );
             return Err(Error::new(ErrorKind::NotImplemented, text));
         }
-        let window = Window::open(cx.windows, cx.outbox.budget.window_pool_bytes());
+        let window = Window::open(context.windows, context.outbox.budget.window_pool_bytes());
         let options = ConsumerOptions {
             window_bytes: window.bytes(),
             ..new.options
@@ -114,14 +114,14 @@ impl Subscriptions {
             spent_bytes: 0,
             is_active: true,
         };
-        let serial = self.add_entry(queue, Some(consumer), new.timeout, cx);
+        let serial = self.add_entry(queue, Some(consumer), new.timeout, context);
         self.consumers.insert(new.tag, serial);
         if !options.no_ack {
             self.global_prefetch.add(serial);
         }
-        self.send_request(serial, QueueRequest::Consume(options), cx);
+        self.send_request(serial, QueueRequest::Consume(options), context);
         if self.is_paused {
-            self.send_request(serial, QueueRequest::RevokeCredit, cx);
+            self.send_request(serial, QueueRequest::RevokeCredit, context);
         }
         Ok(serial)
     }
@@ -131,10 +131,10 @@ impl Subscriptions {
     pub(in crate::client) fn unsubscribe(
         &mut self,
         serial: u32,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Option<Box<[u8]>> {
-        self.return_withheld(serial, cx);
+        self.return_withheld(serial, context);
         let consumer = self.entries.get_mut(&serial)?.consumer.take();
         self.global_prefetch.remove(serial);
         self.remove_if_idle(serial);

@@ -23,15 +23,15 @@ impl Subscriptions {
         serial: u32,
         delivery: Delivery,
         payload: Payload,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
         // `|` and not `||`, so that this is a single branch.
-        let may_have_to_wait = !cx.has_lease | !self.withheld.is_empty();
-        if may_have_to_wait && self.must_withhold(serial, delivery, cx) {
-            return self.withhold(serial, delivery, 0, payload, cx);
+        let may_have_to_wait = !context.has_lease | !self.withheld.is_empty();
+        if may_have_to_wait && self.must_withhold(serial, delivery, context) {
+            return self.withhold(serial, delivery, 0, payload, context);
         }
-        if self.send_delivery(serial, delivery, payload, cx, sink) == AckState::Awaited {
+        if self.send_delivery(serial, delivery, payload, context, sink) == AckState::Awaited {
             self.charge_prefetch(serial);
         }
     }
@@ -41,12 +41,12 @@ impl Subscriptions {
         &mut self,
         queue: &QueueDef,
         no_ack: bool,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> u32 {
         let serial = match self.getters.get(&queue.queue.id) {
             Some(&serial) => serial,
             None => {
-                let serial = self.add_entry(queue, None, None, cx);
+                let serial = self.add_entry(queue, None, None, context);
                 self.getters.insert(queue.queue.id, serial);
                 serial
             }
@@ -55,7 +55,7 @@ impl Subscriptions {
             entry.no_ack = no_ack;
             entry.awaits_get = true;
         }
-        cx.send_request(
+        context.send_request(
             self.channel,
             serial,
             queue.queue,
@@ -72,13 +72,13 @@ impl Subscriptions {
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
-        if !cx.has_lease && self.must_withhold(serial, delivery, cx) {
-            self.withhold(serial, delivery, remaining_count, payload, cx);
+        if !context.has_lease && self.must_withhold(serial, delivery, context) {
+            self.withhold(serial, delivery, remaining_count, payload, context);
         } else {
-            self.send_get_ok(serial, delivery, remaining_count, payload, cx, sink);
+            self.send_get_ok(serial, delivery, remaining_count, payload, context, sink);
         }
     }
 
@@ -93,7 +93,7 @@ impl Subscriptions {
         serial: u32,
         delivery: Delivery,
         payload: Payload,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> AckState {
         let Some(ConsumerEntry {
@@ -102,7 +102,7 @@ impl Subscriptions {
             ..
         }) = self.entries.get_mut(&serial)
         else {
-            cx.handle_stray_event(
+            context.handle_stray_event(
                 self.channel,
                 serial,
                 Event::Deliver(delivery),
@@ -133,7 +133,7 @@ impl Subscriptions {
             AckState::NotNeeded
         } else {
             self.counters.add(Counter::Delivered, 1);
-            self.await_ack(serial, delivery.seq, cx);
+            self.await_ack(serial, delivery.seq, context);
             AckState::Awaited
         }
     }
@@ -144,7 +144,7 @@ impl Subscriptions {
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
         let ConsumerEntry { queue, no_ack, .. } = self.entries[&serial];
@@ -164,7 +164,7 @@ impl Subscriptions {
             self.counters.add(Counter::GotNoAck, 1);
         } else {
             self.counters.add(Counter::Got, 1);
-            self.await_ack(serial, delivery.seq, cx);
+            self.await_ack(serial, delivery.seq, context);
         }
         self.end_get(serial);
     }
@@ -178,20 +178,20 @@ impl Subscriptions {
 
     /// Records the latest delivery, which is the message `seq` of its queue, as unacknowledged.
     #[inline]
-    fn await_ack(&mut self, serial: u32, seq: Seq, cx: &ClientContext) {
+    fn await_ack(&mut self, serial: u32, seq: Seq, context: &ClientContext) {
         let Some(entry) = self.entries.get_mut(&serial) else {
             return;
         };
         let unacked = Unacked {
             seq,
             serial,
-            delivered_at: ticks_since_opening(cx),
+            delivered_at: ticks_since_opening(context),
         };
         self.unacked.insert(self.last_delivery_tag, unacked);
         entry.unacked_count += 1;
         // Only an entry's oldest delivery can be the first to time out.
         if entry.unacked_count == 1 {
-            let deadline = ack_deadline(cx.now, entry.timeout);
+            let deadline = ack_deadline(context.now, entry.timeout);
             self.check_at = Some(deadline.or_sooner(self.check_at));
         }
     }

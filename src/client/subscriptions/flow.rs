@@ -11,19 +11,19 @@ use crate::message::QueueRequest;
 
 impl Subscriptions {
     /// Sets the prefetch of each consumer that starts from now on, and lifts the global one.
-    pub(crate) fn set_consumer_prefetch(&mut self, count: u16, cx: &mut ClientContext) {
-        self.set_global_prefetch(0, cx);
+    pub(crate) fn set_consumer_prefetch(&mut self, count: u16, context: &mut ClientContext) {
+        self.set_global_prefetch(0, context);
         self.prefetch_count = count;
     }
 
     /// Sets the prefetch that all of the channel's consumers share. 0 is no limit.
-    pub(crate) fn set_global_prefetch(&mut self, count: u16, cx: &mut ClientContext) {
+    pub(crate) fn set_global_prefetch(&mut self, count: u16, context: &mut ClientContext) {
         // A new limit would give paused consumers credit again.
         if self.is_paused {
             return;
         }
         self.global_prefetch.set_limit(count, |serial, request| {
-            cx.send_request(self.channel, serial, self.entries[&serial].queue, request);
+            context.send_request(self.channel, serial, self.entries[&serial].queue, request);
         });
     }
 
@@ -31,14 +31,14 @@ impl Subscriptions {
     ///
     /// Revoking their credit does that. A cancel would let a queue's next single active consumer
     /// start before these messages were back in front of the others.
-    pub(crate) fn pause(&mut self, cx: &mut ClientContext) {
+    pub(crate) fn pause(&mut self, context: &mut ClientContext) {
         if self.is_paused {
             return;
         }
         self.is_paused = true;
         for (&serial, entry) in self.entries.iter() {
             if entry.consumer.is_some() {
-                cx.send_request(
+                context.send_request(
                     self.channel,
                     serial,
                     entry.queue,
@@ -54,7 +54,7 @@ impl Subscriptions {
 
     /// Lets queues deliver again as much as has gone to the sink. Call it only when the socket has
     /// taken all the output.
-    pub(crate) fn update_windows(&mut self, cx: &mut ClientContext) {
+    pub(crate) fn update_windows(&mut self, context: &mut ClientContext) {
         for serial in self.awaiting_window_update.drain(..) {
             let Some(ConsumerEntry {
                 consumer: Some(consumer),
@@ -65,9 +65,9 @@ impl Subscriptions {
                 continue;
             };
             let spent_bytes = mem::take(&mut consumer.spent_bytes);
-            let pool_bytes = cx.outbox.budget.window_pool_bytes();
+            let pool_bytes = context.outbox.budget.window_pool_bytes();
             if let Some(bytes) = consumer.window.resize(spent_bytes, pool_bytes) {
-                cx.send_request(
+                context.send_request(
                     self.channel,
                     serial,
                     *queue,
@@ -75,7 +75,7 @@ impl Subscriptions {
                 );
             }
             let update = QueueRequest::WindowUpdate { bytes: spent_bytes };
-            cx.send_request(self.channel, serial, *queue, update);
+            context.send_request(self.channel, serial, *queue, update);
         }
     }
 
@@ -106,13 +106,13 @@ impl Subscriptions {
         self.global_prefetch.handle_delivery(serial);
     }
 
-    pub(super) fn rebalance_prefetch(&mut self, cx: &mut ClientContext) {
+    pub(super) fn rebalance_prefetch(&mut self, context: &mut ClientContext) {
         if self.is_paused {
             return;
         }
         self.global_prefetch
             .rebalance(self.prefetched_count, |serial, request| {
-                cx.send_request(self.channel, serial, self.entries[&serial].queue, request);
+                context.send_request(self.channel, serial, self.entries[&serial].queue, request);
             });
     }
 }

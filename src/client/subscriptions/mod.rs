@@ -99,9 +99,9 @@ impl Subscriptions {
 
     /// Ends a batch. The client's permissions must have been reviewed since the lease was read,
     /// because this sends what was withheld if the lease is back.
-    pub(crate) fn flush(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
-        self.send_withheld(cx, sink);
-        self.rebalance_prefetch(cx);
+    pub(crate) fn flush(&mut self, context: &mut ClientContext, sink: &mut impl Sink) {
+        self.send_withheld(context, sink);
+        self.rebalance_prefetch(context);
     }
 
     /// Whether a queue has yet to say that it has taken back what was released.
@@ -129,41 +129,41 @@ impl Subscriptions {
     pub(super) fn release(
         &mut self,
         serial: u32,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Option<Box<[u8]>> {
-        self.return_withheld(serial, cx);
+        self.return_withheld(serial, context);
         let release = QueueRequest::Release(Settlement::RequeuedAsFailed);
-        self.send_request(serial, release, cx);
+        self.send_request(serial, release, context);
         self.awaited_releases += 1;
 
         let entry = self.entries.get_mut(&serial)?;
         if entry.no_ack {
-            cx.expect_undelivered(self.channel, serial, entry.queue);
+            context.expect_undelivered(self.channel, serial, entry.queue);
         }
         if !entry.is_getter {
             self.prefetched_count -= entry.unacked_count;
         }
         entry.unacked_count = 0;
         entry.awaits_get = false;
-        self.unsubscribe(serial, cx, sink)
+        self.unsubscribe(serial, context, sink)
     }
 
     /// Releases every entry, oldest first. The delivery tags stay known, so a late ack is no error.
-    pub(super) fn release_all(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
+    pub(super) fn release_all(&mut self, context: &mut ClientContext, sink: &mut impl Sink) {
         let mut serials: Vec<u32> = self.entries.keys().copied().collect();
         serials.sort_unstable();
         for serial in serials {
-            self.release(serial, cx, sink);
+            self.release(serial, context, sink);
         }
         debug_assert_eq!(self.prefetched_count, 0);
         self.check_at = None;
     }
 
     /// Withdraws the request that `serial` has sent to a queue, unless it has reached the queue.
-    pub(super) fn withdraw(&mut self, serial: u32, queue: QueueRef, cx: &mut ClientContext) {
+    pub(super) fn withdraw(&mut self, serial: u32, queue: QueueRef, context: &mut ClientContext) {
         let release = QueueRequest::Release(Settlement::Unsent);
-        cx.send_request(self.channel, serial, queue, release);
+        context.send_request(self.channel, serial, queue, release);
         self.awaited_releases += 1;
     }
 
@@ -172,8 +172,13 @@ impl Subscriptions {
     }
 
     /// Sends a request to the queue of an entry, which must exist.
-    pub(super) fn send_request(&self, serial: u32, request: QueueRequest, cx: &mut ClientContext) {
-        cx.send_request(self.channel, serial, self.entries[&serial].queue, request);
+    pub(super) fn send_request(
+        &self,
+        serial: u32,
+        request: QueueRequest,
+        context: &mut ClientContext,
+    ) {
+        context.send_request(self.channel, serial, self.entries[&serial].queue, request);
     }
 
     /// Adds the entry of `consumer`, or a getter if that is `None`. Returns its serial.
@@ -182,11 +187,11 @@ impl Subscriptions {
         queue: &QueueDef,
         consumer: Option<Consumer>,
         own_timeout: Option<Duration>,
-        cx: &ClientContext,
+        context: &ClientContext,
     ) -> u32 {
         let timeout = own_timeout
             .or(queue.settings.consumer_timeout)
-            .unwrap_or(cx.server.amqp.consumer_timeout);
+            .unwrap_or(context.server.amqp.consumer_timeout);
         // A channel that polls makes a getter for each get, so serials can wrap round.
         loop {
             self.last_serial += 1;

@@ -84,7 +84,7 @@ impl Subscriptions {
     pub(in crate::client) fn settle(
         &mut self,
         settled: SettledDelivery,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> Option<QueueRef> {
         let serial = settled.serial();
         let entry = self.entries.get_mut(&serial)?;
@@ -94,7 +94,7 @@ impl Subscriptions {
             count: 1,
             settlement: settled.settlement,
         };
-        cx.send_request(self.channel, serial, queue, request);
+        context.send_request(self.channel, serial, queue, request);
 
         let is_ack = settled.settlement == Settlement::Acked;
         self.counters.add(Counter::Acked, is_ack.into());
@@ -114,15 +114,15 @@ impl Subscriptions {
     }
 
     /// Requeues every unacknowledged delivery at once, even inside a transaction.
-    pub(crate) fn requeue_all(&mut self, cx: &mut ClientContext) -> Result<(), Error> {
+    pub(crate) fn requeue_all(&mut self, context: &mut ClientContext) -> Result<(), Error> {
         self.resolve(DeliveryTags::All, Settlement::Requeued, |this, settled| {
-            this.settle(settled, cx);
+            this.settle(settled, context);
         })
     }
 
     /// A failover has put all that an entry holds back in its queue.
-    pub(in crate::client) fn handle_requeued(&mut self, serial: u32, cx: &mut ClientContext) {
-        self.forget_requeued(serial, cx);
+    pub(in crate::client) fn handle_requeued(&mut self, serial: u32, context: &mut ClientContext) {
+        self.forget_requeued(serial, context);
         if let Some(entry) = self.entries.get_mut(&serial) {
             entry.requeued_through = self.last_delivery_tag;
         }

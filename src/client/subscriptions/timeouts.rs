@@ -28,9 +28,9 @@ impl Subscriptions {
     }
 
     /// Returns the entries that are overdue, and sets the time of the next check for the rest.
-    pub(in crate::client) fn take_overdue(&mut self, cx: &ClientContext) -> Vec<Overdue> {
+    pub(in crate::client) fn take_overdue(&mut self, context: &ClientContext) -> Vec<Overdue> {
         let mut overdue = Vec::new();
-        if self.check_at.is_none_or(|check_at| cx.now < check_at) {
+        if self.check_at.is_none_or(|check_at| context.now < check_at) {
             return overdue;
         }
         self.check_at = None;
@@ -50,9 +50,9 @@ impl Subscriptions {
                 continue;
             }
             let entry = &self.entries[&unacked.serial];
-            let delivered_at = cx.session.opened_at + TICK * unacked.delivered_at;
+            let delivered_at = context.session.opened_at + TICK * unacked.delivered_at;
             let deadline = ack_deadline(delivered_at, entry.timeout);
-            if deadline <= cx.now {
+            if deadline <= context.now {
                 overdue.push(Overdue {
                     serial: unacked.serial,
                     timeout: entry.timeout,
@@ -64,7 +64,7 @@ impl Subscriptions {
         }
         // The entries that are left hold only what an open transaction has acknowledged.
         for serial in unchecked {
-            let deadline = cx.now + self.entries[&serial].timeout;
+            let deadline = context.now + self.entries[&serial].timeout;
             self.check_at = Some(deadline.or_sooner(self.check_at));
         }
         overdue
@@ -75,21 +75,21 @@ impl Subscriptions {
         &mut self,
         serial: u32,
         queue_timeout: Option<Duration>,
-        cx: &ClientContext,
+        context: &ClientContext,
     ) {
         if let Some(entry) = self.entries.get_mut(&serial)
             && let Some(consumer) = &entry.consumer
             && !consumer.has_own_timeout
         {
-            entry.timeout = queue_timeout.unwrap_or(cx.server.amqp.consumer_timeout);
-            self.check_at = Some(cx.now);
+            entry.timeout = queue_timeout.unwrap_or(context.server.amqp.consumer_timeout);
+            self.check_at = Some(context.now);
         }
     }
 }
 
 #[inline]
-pub(super) fn ticks_since_opening(cx: &ClientContext) -> u32 {
-    let elapsed_ms = cx.now.0.saturating_sub(cx.session.opened_at.0);
+pub(super) fn ticks_since_opening(context: &ClientContext) -> u32 {
+    let elapsed_ms = context.now.0.saturating_sub(context.session.opened_at.0);
     (elapsed_ms / TICK.as_millis() as u64) as u32
 }
 

@@ -45,7 +45,7 @@ impl Subscriptions {
         &self,
         serial: u32,
         delivery: Delivery,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) -> bool {
         let Some(entry) = self.entries.get(&serial) else {
             return false;
@@ -53,7 +53,7 @@ impl Subscriptions {
         if !entry.expects_messages() {
             return false;
         }
-        let is_safe = cx.has_lease || predates_lease_loss(entry, delivery, cx);
+        let is_safe = context.has_lease || predates_lease_loss(entry, delivery, context);
         !is_safe || self.is_withholding(serial)
     }
 
@@ -64,7 +64,7 @@ impl Subscriptions {
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
     ) {
         // The global prefetch must not be granted again while the message waits.
         if self.entries[&serial].counts_against_prefetch() {
@@ -79,7 +79,7 @@ impl Subscriptions {
             remaining_count,
             message,
         });
-        cx.start_lease_wait();
+        context.start_lease_wait();
     }
 
     pub(in crate::client) fn is_withholding(&self, serial: u32) -> bool {
@@ -87,8 +87,8 @@ impl Subscriptions {
     }
 
     /// Sends what was withheld from consumers, if the lease is back.
-    pub(super) fn send_withheld(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
-        if self.withheld.is_empty() || !cx.has_lease {
+    pub(super) fn send_withheld(&mut self, context: &mut ClientContext, sink: &mut impl Sink) {
+        if self.withheld.is_empty() || !context.has_lease {
             return;
         }
         for (serial, messages) in mem::take(&mut self.withheld) {
@@ -98,7 +98,7 @@ impl Subscriptions {
                 continue;
             }
             for withheld in messages {
-                self.send_delivery(serial, withheld.delivery, withheld.payload(), cx, sink);
+                self.send_delivery(serial, withheld.delivery, withheld.payload(), context, sink);
             }
         }
     }
@@ -107,10 +107,10 @@ impl Subscriptions {
     pub(in crate::client) fn send_withheld_get(
         &mut self,
         serial: u32,
-        cx: &mut ClientContext,
+        context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
-        debug_assert!(cx.has_lease);
+        debug_assert!(context.has_lease);
         for withheld in self.withheld.remove(&serial).unwrap_or_default() {
             let payload = withheld.payload();
             self.send_get_ok(
@@ -118,32 +118,32 @@ impl Subscriptions {
                 withheld.delivery,
                 withheld.remaining_count,
                 payload,
-                cx,
+                context,
                 sink,
             );
         }
     }
 
     /// Gives what was withheld from an entry back to its queue, because the entry ends.
-    pub(super) fn return_withheld(&mut self, serial: u32, cx: &mut ClientContext) {
+    pub(super) fn return_withheld(&mut self, serial: u32, context: &mut ClientContext) {
         for withheld in self.take_withheld(serial) {
             let entry = &self.entries[&serial];
             if entry.no_ack {
                 let message = Message::read(withheld.payload().bytes);
-                requeue(entry.queue, &message, cx.outbox);
+                requeue(entry.queue, &message, context.outbox);
             } else {
                 let put_back = QueueRequest::Settle {
                     first: withheld.delivery.seq,
                     count: 1,
                     settlement: Settlement::Unsent,
                 };
-                self.send_request(serial, put_back, cx);
+                self.send_request(serial, put_back, context);
             }
         }
     }
 
     /// Forgets the withheld messages that a failover has put back in their queue.
-    pub(super) fn forget_requeued(&mut self, serial: u32, cx: &mut ClientContext) {
+    pub(super) fn forget_requeued(&mut self, serial: u32, context: &mut ClientContext) {
         // A queue has no copy of a no-ack message.
         if !self.is_withholding(serial) || self.entries[&serial].no_ack {
             return;
@@ -151,7 +151,7 @@ impl Subscriptions {
         self.take_withheld(serial);
         // The client still waits for the answer to its get.
         if self.entries[&serial].is_getter {
-            self.send_request(serial, QueueRequest::Get { no_ack: false }, cx);
+            self.send_request(serial, QueueRequest::Get { no_ack: false }, context);
         }
     }
 
@@ -168,8 +168,12 @@ impl Subscriptions {
 
 /// Whether the message was in its queue before the node lost the lease. The permissions that this
 /// node knows of were current then, so the message is safe to send.
-fn predates_lease_loss(entry: &ConsumerEntry, delivery: Delivery, cx: &mut ClientContext) -> bool {
-    let Ok(vhost) = cx.vhost() else {
+fn predates_lease_loss(
+    entry: &ConsumerEntry,
+    delivery: Delivery,
+    context: &mut ClientContext,
+) -> bool {
+    let Ok(vhost) = context.vhost() else {
         return false;
     };
     vhost.queue(&entry.queue_name).is_some_and(|def| {

@@ -3,7 +3,7 @@
 //! An operation states its rule in its signature, by taking an [`Admitted`]:
 //!
 //! ```text
-//! async fn delete(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<Outcome>
+//! async fn delete(context: &Admitted<Leased<Admin>>, name: &str) -> Result<Outcome>
 //! ```
 //!
 //! The only way to get one is to pass the rule's checks, so neither the API nor the console can
@@ -66,7 +66,7 @@ impl<R: Rule> Rule for Leased<R> {
 
 /// A [`RequestContext`] that has passed the checks of the rule `R`.
 pub(crate) struct Admitted<R> {
-    cx: RequestContext,
+    context: RequestContext,
     rule: PhantomData<fn() -> R>,
 }
 
@@ -87,7 +87,7 @@ impl<R: Rule> Admitted<R> {
         let caller = identify(&catalog)?;
         caller.require(R::TAG)?;
         Ok(Self {
-            cx: RequestContext::new(state, catalog, caller),
+            context: RequestContext::new(state, catalog, caller),
             rule: PhantomData,
         })
     }
@@ -97,7 +97,7 @@ impl<R> Deref for Admitted<R> {
     type Target = RequestContext;
 
     fn deref(&self) -> &RequestContext {
-        &self.cx
+        &self.context
     }
 }
 

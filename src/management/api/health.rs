@@ -203,39 +203,39 @@ fn check_alarms<'a>(nodes: impl IntoIterator<Item = &'a Member>) -> Reply {
 }
 
 /// Fails with the first fault that is found.
-fn check_all(cx: &RequestContext, checks: &[FaultCheck]) -> Reply {
-    match checks.iter().find_map(|check| check(cx)) {
+fn check_all(context: &RequestContext, checks: &[FaultCheck]) -> Reply {
+    match checks.iter().find_map(|check| check(context)) {
         Some(fault) => failed(fault, json!({})),
         None => passed(json!({})),
     }
 }
 
-fn drained(cx: &RequestContext) -> Option<&'static str> {
-    let is_drained = cx.node_state().is_drained();
+fn drained(context: &RequestContext) -> Option<&'static str> {
+    let is_drained = context.node_state().is_drained();
     is_drained.then_some("the node is under maintenance")
 }
 
-fn disk_stalled(cx: &RequestContext) -> Option<&'static str> {
-    let is_stalled = cx.nodes.me().stats.disk_stalled_millis > 0;
+fn disk_stalled(context: &RequestContext) -> Option<&'static str> {
+    let is_stalled = context.nodes.me().stats.disk_stalled_millis > 0;
     is_stalled.then_some("the node's disk is not answering")
 }
 
-fn stale_definitions(cx: &RequestContext) -> Option<&'static str> {
-    let is_stale = !has_lease(cx.node_state());
+fn stale_definitions(context: &RequestContext) -> Option<&'static str> {
+    let is_stale = !has_lease(context.node_state());
     is_stale.then_some(
         "the node cannot reach a majority of the cluster, or lags behind it: its definitions may \
          be out of date",
     )
 }
 
-fn at_connection_limit(cx: &RequestContext) -> Option<&'static str> {
-    let limit = cx.config().amqp.connection_max?;
-    let is_at_limit = cx.node_state().server.connections.taken() >= limit;
+fn at_connection_limit(context: &RequestContext) -> Option<&'static str> {
+    let limit = context.config().amqp.connection_max?;
+    let is_at_limit = context.node_state().server.connections.taken() >= limit;
     is_at_limit.then_some("the node has reached connection_max")
 }
 
-fn no_amqp_listener(cx: &RequestContext) -> Option<&'static str> {
-    let mut listeners = cx.state.listeners().iter();
+fn no_amqp_listener(context: &RequestContext) -> Option<&'static str> {
+    let mut listeners = context.state.listeners().iter();
     let has_none = !listeners.any(|listener| listener.protocol.starts_with("amqp"));
     has_none.then_some("the node has no AMQP listener")
 }

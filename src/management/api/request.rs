@@ -28,7 +28,7 @@ const DEFAULT_PAGE_SIZE: usize = 100;
 /// `R` is the route's rule. A reference to the request coerces to the context that an operation
 /// with the same rule takes.
 pub(super) struct ApiRequest<R = Management> {
-    cx: Admitted<R>,
+    context: Admitted<R>,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
     path: HashMap<String, String>,
@@ -39,7 +39,7 @@ impl<R> Deref for ApiRequest<R> {
     type Target = Admitted<R>;
 
     fn deref(&self) -> &Admitted<R> {
-        &self.cx
+        &self.context
     }
 }
 
@@ -52,7 +52,7 @@ impl<R: Rule> ApiRequest<R> {
             .get::<Peer>()
             .expect("the server names the peer of every request");
         let config = state.config();
-        let cx = Admitted::check(state.clone(), |catalog| {
+        let context = Admitted::check(state.clone(), |catalog| {
             Caller::of_request(catalog, &config.auth, peer, &head.headers)
         })
         .await?;
@@ -64,7 +64,7 @@ impl<R: Rule> ApiRequest<R> {
             Query::try_from_uri(&head.uri).map_err(|why| Error::bad_request(why.body_text()))?;
         let body = body::read(body, config.api.max_body_bytes).await?;
         Ok(Self {
-            cx,
+            context,
             headers: head.headers,
             body,
             path,
@@ -144,10 +144,10 @@ impl<R: Rule> ApiRequest<R> {
 
         // The documents are built after the handler has returned, as the socket takes them.
         let projection = self.projection()?;
-        let cx = RequestContext::clone(self);
+        let context = RequestContext::clone(self);
         let documents = items
             .into_iter()
-            .map(move |item| item.to_json(&cx, &projection));
+            .map(move |item| item.to_json(&context, &projection));
         match selection.paging {
             Some(paging) => response::page(paging, &selected, documents),
             None => response::array(documents),

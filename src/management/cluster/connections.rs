@@ -59,16 +59,16 @@ struct Listing {
 }
 
 /// The connections of every user, oldest first.
-pub(crate) async fn all(cx: &RequestContext) -> Vec<Connection> {
+pub(crate) async fn all(context: &RequestContext) -> Vec<Connection> {
     let mut reports = Vec::new();
-    for (node, response) in rpc::ask_all(cx, Request::ListConnections).await {
+    for (node, response) in rpc::ask_all(context, Request::ListConnections).await {
         if let Response::Connections(open) = response {
             reports.extend(open.into_iter().map(|report| (node, Arc::new(report))));
         }
     }
     reports.sort_unstable_by_key(|(_, report)| (report.connected_at, report.id));
-    let period = sample_period(cx.config());
-    let baseline = cx.state.listings.advance(&reports, period);
+    let period = sample_period(context.config());
+    let baseline = context.state.listings.advance(&reports, period);
     let now = SystemTime::now();
     reports
         .into_iter()

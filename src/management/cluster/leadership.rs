@@ -31,17 +31,17 @@ impl Transfer<'_> {
 }
 
 /// Moves each queue that this drained node leads to a replica on a node that is up and not drained.
-pub(crate) async fn transfer_all_from_this_node(cx: &RequestContext) {
-    // `cx.nodes` was taken before the node was drained.
-    let nodes = Nodes::of(cx.node_state());
-    let transfers = plan(&nodes, &cx.catalog, |queue| nodes.runs_here(queue));
-    carry_out(&cx.state, transfers).await;
+pub(crate) async fn transfer_all_from_this_node(context: &RequestContext) {
+    // `context.nodes` was taken before the node was drained.
+    let nodes = Nodes::of(context.node_state());
+    let transfers = plan(&nodes, &context.catalog, |queue| nodes.runs_here(queue));
+    carry_out(&context.state, transfers).await;
 }
 
 /// Evens out how many queues each node leads, moving only the chosen queues.
-pub(crate) async fn rebalance(cx: &RequestContext, is_chosen: impl Fn(&QueueDef) -> bool) {
-    let transfers = plan(&cx.nodes, &cx.catalog, is_chosen);
-    carry_out(&cx.state, transfers).await;
+pub(crate) async fn rebalance(context: &RequestContext, is_chosen: impl Fn(&QueueDef) -> bool) {
+    let transfers = plan(&context.nodes, &context.catalog, is_chosen);
+    carry_out(&context.state, transfers).await;
 }
 
 /// The queues that have a Raft group, hidden ones included.

@@ -83,14 +83,17 @@ pub(crate) async fn ask(
 }
 
 /// Sends a request to all running nodes at once, and returns the responses that arrive in time.
-pub(crate) async fn ask_all(cx: &RequestContext, request: Request) -> Vec<(&Member, Response)> {
+pub(crate) async fn ask_all(
+    context: &RequestContext,
+    request: Request,
+) -> Vec<(&Member, Response)> {
     let mut pending = Vec::new();
-    if let Some(cluster) = &cx.node_state().cluster {
-        for node in cx.nodes.running_others() {
+    if let Some(cluster) = &context.node_state().cluster {
+        for node in context.nodes.running_others() {
             pending.push((node, cluster.links.ask(node.id, encode(&request))));
         }
     }
-    let mut responses = vec![(cx.nodes.me(), handle(&cx.state, request).await)];
+    let mut responses = vec![(context.nodes.me(), handle(&context.state, request).await)];
     let deadline = Instant::now() + RESPONSE_TIMEOUT;
     for (node, reply) in pending {
         if let Some(response) = receive(reply, deadline).await {

@@ -93,8 +93,8 @@ impl Action {
         Some(form.fill_text(question))
     }
 
-    pub(crate) async fn perform(&self, cx: &RequestContext, form: &Form) -> Result<Answer> {
-        let result = (self.perform)(cx, form).await;
+    pub(crate) async fn perform(&self, context: &RequestContext, form: &Form) -> Result<Answer> {
+        let result = (self.perform)(context, form).await;
         result.map_err(reword_not_found)
     }
 }

@@ -13,6 +13,8 @@ use crate::management::http::body;
 use crate::management::{Error, Result};
 
 const MAX_FIELDS: usize = 64;
+/// The hidden field that carries a file, in base64, from its preview to its import.
+pub(crate) const PREVIEWED_FILE: &str = "previewed";
 
 /// A field that is absent and one that is empty are the same. A browser leaves out a checkbox that
 /// is not checked.
@@ -49,7 +51,7 @@ impl Form {
     /// decoded.
     pub(crate) fn check_size(&self, max_bytes: u64) -> Result<()> {
         for (name, value) in &self.fields {
-            if name != "previewed" {
+            if name != PREVIEWED_FILE {
                 body::check_size(value.as_bytes(), max_bytes)?;
             }
         }

@@ -14,7 +14,7 @@ use crate::management::{Error, RequestContext, Result};
 /// A reference to it coerces to the [`RequestContext`] that operations take. For an operation with
 /// a stricter rule, pass `&request.admit().await?`.
 pub(crate) struct PageRequest {
-    cx: RequestContext,
+    context: RequestContext,
     here: Link,
     pub(crate) section: &'static Section,
     pub(crate) form_token: String,
@@ -34,19 +34,19 @@ impl Deref for PageRequest {
     type Target = RequestContext;
 
     fn deref(&self) -> &RequestContext {
-        &self.cx
+        &self.context
     }
 }
 
 impl PageRequest {
     pub(crate) fn new(
-        cx: RequestContext,
+        context: RequestContext,
         here: Link,
         section: &'static Section,
         form_token: String,
     ) -> Self {
         Self {
-            cx,
+            context,
             here,
             section,
             form_token,

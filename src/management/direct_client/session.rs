@@ -138,7 +138,7 @@ impl<'a> DirectSession<'a> {
         let sent = self
             .outbox
             .publish(self.address(), message, meta, &[queue], confirm_number);
-        self.unconfirmed.push(sent.log_count);
+        self.unconfirmed.push(sent.partition_count);
     }
 
     /// Says for each publish since the last call, in order, whether its queues accepted it.
@@ -159,7 +159,8 @@ impl<'a> DirectSession<'a> {
                 accepted,
             } = incoming.event
             {
-                self.unconfirmed.handle_confirmed(first, count, accepted);
+                self.unconfirmed
+                    .record_partition_confirm(first, count, accepted);
             }
         }
         let mut accepted = Vec::new();

@@ -26,8 +26,8 @@ impl Document for BindingInVhost {
         self.binding.destination.name()
     }
 
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
-        definition_json::binding(&self.vhost, &self.binding).describe(cx, fields);
+    fn describe(&self, context: &RequestContext, fields: &mut Fields) {
+        definition_json::binding(&self.vhost, &self.binding).describe(context, fields);
         fields.put_with("properties_key", || properties_key(&self.binding));
     }
 }

@@ -140,15 +140,23 @@ impl Document for ChannelDetails {
         &self.0.name
     }
 
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
-        self.0.describe(cx, fields);
-        describe_consumers(cx, &self.0.consumers(), fields);
+    fn describe(&self, context: &RequestContext, fields: &mut Fields) {
+        self.0.describe(context, fields);
+        describe_consumers(context, &self.0.consumers(), fields);
     }
 }
 
-pub(super) fn describe_consumers(cx: &RequestContext, consumers: &[Consumer], fields: &mut Fields) {
+pub(super) fn describe_consumers(
+    context: &RequestContext,
+    consumers: &[Consumer],
+    fields: &mut Fields,
+) {
     fields.put_with("consumer_details", || {
-        Value::from_iter(consumers.iter().map(|consumer| consumer.to_full_json(cx)))
+        Value::from_iter(
+            consumers
+                .iter()
+                .map(|consumer| consumer.to_full_json(context)),
+        )
     });
 }
 
@@ -157,7 +165,7 @@ impl Document for Consumer {
         &self.report().tag
     }
 
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
+    fn describe(&self, context: &RequestContext, fields: &mut Fields) {
         let report = self.report();
         let timeout_millis = u64::try_from(report.timeout.as_millis()).unwrap_or(u64::MAX);
         fields.put("consumer_tag", report.tag.as_str());
@@ -168,7 +176,7 @@ impl Document for Consumer {
         fields.put("ack_required", !report.options.no_ack);
         fields.put("exclusive", report.options.exclusive);
         fields.put("active", report.active);
-        fields.put("activity_status", activity_status(cx, self));
+        fields.put("activity_status", activity_status(context, self));
         fields.put("prefetch_count", report.options.prefetch_count);
         fields.put("messages_unacknowledged", report.unacked_count);
         fields.put("consumer_timeout", timeout_millis);
@@ -177,9 +185,9 @@ impl Document for Consumer {
     }
 }
 
-fn activity_status(cx: &RequestContext, consumer: &Consumer) -> &'static str {
+fn activity_status(context: &RequestContext, consumer: &Consumer) -> &'static str {
     let report = consumer.report();
-    let vhost = cx.catalog.vhost(consumer.vhost());
+    let vhost = context.catalog.vhost(consumer.vhost());
     let queue = vhost.and_then(|vhost| vhost.queue(&report.queue));
     if !queue.is_some_and(|queue| queue.settings.single_active_consumer) {
         "up"

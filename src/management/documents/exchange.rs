@@ -19,7 +19,7 @@ impl Document for ExchangeInVhost {
         &self.exchange.name
     }
 
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
+    fn describe(&self, context: &RequestContext, fields: &mut Fields) {
         let exchange = &self.exchange;
         fields.put("name", &*exchange.name);
         fields.put("vhost", &*self.vhost);
@@ -38,7 +38,7 @@ impl Document for ExchangeInVhost {
             fields.put("messages_delayed", delayed_count);
             fields.put("delayed_messages_dropped", dropped_count);
         }
-        let trend = cx.state.rates.of_exchange(exchange);
+        let trend = context.state.rates.of_exchange(exchange);
         trend.describe_stats(&[EXCHANGE_STATS], fields);
         if fields.with_stats {
             fields.put_with("unroutable", || diagnostics::unroutable_count(exchange));

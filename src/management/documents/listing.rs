@@ -49,7 +49,7 @@ impl Selection<'_> {
     /// Items may be references, so that the caller need clone only those that are selected.
     pub(crate) fn apply<T: Document, Item: Borrow<T>>(
         &self,
-        cx: &RequestContext,
+        context: &RequestContext,
         items: Vec<Item>,
     ) -> Result<Selected<Item>> {
         let total_count = items.len();
@@ -68,7 +68,7 @@ impl Selection<'_> {
         }
 
         if !self.sort.is_empty() {
-            self.sort::<T, _>(cx, &mut items);
+            self.sort::<T, _>(context, &mut items);
         }
         if self.sort_reverse {
             items.reverse();
@@ -97,7 +97,7 @@ impl Selection<'_> {
         Ok(paging)
     }
 
-    fn sort<T: Document, Item: Borrow<T>>(&self, cx: &RequestContext, items: &mut [Item]) {
+    fn sort<T: Document, Item: Borrow<T>>(&self, context: &RequestContext, items: &mut [Item]) {
         match T::sort_shortcut(self.sort) {
             Some(SortShortcut::Name) => {
                 items.sort_by(|a, b| a.borrow().name().cmp(b.borrow().name()));
@@ -106,7 +106,7 @@ impl Selection<'_> {
                 items.sort_by_cached_key(|item| count(item.borrow()));
             }
             Some(SortShortcut::Rate(rate)) => {
-                items.sort_by_cached_key(|item| Number(rate(item.borrow(), cx)));
+                items.sort_by_cached_key(|item| Number(rate(item.borrow(), context)));
             }
             // `Columns` would read this as several fields, but no single field has such a path.
             None if self.sort.contains(',') => {}
@@ -116,7 +116,7 @@ impl Selection<'_> {
                     with_stats: true,
                 };
                 items.sort_by_cached_key(|item| {
-                    SortKey::at(self.sort, item.borrow().to_json(cx, &one_field))
+                    SortKey::at(self.sort, item.borrow().to_json(context, &one_field))
                 });
             }
         }

@@ -35,8 +35,8 @@ impl Document for Overview {
         "overview"
     }
 
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
-        let config = cx.config();
+    fn describe(&self, context: &RequestContext, fields: &mut Fields) {
+        let config = context.config();
         describe_versions(env!("CARGO_PKG_VERSION"), fields);
         fields.put("product_name", "RabbitMQ");
         fields.put("product_version", RABBITMQ_VERSION);
@@ -45,37 +45,39 @@ impl Document for Overview {
         fields.put("node_tags", parameters::tags(&config.node_tags));
         fields.put(
             "cluster_name",
-            parameters::cluster_name(&cx.catalog, config),
+            parameters::cluster_name(&context.catalog, config),
         );
-        fields.put("cluster_tags", parameters::cluster_tags(&cx.catalog));
+        fields.put("cluster_tags", parameters::cluster_tags(&context.catalog));
         fields.put(
             "default_queue_type",
-            queue_type_name(cx.catalog.defaults().default_queue_type),
+            queue_type_name(context.catalog.defaults().default_queue_type),
         );
         fields.put(
             "exchange_types",
             Exchange::TYPES.map(|name| json!({ "name": name, "description": "", "enabled": true })),
         );
         fields.put("statistics_db_event_queue", 0);
-        fields.put("listeners", listeners(cx));
+        fields.put("listeners", listeners(context));
 
-        let rates = &cx.state.rates;
-        let trend = rates.of_vhosts(cx.monitored_vhosts());
+        let rates = &context.state.rates;
+        let trend = rates.of_vhosts(context.monitored_vhosts());
         trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
         fields.nest("queue_totals", |fields| trend.describe_depths(fields));
         fields.nest("churn_rates", |fields| {
-            rates.describe_churn(cx.node_state(), fields);
+            rates.describe_churn(context.node_state(), fields);
         });
-        fields.nest("object_totals", |fields| self.describe_totals(cx, fields));
+        fields.nest("object_totals", |fields| {
+            self.describe_totals(context, fields)
+        });
     }
 }
 
 impl Overview {
-    fn describe_totals(&self, cx: &RequestContext, fields: &mut Fields) {
+    fn describe_totals(&self, context: &RequestContext, fields: &mut Fields) {
         let mut queue_count = 0;
         let mut exchange_count = 0;
         let mut consumer_count = 0;
-        for vhost in cx.monitored_vhosts() {
+        for vhost in context.monitored_vhosts() {
             queue_count += vhost.queues().len();
             exchange_count += vhost.exchanges().len();
             for queue in vhost.queues() {
@@ -91,13 +93,13 @@ impl Overview {
 }
 
 /// Empty for a caller without the tag `monitoring`.
-fn listeners(cx: &RequestContext) -> Vec<Value> {
-    if !cx.caller.is(UserTag::Monitoring) {
+fn listeners(context: &RequestContext) -> Vec<Value> {
+    if !context.caller.is(UserTag::Monitoring) {
         return Vec::new();
     }
-    let listeners = cx.state.listeners().iter().map(|listener| {
+    let listeners = context.state.listeners().iter().map(|listener| {
         json!({
-            "node": cx.config().node_name,
+            "node": context.config().node_name,
             "protocol": listener.protocol,
             "ip_address": listener.address.ip(),
             "port": listener.address.port(),
@@ -112,7 +114,7 @@ impl Document for Member {
         &self.name
     }
 
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
+    fn describe(&self, context: &RequestContext, fields: &mut Fields) {
         fields.put("name", &*self.name);
         fields.put("type", "disc");
         fields.put("running", self.is_up);
@@ -140,21 +142,24 @@ impl Document for Member {
         fields.put("disk_free_alarm", stats.disk_alarm);
         fields.put("disk_stalled", stats.disk_stalled_millis > 0);
         fields.put("sockets_used", stats.connection_count);
-        if self.id == cx.nodes.me().id {
-            describe_this_node(cx, fields);
+        if self.id == context.nodes.me().id {
+            describe_this_node(context, fields);
         }
     }
 }
 
 /// The fields that nodes do not tell each other.
-fn describe_this_node(cx: &RequestContext, fields: &mut Fields) {
+fn describe_this_node(context: &RequestContext, fields: &mut Fields) {
     let max_open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    fields.put("db_dir", cx.config().data_dir.to_string_lossy());
+    fields.put("db_dir", context.config().data_dir.to_string_lossy());
     fields.put("fd_total", max_open_files.min(u32::MAX.into()));
     fields.put_with("fd_used", || {
         fs::read_dir("/proc/self/fd").map(Iterator::count).ok()
     });
-    cx.state.rates.describe_churn(cx.node_state(), fields);
+    context
+        .state
+        .rates
+        .describe_churn(context.node_state(), fields);
 }
 
 fn describe_versions(lepus_version: &str, fields: &mut Fields) {
@@ -169,12 +174,12 @@ fn describe_versions(lepus_version: &str, fields: &mut Fields) {
 }
 
 /// This node's memory, under the nearest of RabbitMQ's categories.
-pub(crate) fn memory_breakdown(cx: &RequestContext) -> Value {
-    let node_state = cx.node_state();
+pub(crate) fn memory_breakdown(context: &RequestContext) -> Value {
+    let node_state = context.node_state();
     let resident_bytes = node_state.resources.memory_used_bytes.get();
     let logs = node_state.log_metrics.iter();
     let body_bytes: u64 = logs.map(|log| log.cache_bytes.get()).sum();
-    let trend = cx.state.rates.of_vhosts(cx.catalog.vhosts());
+    let trend = context.state.rates.of_vhosts(context.catalog.vhosts());
     let index_bytes = trend.now.messages() * size_of::<Meta>() as u64;
     let other_bytes = resident_bytes.saturating_sub(body_bytes + index_bytes);
 

@@ -13,7 +13,7 @@ pub(crate) trait Document: Send + 'static {
     fn name(&self) -> &str;
 
     /// Puts every field into `fields`, which keeps those that were asked for.
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields);
+    fn describe(&self, context: &RequestContext, fields: &mut Fields);
 
     /// How to sort by the field at `path` without describing each item. It must give the same order
     /// as the field would.
@@ -24,18 +24,18 @@ pub(crate) trait Document: Send + 'static {
         None
     }
 
-    fn to_json(&self, cx: &RequestContext, projection: &Projection) -> Value {
+    fn to_json(&self, context: &RequestContext, projection: &Projection) -> Value {
         let mut fields = Fields {
             columns: &projection.columns,
             with_stats: projection.with_stats,
             values: Map::new(),
         };
-        self.describe(cx, &mut fields);
+        self.describe(context, &mut fields);
         Value::Object(fields.values)
     }
 
-    fn to_full_json(&self, cx: &RequestContext) -> Value {
-        self.to_json(cx, &Projection::ALL)
+    fn to_full_json(&self, context: &RequestContext) -> Value {
+        self.to_json(context, &Projection::ALL)
     }
 }
 

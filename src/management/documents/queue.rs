@@ -29,9 +29,9 @@ impl Document for QueueDetails {
         &self.queue.name
     }
 
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
-        self.queue.describe(cx, fields);
-        describe_consumers(cx, &self.consumers, fields);
+    fn describe(&self, context: &RequestContext, fields: &mut Fields) {
+        self.queue.describe(context, fields);
+        describe_consumers(context, &self.consumers, fields);
 
         let reports = || self.consumers.iter().map(Consumer::report);
         let exclusive = reports().find(|report| report.options.exclusive);
@@ -65,18 +65,18 @@ impl Document for Arc<QueueDef> {
                 let &(_, counters) = QUEUE_STATS
                     .iter()
                     .find(|([_, details], _)| *details == wanted)?;
-                SortShortcut::Rate(Box::new(move |queue: &Self, cx: &RequestContext| {
-                    let trend = cx.state.rates.of_queue(queue);
+                SortShortcut::Rate(Box::new(move |queue: &Self, context: &RequestContext| {
+                    let trend = context.state.rates.of_queue(queue);
                     trend.rate(|reading| reading.sum(counters))
                 }))
             }
         })
     }
 
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
+    fn describe(&self, context: &RequestContext, fields: &mut Fields) {
         describe_settings(self, fields);
-        describe_placement(self, &cx.nodes, fields);
-        let trend = cx.state.rates.of_queue(self);
+        describe_placement(self, &context.nodes, fields);
+        let trend = context.state.rates.of_queue(self);
         trend.describe_depths(fields);
         trend.describe_stats(&[QUEUE_STATS], fields);
         describe_metrics(&self.metrics, trend.now.messages(), fields);

@@ -13,7 +13,7 @@ impl Document for Vhost {
         &self.name
     }
 
-    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
+    fn describe(&self, context: &RequestContext, fields: &mut Fields) {
         let default_queue_type = queue_type_name(self.default_queue_type);
         fields.put("name", &*self.name);
         fields.put("description", &*self.description);
@@ -23,12 +23,12 @@ impl Document for Vhost {
         fields.put("tracing", false);
         fields.put_with("metadata", || definition_json::vhost_metadata(self));
         fields.put_with("cluster_state", || {
-            Value::from_iter(cx.nodes.all().iter().map(|node| {
+            Value::from_iter(context.nodes.all().iter().map(|node| {
                 let state = if node.is_up { "running" } else { "nodedown" };
                 (&*node.name, state)
             }))
         });
-        let trend = cx.state.rates.of_vhosts([self]);
+        let trend = context.state.rates.of_vhosts([self]);
         trend.describe_depths(fields);
         trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
     }

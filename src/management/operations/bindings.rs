@@ -44,9 +44,9 @@ impl<'a> Ends<'a> {
 }
 
 /// The bindings of one vhost, or of all that the caller may enter, in the order of their sources.
-pub(crate) fn list(cx: &RequestContext, vhost: Option<&str>) -> Result<Vec<BindingInVhost>> {
+pub(crate) fn list(context: &RequestContext, vhost: Option<&str>) -> Result<Vec<BindingInVhost>> {
     let mut all = Vec::new();
-    for vhost in cx.vhosts_in_scope(vhost)? {
+    for vhost in context.vhosts_in_scope(vhost)? {
         for source in exchanges::sorted_by_name(vhost) {
             all.extend(outbound(vhost, source));
         }
@@ -55,41 +55,41 @@ pub(crate) fn list(cx: &RequestContext, vhost: Option<&str>) -> Result<Vec<Bindi
 }
 
 pub(crate) fn from_exchange(
-    cx: &RequestContext,
+    context: &RequestContext,
     vhost: &str,
     source: &str,
 ) -> Result<Vec<BindingInVhost>> {
-    let vhost = cx.vhost(vhost)?;
+    let vhost = context.vhost(vhost)?;
     let source = vhost.exchange(source).ok_or_else(Error::not_found)?;
     Ok(outbound(vhost, source))
 }
 
 pub(crate) fn to_exchange(
-    cx: &RequestContext,
+    context: &RequestContext,
     vhost: &str,
     name: &str,
 ) -> Result<Vec<BindingInVhost>> {
-    inbound(cx.vhost(vhost)?, &Destination::Exchange(name.into())).ok_or_else(Error::not_found)
+    inbound(context.vhost(vhost)?, &Destination::Exchange(name.into())).ok_or_else(Error::not_found)
 }
 
 pub(crate) fn to_queue(
-    cx: &RequestContext,
+    context: &RequestContext,
     vhost: &str,
     name: &str,
 ) -> Result<Vec<BindingInVhost>> {
-    inbound(cx.vhost(vhost)?, &Destination::Queue(name.into())).ok_or_else(Error::not_found)
+    inbound(context.vhost(vhost)?, &Destination::Queue(name.into())).ok_or_else(Error::not_found)
 }
 
 /// Empty if either end does not exist.
-pub(crate) fn between(cx: &RequestContext, ends: &Ends) -> Result<Vec<BindingInVhost>> {
-    let mut bindings = inbound(cx.vhost(ends.vhost)?, &ends.destination).unwrap_or_default();
+pub(crate) fn between(context: &RequestContext, ends: &Ends) -> Result<Vec<BindingInVhost>> {
+    let mut bindings = inbound(context.vhost(ends.vhost)?, &ends.destination).unwrap_or_default();
     bindings.retain(|found| *found.binding.source == *ends.source);
     Ok(bindings)
 }
 
 /// The binding whose [`properties_key`] is `key`.
-pub(crate) fn find(cx: &RequestContext, ends: &Ends, key: &str) -> Result<BindingInVhost> {
-    between(cx, ends)?
+pub(crate) fn find(context: &RequestContext, ends: &Ends, key: &str) -> Result<BindingInVhost> {
+    between(context, ends)?
         .into_iter()
         .find(|found| properties_key(&found.binding) == key)
         .ok_or_else(Error::not_found)
@@ -97,25 +97,25 @@ pub(crate) fn find(cx: &RequestContext, ends: &Ends, key: &str) -> Result<Bindin
 
 /// Returns the [`properties_key`] of the binding.
 pub(crate) async fn bind(
-    cx: &Admitted<Leased<Management>>,
+    context: &Admitted<Leased<Management>>,
     ends: Ends<'_>,
     fields: &Object,
 ) -> Result<String> {
-    let vhost = cx.vhost(ends.vhost)?;
+    let vhost = context.vhost(ends.vhost)?;
     let binding = commands::binding(&vhost.name, ends.source, ends.destination, fields)?;
     let key = properties_key(&BindingDef::from(&binding));
-    cx.run(Command::Bind(binding)).await?;
+    context.run(Command::Bind(binding)).await?;
     Ok(key)
 }
 
 pub(crate) async fn unbind(
-    cx: &Admitted<Leased<Management>>,
+    context: &Admitted<Leased<Management>>,
     ends: &Ends<'_>,
     key: &str,
 ) -> Result<Outcome> {
-    let found = find(cx, ends, key)?;
+    let found = find(context, ends, key)?;
     let command = Command::Unbind(found.binding.to_binding(&found.vhost));
-    cx.run_or_not_found(command).await
+    context.run_or_not_found(command).await
 }
 
 fn outbound(vhost: &Vhost, source: &Exchange) -> Vec<BindingInVhost> {

@@ -19,84 +19,91 @@ pub(crate) struct Filter<'a> {
 }
 
 /// The connections that the caller may see, oldest first.
-pub(crate) async fn list(cx: &RequestContext, filter: Filter<'_>) -> Result<Vec<Connection>> {
+pub(crate) async fn list(context: &RequestContext, filter: Filter<'_>) -> Result<Vec<Connection>> {
     if let Some(vhost) = filter.vhost {
-        cx.monitored_vhost(vhost)?;
+        context.monitored_vhost(vhost)?;
     }
     if let Some(user) = filter.user {
-        require_watcher_of(cx, user)?;
+        require_watcher_of(context, user)?;
     }
-    let mut connections = connections::all(cx).await;
+    let mut connections = connections::all(context).await;
     connections.retain(|connection| {
-        cx.caller.may_view_connections_of(connection.user())
+        context.caller.may_view_connections_of(connection.user())
             && filter.vhost.is_none_or(|vhost| connection.vhost() == vhost)
             && filter.user.is_none_or(|user| connection.user() == user)
     });
     Ok(connections)
 }
 
-pub(crate) async fn find(cx: &RequestContext, name: &str) -> Result<Connection> {
-    let connection = connections::all(cx)
+pub(crate) async fn find(context: &RequestContext, name: &str) -> Result<Connection> {
+    let connection = connections::all(context)
         .await
         .into_iter()
         .find(|connection| *connection.name == *name)
         .ok_or_else(Error::not_found)?;
-    require_watcher_of(cx, connection.user())?;
+    require_watcher_of(context, connection.user())?;
     Ok(connection)
 }
 
-pub(crate) async fn channels(cx: &RequestContext, filter: Filter<'_>) -> Result<Vec<Channel>> {
-    let connections = list(cx, filter).await?;
+pub(crate) async fn channels(context: &RequestContext, filter: Filter<'_>) -> Result<Vec<Channel>> {
+    let connections = list(context, filter).await?;
     Ok(connections.iter().flat_map(Connection::channels).collect())
 }
 
 /// A channel's name is that of its connection, followed by its number in brackets.
-pub(crate) async fn find_channel(cx: &RequestContext, name: &str) -> Result<ChannelDetails> {
+pub(crate) async fn find_channel(context: &RequestContext, name: &str) -> Result<ChannelDetails> {
     let (connection_name, _) = name.rsplit_once(" (").ok_or_else(Error::not_found)?;
-    let channels = find(cx, connection_name).await?.channels();
+    let channels = find(context, connection_name).await?.channels();
     let channel = channels.into_iter().find(|channel| *channel.name == *name);
     channel.map(ChannelDetails).ok_or_else(Error::not_found)
 }
 
 /// The consumers of one vhost, or of all that the caller may enter.
-pub(crate) async fn consumers(cx: &RequestContext, vhost: Option<&str>) -> Result<Vec<Consumer>> {
+pub(crate) async fn consumers(
+    context: &RequestContext,
+    vhost: Option<&str>,
+) -> Result<Vec<Consumer>> {
     if let Some(vhost) = vhost {
-        cx.vhost(vhost)?;
+        context.vhost(vhost)?;
     }
-    let connections = connections::all(cx).await;
+    let connections = connections::all(context).await;
     let consumers = connections
         .iter()
-        .filter(|connection| cx.caller.may_view_vhost(connection.vhost()))
+        .filter(|connection| context.caller.may_view_vhost(connection.vhost()))
         .filter(|connection| vhost.is_none_or(|vhost| connection.vhost() == vhost))
         .flat_map(Connection::channels)
         .flat_map(|channel| channel.consumers());
     Ok(consumers.collect())
 }
 
-pub(crate) async fn close(cx: &RequestContext, name: &str, reason: Option<&str>) -> Result<()> {
-    let connection = find(cx, name).await?;
-    require_closer_of(cx, connection.user())?;
-    send_close(cx, &connection, reason).await
+pub(crate) async fn close(
+    context: &RequestContext,
+    name: &str,
+    reason: Option<&str>,
+) -> Result<()> {
+    let connection = find(context, name).await?;
+    require_closer_of(context, connection.user())?;
+    send_close(context, &connection, reason).await
 }
 
 pub(crate) async fn close_all_of_user(
-    cx: &RequestContext,
+    context: &RequestContext,
     user: &str,
     reason: Option<&str>,
 ) -> Result<()> {
-    require_closer_of(cx, user)?;
+    require_closer_of(context, user)?;
     let filter = Filter {
         vhost: None,
         user: Some(user),
     };
-    for connection in list(cx, filter).await? {
-        send_close(cx, &connection, reason).await?;
+    for connection in list(context, filter).await? {
+        send_close(context, &connection, reason).await?;
     }
     Ok(())
 }
 
 async fn send_close(
-    cx: &RequestContext,
+    context: &RequestContext,
     connection: &Connection,
     reason: Option<&str>,
 ) -> Result<()> {
@@ -104,7 +111,7 @@ async fn send_close(
         connection: connection.report.id,
         reason: reason.unwrap_or(DEFAULT_CLOSE_REASON).into(),
     };
-    match rpc::ask(&cx.state, connection.node, request).await {
+    match rpc::ask(&context.state, connection.node, request).await {
         Some(_) => Ok(()),
         None => Err(Error::unavailable(format!(
             "node '{}' does not answer",
@@ -113,16 +120,16 @@ async fn send_close(
     }
 }
 
-fn require_watcher_of(cx: &RequestContext, user: &str) -> Result<()> {
-    if cx.caller.may_view_connections_of(user) {
+fn require_watcher_of(context: &RequestContext, user: &str) -> Result<()> {
+    if context.caller.may_view_connections_of(user) {
         return Ok(());
     }
-    cx.caller.require(UserTag::Monitoring)
+    context.caller.require(UserTag::Monitoring)
 }
 
-fn require_closer_of(cx: &RequestContext, user: &str) -> Result<()> {
-    if *cx.caller.name() == *user {
+fn require_closer_of(context: &RequestContext, user: &str) -> Result<()> {
+    if *context.caller.name() == *user {
         return Ok(());
     }
-    cx.caller.require(UserTag::Administrator)
+    context.caller.require(UserTag::Administrator)
 }

@@ -22,14 +22,14 @@ pub(crate) struct ImportReport {
 
 /// The definitions file of one vhost or of the whole cluster, in pieces that are made on demand.
 pub(crate) fn export(
-    cx: &Admitted<Admin>,
+    context: &Admitted<Admin>,
     vhost: Option<&str>,
 ) -> Result<impl Iterator<Item = Vec<u8>> + Send + use<>> {
-    let cluster_name = parameters::cluster_name(&cx.catalog, cx.config());
+    let cluster_name = parameters::cluster_name(&context.catalog, context.config());
     let scope = match vhost {
-        Some(name) => ExportScope::Vhost(cx.vhost(name)?),
+        Some(name) => ExportScope::Vhost(context.vhost(name)?),
         None => ExportScope::Cluster {
-            catalog: &cx.catalog,
+            catalog: &context.catalog,
             name: &cluster_name,
         },
     };
@@ -38,29 +38,29 @@ pub(crate) fn export(
 
 /// Imports a file into one vhost or into the whole cluster, all or nothing.
 pub(crate) async fn import(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     file: &[u8],
     vhost: Option<&str>,
     mode: ImportMode,
 ) -> Result<ImportReport> {
     if let Some(name) = vhost {
-        cx.vhost(name)?;
+        context.vhost(name)?;
     }
-    let config = cx.config();
-    let importer = cx.caller.user().map(|user| user.name.clone());
-    let mut import = Import::new(&cx.catalog, &config.vhost_defaults, vhost, importer);
+    let config = context.config();
+    let importer = context.caller.user().map(|user| user.name.clone());
+    let mut import = Import::new(&context.catalog, &config.vhost_defaults, vhost, importer);
     import.read(file)?;
     let (entries, mut warnings) = import.finish();
 
     let rules = config.declares.into();
-    let mut plan = Plan::new(&cx.catalog, entries, rules, OnRefusal::Fail)?;
+    let mut plan = Plan::new(&context.catalog, entries, rules, OnRefusal::Fail)?;
     warnings.append(&mut plan.warnings);
     if plan.changes_operator_policies {
-        cx.require_operator_policy_changes()?;
+        context.require_operator_policy_changes()?;
     }
     if mode == ImportMode::Apply {
         let command = Command::Import(plan.entries);
-        cx.run(command).await.map_err(blame_file)?;
+        context.run(command).await.map_err(blame_file)?;
         for warning in &warnings {
             tracing::warn!(?warning, "imported definitions");
         }

@@ -27,9 +27,9 @@ pub(crate) fn resolve_alias(name: &str) -> &str {
 }
 
 /// The exchanges of one vhost, or of all that the caller may enter.
-pub(crate) fn list(cx: &RequestContext, vhost: Option<&str>) -> Result<Vec<ExchangeInVhost>> {
+pub(crate) fn list(context: &RequestContext, vhost: Option<&str>) -> Result<Vec<ExchangeInVhost>> {
     let mut all = Vec::new();
-    for vhost in cx.vhosts_in_scope(vhost)? {
+    for vhost in context.vhosts_in_scope(vhost)? {
         let exchanges = sorted_by_name(vhost).into_iter();
         all.extend(exchanges.map(|exchange| ExchangeInVhost {
             vhost: vhost.name.clone(),
@@ -45,8 +45,8 @@ pub(super) fn sorted_by_name(vhost: &Vhost) -> Vec<&Arc<Exchange>> {
     exchanges
 }
 
-pub(crate) fn find(cx: &RequestContext, vhost: &str, name: &str) -> Result<ExchangeInVhost> {
-    let vhost = cx.vhost(vhost)?;
+pub(crate) fn find(context: &RequestContext, vhost: &str, name: &str) -> Result<ExchangeInVhost> {
+    let vhost = context.vhost(vhost)?;
     let exchange = vhost.exchange(name).ok_or_else(Error::not_found)?;
     Ok(ExchangeInVhost {
         vhost: vhost.name.clone(),
@@ -55,39 +55,39 @@ pub(crate) fn find(cx: &RequestContext, vhost: &str, name: &str) -> Result<Excha
 }
 
 pub(crate) async fn declare(
-    cx: &Admitted<Leased<Management>>,
+    context: &Admitted<Leased<Management>>,
     vhost: &str,
     name: &str,
     fields: &Object,
 ) -> Result<Outcome> {
-    let command = commands::exchange(&cx.vhost(vhost)?.name, name, fields)?;
-    cx.run_or_not_found(command).await
+    let command = commands::exchange(&context.vhost(vhost)?.name, name, fields)?;
+    context.run_or_not_found(command).await
 }
 
 pub(crate) async fn delete(
-    cx: &Admitted<Leased<Management>>,
+    context: &Admitted<Leased<Management>>,
     vhost: &str,
     name: &str,
     if_unused: bool,
 ) -> Result<Outcome> {
-    let found = find(cx, vhost, name)?;
+    let found = find(context, vhost, name)?;
     let command = Command::DeleteExchange {
         vhost: found.vhost,
         name: found.exchange.name.clone(),
         if_unused,
     };
-    cx.run_or_not_found(command).await
+    context.run_or_not_found(command).await
 }
 
 /// Tells where a message would go from an exchange, and publishes nothing. `fields` has
 /// `routing_key`, `properties` and `headers`, each of them optional.
 pub(crate) fn explain(
-    cx: &RequestContext,
+    context: &RequestContext,
     vhost: &str,
     name: &str,
     fields: &Object,
 ) -> Result<Value> {
-    let vhost = cx.vhost(vhost)?;
+    let vhost = context.vhost(vhost)?;
     let exchange = vhost.find_exchange(name)?;
     let mut properties = fields.object("properties")?;
     if let Some(headers) = fields.get("headers") {

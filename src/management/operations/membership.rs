@@ -26,13 +26,13 @@ pub(crate) enum Joined {
 }
 
 /// Makes this node join the cluster of the seed node that `fields` names as `node`.
-pub(crate) async fn join(cx: &Admitted<Admin>, fields: &Object) -> Result<Joined> {
-    if !matches!(cx.caller, Caller::Owner) {
+pub(crate) async fn join(context: &Admitted<Admin>, fields: &Object) -> Result<Joined> {
+    if !matches!(context.caller, Caller::Owner) {
         return Err(Error::forbidden(
             "only the control socket can make a node join: run lepus ctl on its host",
         ));
     }
-    let Some(cluster) = &cx.node_state().cluster else {
+    let Some(cluster) = &context.node_state().cluster else {
         return Err(Error::bad_request(
             "this node has no cluster port: start it with --node-name and --cluster-secret-file",
         ));
@@ -43,7 +43,7 @@ pub(crate) async fn join(cx: &Admitted<Admin>, fields: &Object) -> Result<Joined
     if !must_restart {
         return Ok(Joined::AlreadyMember);
     }
-    let node_state = cx.node_state().clone();
+    let node_state = context.node_state().clone();
     tokio::spawn(async move {
         tokio::time::sleep(STOP_DELAY).await;
         node_state.request_stop()
@@ -52,14 +52,14 @@ pub(crate) async fn join(cx: &Admitted<Admin>, fields: &Object) -> Result<Joined
 }
 
 /// Removes a node from the cluster, unless it is down and a quorum queue cannot do without it.
-pub(crate) async fn forget(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<Outcome> {
+pub(crate) async fn forget(context: &Admitted<Leased<Admin>>, name: &str) -> Result<Outcome> {
     // The node's replicas are removed with it.
-    cx.require_replica_operations()?;
+    context.require_replica_operations()?;
     let name = canonical_node_name(name)?;
-    let stopped = cx.nodes.down().find(|node| node.name == name);
+    let stopped = context.nodes.down().find(|node| node.name == name);
     if let Some(node) = stopped {
-        let mut queues = replicated_queues(&cx.catalog).into_iter();
-        if let Some(queue) = queues.find(|queue| depends_on(&cx.nodes, queue, node.id)) {
+        let mut queues = replicated_queues(&context.catalog).into_iter();
+        if let Some(queue) = queues.find(|queue| depends_on(&context.nodes, queue, node.id)) {
             return Err(Error::bad_request(format!(
                 "queue '{}' in vhost '{}' may never have a majority without node '{name}': start \
                  the node and let the other replicas catch up, or use recover_queue, or delete \
@@ -69,7 +69,7 @@ pub(crate) async fn forget(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<O
         }
     }
     let command = Command::Membership(MembershipCommand::Forget { name });
-    cx.run_or_not_found(command).await
+    context.run_or_not_found(command).await
 }
 
 /// Whether a queue has replicas on other nodes, and without `node` could neither have a majority
@@ -92,21 +92,24 @@ fn depends_on(nodes: &Nodes, queue: &QueueDef, node: NodeId) -> bool {
 }
 
 /// What [`replace`] would give up. It changes nothing, and needs no empty node to be waiting.
-pub(crate) fn preview_replacement(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<Vec<Loss>> {
-    let (cluster, member) = stopped_member(cx, &canonical_node_name(name)?)?;
-    Ok(cluster.losses_without(member, &cx.catalog))
+pub(crate) fn preview_replacement(
+    context: &Admitted<Leased<Admin>>,
+    name: &str,
+) -> Result<Vec<Loss>> {
+    let (cluster, member) = stopped_member(context, &canonical_node_name(name)?)?;
+    Ok(cluster.losses_without(member, &context.catalog))
 }
 
 /// Lets the empty node that is waiting under a member's name take that member's place. Returns
 /// what is given up with the member's data.
-pub(crate) async fn replace(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<Vec<Loss>> {
-    cx.require_replica_operations()?;
+pub(crate) async fn replace(context: &Admitted<Leased<Admin>>, name: &str) -> Result<Vec<Loss>> {
+    context.require_replica_operations()?;
     let name = canonical_node_name(name)?;
-    let (cluster, member) = stopped_member(cx, &name)?;
-    let losses = cluster.losses_without(member, &cx.catalog);
+    let (cluster, member) = stopped_member(context, &name)?;
+    let losses = cluster.losses_without(member, &context.catalog);
     // The command names the id of the node that waits now, so that no empty node can use the
     // operator's consent at a later time.
-    let Some(successor) = cluster.waiting_successor(member, &cx.catalog) else {
+    let Some(successor) = cluster.waiting_successor(member, &context.catalog) else {
         return Err(Error::bad_request(format!(
             "no empty node named '{name}' is waiting: start one with the list of members, and ask \
              again"
@@ -116,7 +119,7 @@ pub(crate) async fn replace(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<
         node: successor,
         name: name.clone(),
     };
-    cx.run(Command::Membership(admit)).await?;
+    context.run(Command::Membership(admit)).await?;
     tracing::warn!(
         node = %name,
         queue_count = losses.len(),
@@ -126,12 +129,12 @@ pub(crate) async fn replace(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<
 }
 
 /// This node's cluster, and the id of a member of it that is not running.
-fn stopped_member<'a>(cx: &'a RequestContext, name: &str) -> Result<(&'a Cluster, NodeId)> {
-    let Some(cluster) = &cx.node_state().cluster else {
+fn stopped_member<'a>(context: &'a RequestContext, name: &str) -> Result<(&'a Cluster, NodeId)> {
+    let Some(cluster) = &context.node_state().cluster else {
         return Err(not_clustered());
     };
-    let member = member_id(cx, name)?;
-    if cx.nodes.running().any(|node| node.id == member) {
+    let member = member_id(context, name)?;
+    if context.nodes.running().any(|node| node.id == member) {
         return Err(Error::bad_request(format!(
             "node '{name}' is running as a member, and needs no replacement"
         )));
@@ -139,8 +142,8 @@ fn stopped_member<'a>(cx: &'a RequestContext, name: &str) -> Result<(&'a Cluster
     Ok((cluster, member))
 }
 
-pub(super) fn member_id(cx: &RequestContext, name: &str) -> Result<NodeId> {
-    let members = cx.catalog.members().ok_or_else(not_clustered)?;
+pub(super) fn member_id(context: &RequestContext, name: &str) -> Result<NodeId> {
+    let members = context.catalog.members().ok_or_else(not_clustered)?;
     Ok(members.find(name)?)
 }
 

@@ -18,13 +18,13 @@ const MAX_PEEK_COUNT: u32 = 1000;
 
 /// Returns whether the message reached a queue. It is then as safe as a confirm would promise.
 pub(crate) async fn publish(
-    cx: &Admitted<Leased<Management>>,
+    context: &Admitted<Leased<Management>>,
     vhost: &str,
     exchange: &str,
     outgoing: &Outgoing,
 ) -> Result<bool> {
-    check_size(cx, outgoing)?;
-    let access = cx.access(vhost)?;
+    check_size(context, outgoing)?;
+    let access = context.access(vhost)?;
     let message = Message {
         exchange,
         routing_key: outgoing.routing_key.as_bytes(),
@@ -33,7 +33,7 @@ pub(crate) async fn publish(
         body: &outgoing.body,
         is_dead_lettered: false,
     };
-    match cx.state.direct_client.publish(&access, message).await {
+    match context.state.direct_client.publish(&access, message).await {
         Ok(is_routed) => Ok(is_routed),
         // As in RabbitMQ, a refusal by the exchange is a bad request and not a failed login.
         Err(error) if error.kind == ErrorKind::AccessRefused => Err(Error::bad_request(error.text)),
@@ -41,8 +41,8 @@ pub(crate) async fn publish(
     }
 }
 
-fn check_size(cx: &RequestContext, outgoing: &Outgoing) -> Result<()> {
-    let max_bytes = cx.config().amqp.max_message_bytes;
+fn check_size(context: &RequestContext, outgoing: &Outgoing) -> Result<()> {
+    let max_bytes = context.config().amqp.max_message_bytes;
     if outgoing.body.len() as u64 > max_bytes {
         return Err(Error::bad_request(format!(
             "the payload is larger than {max_bytes} bytes, which is max_message_size"
@@ -50,7 +50,7 @@ fn check_size(cx: &RequestContext, outgoing: &Outgoing) -> Result<()> {
     }
     // Properties cannot span frames. Delivering such a message would break the connection of each
     // consumer in turn.
-    let frame_max = cx.config().amqp.frame_max;
+    let frame_max = context.config().amqp.frame_max;
     if CONTENT_HEADER_OVERHEAD_BYTES + outgoing.properties.len() > frame_max as usize {
         return Err(Error::bad_request(format!(
             "the properties and headers do not fit a frame of {frame_max} bytes, which is frame_max"
@@ -89,13 +89,13 @@ impl GetOptions {
 }
 
 pub(crate) async fn get(
-    cx: &RequestContext,
+    context: &RequestContext,
     vhost: &str,
     queue: &str,
     options: GetOptions,
 ) -> Result<Vec<Fetched>> {
-    let queue = cx.queue(vhost, queue, Permission::Read)?;
-    let client = &cx.state.direct_client;
+    let queue = context.queue(vhost, queue, Permission::Read)?;
+    let client = &context.state.direct_client;
     Ok(client.get(queue, options.count, options.settlement).await?)
 }
 
@@ -120,46 +120,50 @@ impl PeekRange {
 
 /// Reads ready messages, and changes nothing.
 pub(crate) async fn peek(
-    cx: &RequestContext,
+    context: &RequestContext,
     vhost: &str,
     queue: &str,
     range: PeekRange,
 ) -> Result<Vec<Fetched>> {
-    let queue = cx.queue(vhost, queue, Permission::Read)?;
-    let client = &cx.state.direct_client;
+    let queue = context.queue(vhost, queue, Permission::Read)?;
+    let client = &context.state.direct_client;
     Ok(client.peek(queue, range.offset, range.count).await?)
 }
 
 /// Returns dead letters to the queues that they last died in. `fields` may limit their `count`.
 pub(crate) async fn replay(
-    cx: &Admitted<Leased<Management>>,
+    context: &Admitted<Leased<Management>>,
     vhost: &str,
     queue: &str,
     fields: &Object,
 ) -> Result<Replayed> {
-    let queue = cx.queue(vhost, queue, Permission::Read)?;
+    let queue = context.queue(vhost, queue, Permission::Read)?;
     // A misspelt `count` must not replay everything.
     if let Some(unknown) = fields.0.keys().find(|name| *name != "count") {
         return Err(Error::bad_request(format!(
             "a replay takes only 'count', not '{unknown:.60}'"
         )));
     }
-    let access = cx.access(vhost)?;
+    let access = context.access(vhost)?;
     let count = fields.integer("count")?;
     // A replay publishes through the default exchange. Check that before it is listed as running.
     access.check(Permission::Write, Resource::Exchange(""))?;
-    let running = cx.state.diagnostics.replays.begin(queue.queue.id)?;
+    let running = context.state.diagnostics.replays.begin(queue.queue.id)?;
     let report_progress = |done| running.report(done);
-    let client = &cx.state.direct_client;
+    let client = &context.state.direct_client;
     Ok(client
         .replay(&access, queue, count, report_progress)
         .await?)
 }
 
 /// Fails with 404 unless a replay of the queue is running or has just ended.
-pub(crate) fn replay_progress(cx: &RequestContext, vhost: &str, queue: &str) -> Result<Progress> {
-    let queue = cx.queue(vhost, queue, Permission::Read)?;
-    let replays = &cx.state.diagnostics.replays;
+pub(crate) fn replay_progress(
+    context: &RequestContext,
+    vhost: &str,
+    queue: &str,
+) -> Result<Progress> {
+    let queue = context.queue(vhost, queue, Permission::Read)?;
+    let replays = &context.state.diagnostics.replays;
     let progress = replays.progress(queue.queue.id);
     progress.ok_or_else(Error::not_found)
 }

@@ -11,24 +11,24 @@ use crate::management::documents::node::Overview;
 use crate::management::{Caller, Error, RequestContext, Result, UserTag};
 
 /// A monitor's overview counts all connections, and any other user's counts only its own.
-pub(crate) async fn overview(cx: &RequestContext) -> Result<Overview> {
+pub(crate) async fn overview(context: &RequestContext) -> Result<Overview> {
     let mut overview = Overview {
         connection_count: 0,
         channel_count: 0,
     };
-    if cx.caller.is(UserTag::Monitoring) {
-        for node in cx.nodes.running() {
+    if context.caller.is(UserTag::Monitoring) {
+        for node in context.nodes.running() {
             overview.connection_count += node.stats.connection_count;
             overview.channel_count += node.stats.channel_count;
         }
-    } else if let Some(user) = cx.caller.user()
-        && cx.nodes.is_lone()
+    } else if let Some(user) = context.caller.user()
+        && context.nodes.is_lone()
     {
         // A user's quotas count only this node, but reading them asks no shard.
         overview.connection_count = user.connections.taken();
         overview.channel_count = user.channels.taken();
     } else {
-        for connection in connections::list(cx, connections::Filter::default()).await? {
+        for connection in connections::list(context, connections::Filter::default()).await? {
             overview.connection_count += 1;
             overview.channel_count += connection.report.channels.len() as u64;
         }
@@ -36,18 +36,18 @@ pub(crate) async fn overview(cx: &RequestContext) -> Result<Overview> {
     Ok(overview)
 }
 
-pub(crate) fn list(cx: &Admitted<Monitoring>) -> Vec<Member> {
-    cx.nodes.all().to_vec()
+pub(crate) fn list(context: &Admitted<Monitoring>) -> Vec<Member> {
+    context.nodes.all().to_vec()
 }
 
-pub(crate) fn find(cx: &Admitted<Monitoring>, name: &str) -> Result<Member> {
-    let node = cx.nodes.all().iter().find(|node| *node.name == *name);
+pub(crate) fn find(context: &Admitted<Monitoring>, name: &str) -> Result<Member> {
+    let node = context.nodes.all().iter().find(|node| *node.name == *name);
     node.cloned().ok_or_else(Error::not_found)
 }
 
 /// Guards the figures that nodes do not tell each other.
-pub(crate) fn require_this_node(cx: &Admitted<Monitoring>, name: &str) -> Result<()> {
-    if find(cx, name)?.id == cx.nodes.me().id {
+pub(crate) fn require_this_node(context: &Admitted<Monitoring>, name: &str) -> Result<()> {
+    if find(context, name)?.id == context.nodes.me().id {
         return Ok(());
     }
     Err(Error::bad_request(format!(
@@ -55,34 +55,38 @@ pub(crate) fn require_this_node(cx: &Admitted<Monitoring>, name: &str) -> Result
     )))
 }
 
-pub(crate) fn set_memory_watermark(cx: &Admitted<Admin>, watermark: MemoryWatermark) {
-    cx.node_state().resources.set_memory_watermark(watermark);
-    cx.node_state().check_resources();
+pub(crate) fn set_memory_watermark(context: &Admitted<Admin>, watermark: MemoryWatermark) {
+    context
+        .node_state()
+        .resources
+        .set_memory_watermark(watermark);
+    context.node_state().check_resources();
 }
 
-pub(crate) fn set_disk_limit(cx: &Admitted<Admin>, limit: DiskLimit) {
-    cx.node_state().resources.set_disk_limit(limit);
-    cx.node_state().check_resources();
+pub(crate) fn set_disk_limit(context: &Admitted<Admin>, limit: DiskLimit) {
+    context.node_state().resources.set_disk_limit(limit);
+    context.node_state().check_resources();
 }
 
 /// Puts this node under maintenance, and waits a while for other nodes to lead its queues.
-pub(crate) async fn drain(cx: &Admitted<Admin>) {
-    cx.node_state().set_drained(true);
-    leadership::transfer_all_from_this_node(cx).await;
+pub(crate) async fn drain(context: &Admitted<Admin>) {
+    context.node_state().set_drained(true);
+    leadership::transfer_all_from_this_node(context).await;
 }
 
 /// Ends the maintenance of this node.
-pub(crate) fn revive(cx: &Admitted<Admin>) {
-    cx.node_state().set_drained(false);
+pub(crate) fn revive(context: &Admitted<Admin>) {
+    context.node_state().set_drained(false);
 }
 
-pub(crate) fn stop(cx: &Admitted<Admin>) -> Result<()> {
-    if !matches!(cx.caller, Caller::Owner) {
+pub(crate) fn stop(context: &Admitted<Admin>) -> Result<()> {
+    if !matches!(context.caller, Caller::Owner) {
         return Err(Error::forbidden(
             "only the control socket can stop the broker: run lepus ctl on its host",
         ));
     }
-    cx.node_state()
+    context
+        .node_state()
         .request_stop()
         .map_err(|error| Error::unavailable(error.to_string()))
 }

@@ -26,40 +26,40 @@ pub(crate) struct ParameterId<'a> {
 
 /// The runtime parameters, narrowed to a component and a vhost if those are given.
 pub(crate) fn list(
-    cx: &Admitted<Policymaker>,
+    context: &Admitted<Policymaker>,
     component: Option<&str>,
     vhost: Option<&str>,
 ) -> Result<Vec<Value>> {
-    let vhosts = cx.vhosts_in_scope(vhost)?.into_iter();
+    let vhosts = context.vhosts_in_scope(vhost)?.into_iter();
     let entries = vhosts
         .flat_map(definition_json::parameters)
         .filter(|entry| component.is_none_or(|component| entry["component"] == component));
     Ok(entries.collect())
 }
 
-pub(crate) fn find(cx: &Admitted<Policymaker>, id: ParameterId) -> Result<Value> {
-    entry_of(cx, id)
+pub(crate) fn find(context: &Admitted<Policymaker>, id: ParameterId) -> Result<Value> {
+    entry_of(context, id)
 }
 
 pub(crate) async fn put(
-    cx: &Admitted<Leased<Policymaker>>,
+    context: &Admitted<Leased<Policymaker>>,
     id: ParameterId<'_>,
     value: &Object,
 ) -> Result<Outcome> {
-    let vhost = &cx.vhost(id.vhost)?.name;
+    let vhost = &context.vhost(id.vhost)?.name;
     let command = match id.component {
         LIMITS_COMPONENT => replace_limits(vhost, value)?,
         OPERATOR_POLICY_COMPONENT => commands::policy(vhost, PolicyKind::Operator, id.name, value)?,
         other => return Err(commands::unknown_component(other).into()),
     };
-    cx.run_or_not_found(command).await
+    context.run_or_not_found(command).await
 }
 
 pub(crate) async fn delete(
-    cx: &Admitted<Leased<Policymaker>>,
+    context: &Admitted<Leased<Policymaker>>,
     id: ParameterId<'_>,
 ) -> Result<Outcome> {
-    entry_of(cx, id)?;
+    entry_of(context, id)?;
     let command = if id.component == LIMITS_COMPONENT {
         replace_limits(id.vhost, &Object::default())?
     } else {
@@ -70,45 +70,50 @@ pub(crate) async fn delete(
             name: id.name.into(),
         }
     };
-    cx.run_or_not_found(command).await
+    context.run_or_not_found(command).await
 }
 
-pub(crate) fn list_global(cx: &Admitted<Policymaker>) -> Vec<Value> {
-    definition_json::global_parameters(&cx.catalog).collect()
+pub(crate) fn list_global(context: &Admitted<Policymaker>) -> Vec<Value> {
+    definition_json::global_parameters(&context.catalog).collect()
 }
 
-pub(crate) fn find_global(cx: &Admitted<Policymaker>, name: &str) -> Result<Value> {
-    definition_json::global_parameters(&cx.catalog)
+pub(crate) fn find_global(context: &Admitted<Policymaker>, name: &str) -> Result<Value> {
+    definition_json::global_parameters(&context.catalog)
         .find(|entry| entry["name"] == name)
         .ok_or_else(Error::not_found)
 }
 
 pub(crate) async fn put_global(
-    cx: &Admitted<Leased<Policymaker>>,
+    context: &Admitted<Leased<Policymaker>>,
     name: &str,
     value: &Value,
 ) -> Result<Outcome> {
-    cx.run_or_not_found(parameters::set(name, value)).await
+    context.run_or_not_found(parameters::set(name, value)).await
 }
 
 pub(crate) async fn delete_global(
-    cx: &Admitted<Leased<Policymaker>>,
+    context: &Admitted<Leased<Policymaker>>,
     name: &str,
 ) -> Result<Outcome> {
     let command = Command::SetParameter {
         name: name.into(),
         json: None,
     };
-    cx.run_or_not_found(command).await
+    context.run_or_not_found(command).await
 }
 
 /// The cluster's name is a global parameter.
-pub(crate) async fn rename_cluster(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<Outcome> {
-    cx.run(parameters::set(CLUSTER_NAME, &name.into())).await
+pub(crate) async fn rename_cluster(
+    context: &Admitted<Leased<Admin>>,
+    name: &str,
+) -> Result<Outcome> {
+    context
+        .run(parameters::set(CLUSTER_NAME, &name.into()))
+        .await
 }
 
-fn entry_of(cx: &RequestContext, id: ParameterId) -> Result<Value> {
-    definition_json::parameters(cx.vhost(id.vhost)?)
+fn entry_of(context: &RequestContext, id: ParameterId) -> Result<Value> {
+    definition_json::parameters(context.vhost(id.vhost)?)
         .find(|entry| entry["component"] == id.component && entry["name"] == id.name)
         .ok_or_else(Error::not_found)
 }

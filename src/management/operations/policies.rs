@@ -32,41 +32,45 @@ impl Kind for Operator {
 }
 
 /// The policies of one vhost, or of all that the caller may enter.
-pub(crate) fn list<K: Kind>(cx: &RequestContext, vhost: Option<&str>) -> Result<Vec<Value>> {
+pub(crate) fn list<K: Kind>(context: &RequestContext, vhost: Option<&str>) -> Result<Vec<Value>> {
     let mut entries = Vec::new();
-    for vhost in cx.vhosts_in_scope(vhost)? {
+    for vhost in context.vhosts_in_scope(vhost)? {
         let policies = vhost.policies(K::KIND);
         entries.extend(policies.map(|policy| definition_json::policy(vhost, policy)));
     }
     Ok(entries)
 }
 
-pub(crate) fn find<K: Kind>(cx: &Admitted<K::Editor>, vhost: &str, name: &str) -> Result<Value> {
-    let vhost = cx.vhost(vhost)?;
+pub(crate) fn find<K: Kind>(
+    context: &Admitted<K::Editor>,
+    vhost: &str,
+    name: &str,
+) -> Result<Value> {
+    let vhost = context.vhost(vhost)?;
     let policy = vhost.policy(K::KIND, name).ok_or_else(Error::not_found)?;
     Ok(definition_json::policy(vhost, policy))
 }
 
 /// Adds or replaces a policy.
 pub(crate) async fn put<K: Kind>(
-    cx: &Admitted<Leased<K::Editor>>,
+    context: &Admitted<Leased<K::Editor>>,
     vhost: &str,
     name: &str,
     fields: &Object,
 ) -> Result<Outcome> {
-    let command = commands::policy(&cx.vhost(vhost)?.name, K::KIND, name, fields)?;
-    cx.run_or_not_found(command).await
+    let command = commands::policy(&context.vhost(vhost)?.name, K::KIND, name, fields)?;
+    context.run_or_not_found(command).await
 }
 
 pub(crate) async fn delete<K: Kind>(
-    cx: &Admitted<Leased<K::Editor>>,
+    context: &Admitted<Leased<K::Editor>>,
     vhost: &str,
     name: &str,
 ) -> Result<Outcome> {
     let command = Command::DeletePolicy {
-        vhost: cx.vhost(vhost)?.name.clone(),
+        vhost: context.vhost(vhost)?.name.clone(),
         kind: K::KIND,
         name: name.into(),
     };
-    cx.run_or_not_found(command).await
+    context.run_or_not_found(command).await
 }

@@ -21,59 +21,66 @@ pub(crate) struct DeleteConditions {
 
 /// The queues of one vhost, or of all that the caller may enter.
 pub(crate) fn list<'a>(
-    cx: &'a RequestContext,
+    context: &'a RequestContext,
     vhost: Option<&str>,
 ) -> Result<Vec<&'a Arc<QueueDef>>> {
-    let vhosts = cx.vhosts_in_scope(vhost)?;
+    let vhosts = context.vhosts_in_scope(vhost)?;
     Ok(vhosts.into_iter().flat_map(Vhost::queues).collect())
 }
 
 pub(crate) fn find<'a>(
-    cx: &'a RequestContext,
+    context: &'a RequestContext,
     vhost: &str,
     name: &str,
 ) -> Result<&'a Arc<QueueDef>> {
-    cx.vhost(vhost)?.queue(name).ok_or_else(Error::not_found)
+    context
+        .vhost(vhost)?
+        .queue(name)
+        .ok_or_else(Error::not_found)
 }
 
-pub(crate) async fn details(cx: &RequestContext, vhost: &str, name: &str) -> Result<QueueDetails> {
-    let queue = find(cx, vhost, name)?.clone();
+pub(crate) async fn details(
+    context: &RequestContext,
+    vhost: &str,
+    name: &str,
+) -> Result<QueueDetails> {
+    let queue = find(context, vhost, name)?.clone();
     let mut consumers = Vec::new();
     // Listing consumers asks every shard of every node, so skip it when there are none.
     if queue.metrics.consumers.get() > 0 {
-        consumers = connections::consumers(cx, Some(vhost)).await?;
+        consumers = connections::consumers(context, Some(vhost)).await?;
         consumers.retain(|consumer| consumer.report().queue == queue.name);
     }
     Ok(QueueDetails { queue, consumers })
 }
 
 pub(crate) async fn declare(
-    cx: &Admitted<Leased<Management>>,
+    context: &Admitted<Leased<Management>>,
     vhost: &str,
     name: &str,
     fields: &Object,
 ) -> Result<Outcome> {
-    cx.node_state().server.churn.queues_declared.add(1);
-    let command = commands::queue(&cx.vhost(vhost)?.name, name, fields)?;
-    cx.run_or_not_found(command).await
+    context.node_state().server.churn.queues_declared.add(1);
+    let command = commands::queue(&context.vhost(vhost)?.name, name, fields)?;
+    context.run_or_not_found(command).await
 }
 
 /// Removes the ready messages. It needs no lease, since it changes no definition.
-pub(crate) async fn purge(cx: &RequestContext, vhost: &str, name: &str) -> Result<()> {
-    let queue = cx.queue(vhost, name, Permission::Read)?;
-    let client = &cx.state.direct_client;
+pub(crate) async fn purge(context: &RequestContext, vhost: &str, name: &str) -> Result<()> {
+    let queue = context.queue(vhost, name, Permission::Read)?;
+    let client = &context.state.direct_client;
     client.remove(queue, QueueRequest::Purge).await?;
     Ok(())
 }
 
 pub(crate) async fn delete(
-    cx: &Admitted<Leased<Management>>,
+    context: &Admitted<Leased<Management>>,
     vhost: &str,
     name: &str,
     conditions: DeleteConditions,
 ) -> Result<()> {
-    let queue = cx.queue(vhost, name, Permission::Configure)?;
-    let client = &cx.state.direct_client;
+    let queue = context.queue(vhost, name, Permission::Configure)?;
+    let client = &context.state.direct_client;
     if let Some(command) = queue.pre_delete_command() {
         client.apply(command).await?;
     }
@@ -88,13 +95,13 @@ pub(crate) async fn delete(
 
 /// Gives up the dead letters that deleted queues of this name still hold.
 pub(crate) async fn discard_draining(
-    cx: &Admitted<Leased<Management>>,
+    context: &Admitted<Leased<Management>>,
     vhost: &str,
     name: &str,
 ) -> Result<()> {
-    let access = cx.access(vhost)?;
+    let access = context.access(vhost)?;
     access.check(Permission::Configure, Resource::Queue(name))?;
-    let removals: Vec<_> = cx
+    let removals: Vec<_> = context
         .vhost(vhost)?
         .draining_queues()
         .filter(|queue| &*queue.name == name)
@@ -104,7 +111,7 @@ pub(crate) async fn discard_draining(
         return Err(Error::not_found());
     }
     for removal in removals {
-        cx.state.direct_client.apply(removal).await?;
+        context.state.direct_client.apply(removal).await?;
     }
     Ok(())
 }

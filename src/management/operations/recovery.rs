@@ -49,37 +49,37 @@ pub(crate) struct Plan {
 
 /// Tells what [`recover`] would do, and changes nothing.
 pub(crate) async fn preview<'a>(
-    cx: &'a Admitted<Admin>,
+    context: &'a Admitted<Admin>,
     target: Target<'_>,
 ) -> Result<Vec<Recovery<'a>>> {
-    survey(cx, target).await
+    survey(context, target).await
 }
 
 /// Recovers the queues, provided that `fields` has `"confirm": true`.
 pub(crate) async fn recover<'a>(
-    cx: &'a Admitted<Leased<Admin>>,
+    context: &'a Admitted<Leased<Admin>>,
     target: Target<'_>,
     fields: &Object,
 ) -> Result<Vec<Recovery<'a>>> {
-    cx.require_replica_operations()?;
+    context.require_replica_operations()?;
     if fields.flag("confirm")? != Some(true) {
         return Err(Error::bad_request(
             "this can lose confirmed messages: see what with a GET of this path, and then send \
              {\"confirm\": true}",
         ));
     }
-    let mut recoveries = survey(cx, target).await?;
+    let mut recoveries = survey(context, target).await?;
 
     // Sealing stops the replicas. Their logs are compared again once they cannot change, in case a
     // majority came back for a moment.
     for recovery in &recoveries {
         if recovery.plan.is_ok() {
-            cx.run(recovery.queue.seal_command()).await?;
+            context.run(recovery.queue.seal_command()).await?;
         }
     }
     let deadline = Instant::now() + STEP_TIMEOUT;
     for recovery in &mut recoveries {
-        start_new_generation(cx, recovery, deadline).await?;
+        start_new_generation(context, recovery, deadline).await?;
     }
 
     let deadline = Instant::now() + STEP_TIMEOUT;
@@ -93,7 +93,7 @@ pub(crate) async fn recover<'a>(
 
 /// Waits for the replicas to seal, names the founder, and updates the plan to what was done.
 async fn start_new_generation(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     recovery: &mut Recovery<'_>,
     deadline: Instant,
 ) -> Result<()> {
@@ -102,12 +102,12 @@ async fn start_new_generation(
         return Ok(());
     };
     wait_until(deadline, || {
-        has_new_generation(cx, queue) || sealed_plan(queue, first_plan).is_some()
+        has_new_generation(context, queue) || sealed_plan(queue, first_plan).is_some()
     })
     .await;
     let plan = sealed_plan(queue, first_plan);
     // Where nothing can be lost, the replicas go on by themselves as soon as they are sealed.
-    if has_new_generation(cx, queue) {
+    if has_new_generation(context, queue) {
         return Ok(());
     }
     let Some(plan) = plan else {
@@ -117,7 +117,7 @@ async fn start_new_generation(
         );
         return Ok(());
     };
-    recovery.plan = match cx.run(queue.refound_command(plan.founder.node)).await {
+    recovery.plan = match context.run(queue.refound_command(plan.founder.node)).await {
         Ok(_) => Ok(plan),
         Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => return Err(error),
         Err(error) => Err(error.reason),
@@ -126,10 +126,10 @@ async fn start_new_generation(
 }
 
 /// Makes a first plan for each targeted queue that has no leader.
-async fn survey<'a>(cx: &'a RequestContext, target: Target<'_>) -> Result<Vec<Recovery<'a>>> {
+async fn survey<'a>(context: &'a RequestContext, target: Target<'_>) -> Result<Vec<Recovery<'a>>> {
     let queues = match target {
-        Target::AllLeaderless => replicated_queues(&cx.catalog),
-        Target::Named { vhost, name } => queues_named(cx.vhost(vhost)?, name)?,
+        Target::AllLeaderless => replicated_queues(&context.catalog),
+        Target::Named { vhost, name } => queues_named(context.vhost(vhost)?, name)?,
     };
     let is_only_target = matches!(target, Target::Named { .. }) && queues.len() == 1;
     let deadline = Instant::now() + STEP_TIMEOUT;
@@ -143,10 +143,10 @@ async fn survey<'a>(cx: &'a RequestContext, target: Target<'_>) -> Result<Vec<Re
         // An election may be under way, or a leader may be about to notice that it is alone.
         let is_leaderless = || queue.metrics.is_leaderless.get() > 0;
         let is_served =
-            || has_leader(queue) && cx.nodes.availability(queue) == Availability::Running;
+            || has_leader(queue) && context.nodes.availability(queue) == Availability::Running;
         wait_until(deadline, || is_leaderless() || is_served()).await;
         if is_leaderless() {
-            let plan = first_plan(&cx.nodes, queue);
+            let plan = first_plan(&context.nodes, queue);
             recoveries.push(Recovery { queue, plan });
         } else if is_only_target {
             let plan = Err("it has a leader, and needs no recovery".into());
@@ -216,8 +216,8 @@ fn has_leader(queue: &QueueDef) -> bool {
 }
 
 /// Whether the newest catalog has a later generation of the queue than the request's snapshot.
-fn has_new_generation(cx: &RequestContext, queue: &QueueDef) -> bool {
-    let catalog = cx.node_state().catalog.snapshot();
+fn has_new_generation(context: &RequestContext, queue: &QueueDef) -> bool {
+    let catalog = context.node_state().catalog.snapshot();
     let Some(vhost) = catalog.vhost(&queue.vhost) else {
         return false;
     };

@@ -49,16 +49,17 @@ enum Direction {
 
 /// Gives a queue a replica on the `node` in `fields`.
 pub(crate) async fn add(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     vhost: &str,
     queue: &str,
     fields: &Object,
 ) -> Result<()> {
-    cx.require_replica_operations()?;
-    let queue = cx.vhost(vhost)?.find_queue(queue)?;
+    context.require_replica_operations()?;
+    let queue = context.vhost(vhost)?.find_queue(queue)?;
     let node_name = canonical_node_name(fields.required_text("node")?)?;
     let command = replica_command(queue, &node_name, Direction::Add);
-    cx.run(command)
+    context
+        .run(command)
         .await
         .map_err(Error::not_found_as_bad_request)?;
     Ok(())
@@ -66,15 +67,15 @@ pub(crate) async fn add(
 
 /// Removes a queue's replica from the `node` in `fields`.
 pub(crate) async fn remove(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     vhost: &str,
     queue: &str,
     fields: &Object,
 ) -> Result<()> {
-    cx.require_replica_operations()?;
-    let queue = cx.vhost(vhost)?.find_queue(queue)?;
+    context.require_replica_operations()?;
+    let queue = context.vhost(vhost)?.find_queue(queue)?;
     let node_name = canonical_node_name(fields.required_text("node")?)?;
-    let node = member_id(cx, &node_name).map_err(Error::not_found_as_bad_request)?;
+    let node = member_id(context, &node_name).map_err(Error::not_found_as_bad_request)?;
     let is_replicated = matches!(queue.placement, Placement::Replicas { .. });
     if is_replicated && !has_replica_on(queue, node) {
         return Err(Error::bad_request(format!(
@@ -82,7 +83,7 @@ pub(crate) async fn remove(
             queue.name
         )));
     }
-    let mut changes = remove_from_node(cx, node, &node_name, vec![queue]).await?;
+    let mut changes = remove_from_node(context, node, &node_name, vec![queue]).await?;
     match changes.pop().and_then(|change| change.failure) {
         Some(why) => Err(Error::bad_request(why)),
         None => Ok(()),
@@ -92,11 +93,11 @@ pub(crate) async fn remove(
 /// Gives a node a replica of each queue that `fields` chooses, by `vhost_pattern`, `queue_pattern`
 /// and `strategy`.
 pub(crate) async fn grow<'a>(
-    cx: &'a Admitted<Leased<Admin>>,
+    context: &'a Admitted<Leased<Admin>>,
     node_name: &str,
     fields: &Object,
 ) -> Result<Vec<ReplicaChange<'a>>> {
-    cx.require_replica_operations()?;
+    context.require_replica_operations()?;
     let only_even_sized = match fields.text("strategy")?.unwrap_or("all") {
         "all" => false,
         "even" => true,
@@ -104,13 +105,13 @@ pub(crate) async fn grow<'a>(
     };
     let patterns = QueuePatterns::parse(fields)?;
     let node_name = canonical_node_name(node_name)?;
-    let node = member_id(cx, &node_name)?;
+    let node = member_id(context, &node_name)?;
     let mut changes = Vec::new();
-    for queue in replicated_queues(&cx.catalog) {
+    for queue in replicated_queues(&context.catalog) {
         let replicas = queue.placement.nodes();
         let fits_strategy = !only_even_sized || replicas.len().is_multiple_of(2);
         if patterns.matches(queue) && fits_strategy && !replicas.contains(&node) {
-            changes.push(change_placement(cx, queue, &node_name, Direction::Add).await?);
+            changes.push(change_placement(context, queue, &node_name, Direction::Add).await?);
         }
     }
     Ok(changes)
@@ -118,39 +119,39 @@ pub(crate) async fn grow<'a>(
 
 /// Removes all replicas from a node.
 pub(crate) async fn shrink<'a>(
-    cx: &'a Admitted<Leased<Admin>>,
+    context: &'a Admitted<Leased<Admin>>,
     node_name: &str,
 ) -> Result<Vec<ReplicaChange<'a>>> {
-    cx.require_replica_operations()?;
+    context.require_replica_operations()?;
     let node_name = canonical_node_name(node_name)?;
-    let node = member_id(cx, &node_name)?;
-    let queues: Vec<_> = replicated_queues(&cx.catalog)
+    let node = member_id(context, &node_name)?;
+    let queues: Vec<_> = replicated_queues(&context.catalog)
         .into_iter()
         .map(Arc::as_ref)
         .filter(|queue| has_replica_on(queue, node))
         .collect();
-    remove_from_node(cx, node, &node_name, queues).await
+    remove_from_node(context, node, &node_name, queues).await
 }
 
 /// Evens out the leaders of the queues that `fields` chooses, by `vhost_pattern` and
 /// `queue_pattern`.
-pub(crate) async fn rebalance(cx: &Admitted<Leased<Admin>>, fields: &Object) -> Result<()> {
+pub(crate) async fn rebalance(context: &Admitted<Leased<Admin>>, fields: &Object) -> Result<()> {
     let patterns = QueuePatterns::parse(fields)?;
-    leadership::rebalance(cx, |queue| patterns.matches(queue)).await;
+    leadership::rebalance(context, |queue| patterns.matches(queue)).await;
     Ok(())
 }
 
 /// The queues that would lose their majority if this node stopped, in all vhosts. A replica that is
 /// still catching up does not count.
-pub(crate) async fn at_minimum_quorum(cx: &RequestContext) -> Vec<&Arc<QueueDef>> {
+pub(crate) async fn at_minimum_quorum(context: &RequestContext) -> Vec<&Arc<QueueDef>> {
     let mut in_sync_counts = HashMap::default();
-    for (_, response) in rpc::ask_all(cx, Request::CountReplicasInSync).await {
+    for (_, response) in rpc::ask_all(context, Request::CountReplicasInSync).await {
         if let Response::ReplicasInSync(counts) = response {
             in_sync_counts.extend(counts);
         }
     }
-    let nodes = &cx.nodes;
-    let mut queues = replicated_queues(&cx.catalog);
+    let nodes = &context.nodes;
+    let mut queues = replicated_queues(&context.catalog);
     queues.retain(|queue| {
         if !nodes.is_held_here(queue) {
             // A replica that is being removed is needed for as long as it votes.
@@ -167,7 +168,7 @@ pub(crate) async fn at_minimum_quorum(cx: &RequestContext) -> Vec<&Arc<QueueDef>
 }
 
 async fn remove_from_node<'a>(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     node: NodeId,
     node_name: &Name,
     queues: Vec<&'a QueueDef>,
@@ -193,7 +194,7 @@ async fn remove_from_node<'a>(
                 failure: Some(NO_SUCCESSOR.into()),
             }
         } else {
-            change_placement(cx, queue, node_name, Direction::Remove).await?
+            change_placement(context, queue, node_name, Direction::Remove).await?
         };
         if change.failure.is_none() {
             leaving.push(queue);
@@ -234,7 +235,7 @@ async fn await_groups(
 /// A refusal that concerns only this queue is part of the result, so that the others still get
 /// their turn.
 async fn change_placement<'a>(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     queue: &'a QueueDef,
     node_name: &Name,
     direction: Direction,
@@ -244,7 +245,10 @@ async fn change_placement<'a>(
         replica_count: queue.placement.nodes().len(),
         failure: None,
     };
-    match cx.run(replica_command(queue, node_name, direction)).await {
+    match context
+        .run(replica_command(queue, node_name, direction))
+        .await
+    {
         Ok(Outcome::Created) => change.replica_count += 1,
         Ok(Outcome::Deleted) => change.replica_count = change.replica_count.saturating_sub(1),
         Ok(_) => {}

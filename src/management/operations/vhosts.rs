@@ -11,28 +11,28 @@ use crate::management::access::rule::{Admin, Admitted, Leased};
 use crate::management::{Error, RequestContext, Result};
 
 /// The vhosts that the caller may know of. A monitor may know of one that it may not enter.
-pub(crate) fn list(cx: &RequestContext) -> Vec<Vhost> {
-    cx.monitored_vhosts().cloned().collect()
+pub(crate) fn list(context: &RequestContext) -> Vec<Vhost> {
+    context.monitored_vhosts().cloned().collect()
 }
 
-pub(crate) fn find(cx: &RequestContext, name: &str) -> Result<Vhost> {
-    cx.monitored_vhost(name).cloned()
+pub(crate) fn find(context: &RequestContext, name: &str) -> Result<Vhost> {
+    context.monitored_vhost(name).cloned()
 }
 
 /// Adds or updates a vhost. The user who adds one gets all permissions in it.
 pub(crate) async fn put(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     name: &str,
     fields: &Object,
 ) -> Result<Outcome> {
-    let creator = cx.caller.user().map(|user| user.name.clone());
+    let creator = context.caller.user().map(|user| user.name.clone());
     let command = commands::vhost(name, fields, creator)?;
-    cx.run_or_not_found(command).await
+    context.run_or_not_found(command).await
 }
 
-pub(crate) async fn delete(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<Outcome> {
+pub(crate) async fn delete(context: &Admitted<Leased<Admin>>, name: &str) -> Result<Outcome> {
     let command = Command::DeleteVhost { name: name.into() };
-    match cx.run_or_not_found(command).await {
+    match context.run_or_not_found(command).await {
         // RabbitMQ answers 412 for a vhost that is protected from deletion.
         Err(error) if error.status == StatusCode::BAD_REQUEST => Err(Error::new(
             StatusCode::PRECONDITION_FAILED,
@@ -44,25 +44,25 @@ pub(crate) async fn delete(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<O
 }
 
 pub(crate) async fn set_deletion_protection(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     name: &str,
     is_protected: bool,
 ) -> Result<Outcome> {
     let command = Command::PutVhost {
-        name: cx.vhost(name)?.name.clone(),
+        name: context.vhost(name)?.name.clone(),
         description: None,
         tags: None,
         default_queue_type: None,
         protected: Some(is_protected),
         creator: None,
     };
-    cx.run_or_not_found(command).await
+    context.run_or_not_found(command).await
 }
 
 /// An entry for each vhost in scope that has a limit.
-pub(crate) fn limits(cx: &RequestContext, vhost: Option<&str>) -> Result<Vec<Value>> {
+pub(crate) fn limits(context: &RequestContext, vhost: Option<&str>) -> Result<Vec<Value>> {
     let mut entries = Vec::new();
-    for vhost in cx.vhosts_in_scope(vhost)? {
+    for vhost in context.vhosts_in_scope(vhost)? {
         if let Some(limits) = definition_json::vhost_limits(vhost) {
             entries.push(json!({ "vhost": vhost.name, "value": limits }));
         }
@@ -72,21 +72,26 @@ pub(crate) fn limits(cx: &RequestContext, vhost: Option<&str>) -> Result<Vec<Val
 
 /// Sets a limit to the `value` in `fields`.
 pub(crate) async fn set_limit(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     vhost: &str,
     limit: &str,
     fields: &Object,
 ) -> Result<Outcome> {
     let value = fields.integer("value")?.ok_or_else(|| missing("value"))?;
-    let command = commands::limit(VHOST_LIMITS, &cx.vhost(vhost)?.name, limit, Some(value))?;
-    cx.run(command).await
+    let command = commands::limit(
+        VHOST_LIMITS,
+        &context.vhost(vhost)?.name,
+        limit,
+        Some(value),
+    )?;
+    context.run(command).await
 }
 
 pub(crate) async fn lift_limit(
-    cx: &Admitted<Leased<Admin>>,
+    context: &Admitted<Leased<Admin>>,
     vhost: &str,
     limit: &str,
 ) -> Result<Outcome> {
-    let command = commands::limit(VHOST_LIMITS, &cx.vhost(vhost)?.name, limit, None)?;
-    cx.run_or_not_found(command).await
+    let command = commands::limit(VHOST_LIMITS, &context.vhost(vhost)?.name, limit, None)?;
+    context.run_or_not_found(command).await
 }

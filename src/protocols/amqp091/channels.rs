@@ -72,10 +72,10 @@ impl Channels {
         &mut self,
         frame: Frame,
         input: &mut &[u8],
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let Some(slot) = self.open.get_mut(&frame.channel) else {
-            return self.open_channel(frame, cx);
+            return self.open_channel(frame, context);
         };
         if slot.channel.is_busy() || !slot.deferred_frames.is_empty() {
             let bytes_before = slot.deferred_frames.len();
@@ -84,17 +84,17 @@ impl Channels {
             let is_close = frame.kind == FrameKind::Method
                 && MethodId::peek(frame.payload) == Some(MethodId::CHANNEL_CLOSE);
             if is_close {
-                slot.start_departure(&mut self.dirty, cx);
+                slot.start_departure(&mut self.dirty, context);
             }
             return Ok(());
         }
         // The client may use the number again before a flush has removed the old channel.
         if slot.channel.is_closed() {
-            self.remove(frame.channel, cx);
-            return self.open_channel(frame, cx);
+            self.remove(frame.channel, context);
+            return self.open_channel(frame, context);
         }
         slot.mark_dirty(&mut self.dirty)
-            .handle_frame(frame, input, cx)
+            .handle_frame(frame, input, context)
     }
 
     /// The channel that an event is for, unless it has gone since. It is marked dirty.
@@ -121,86 +121,89 @@ impl Channels {
     }
 
     /// The flush that follows works out the next timeout.
-    pub(super) fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    pub(super) fn handle_timeout(
+        &mut self,
+        context: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         if self
             .check_at
-            .is_none_or(|check_at| cx.client.now < check_at)
+            .is_none_or(|check_at| context.client.now < check_at)
         {
             return Ok(());
         }
         self.check_at = None;
         for channel in self.iter_mut() {
-            channel.handle_timeout(cx)?;
+            channel.handle_timeout(context)?;
         }
         for number in self.numbers() {
-            self.advance_departure(number, cx)?;
+            self.advance_departure(number, context)?;
         }
         Ok(())
     }
 
     /// Pauses every consumer, and limits the time that each channel may wait.
-    pub(super) fn start_departures(&mut self, cx: &mut ChannelContext) {
+    pub(super) fn start_departures(&mut self, context: &mut ChannelContext) {
         for slot in self.open.values_mut() {
-            slot.start_departure(&mut self.dirty, cx);
+            slot.start_departure(&mut self.dirty, context);
         }
     }
 
     /// Closes the channels that have nothing more to do, without telling the client. Call it only
     /// when no more frames will come.
-    pub(super) fn close_finished(&mut self, cx: &mut ChannelContext) {
+    pub(super) fn close_finished(&mut self, context: &mut ChannelContext) {
         let is_waiting = |channel: &Channel| channel.is_busy() || channel.awaits_lease();
         for slot in self.open.values_mut() {
             if !slot.deferred_frames.is_empty() {
                 continue;
             }
-            if is_waiting(&slot.channel) && cx.client.session.has_hung_up {
+            if is_waiting(&slot.channel) && context.client.session.has_hung_up {
                 // No ack can come, and nobody waits for an answer.
                 let channel = slot.mark_dirty(&mut self.dirty);
-                channel.stop_reading(cx);
-                channel.release_deliveries(cx);
+                channel.stop_reading(context);
+                channel.release_deliveries(context);
             }
             if !is_waiting(&slot.channel) {
                 slot.mark_dirty(&mut self.dirty)
-                    .close(CloseReply::NotExpected, cx);
+                    .close(CloseReply::NotExpected, context);
             }
         }
     }
 
     /// Closes every channel at once, and waits for nothing.
-    pub(super) fn abort(&mut self, cx: &mut ChannelContext) {
+    pub(super) fn abort(&mut self, context: &mut ChannelContext) {
         for channel in self.iter_mut() {
-            channel.close(CloseReply::NotExpected, cx);
+            channel.close(CloseReply::NotExpected, context);
         }
         for number in self.numbers() {
-            self.remove(number, cx);
+            self.remove(number, context);
         }
     }
 
     /// Lets the dirty channels go on with their deferred frames, and ends their batch.
-    pub(super) fn flush(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
-        if self.is_stalled && !cx.writer.output.is_backed_up() {
+    pub(super) fn flush(&mut self, context: &mut ChannelContext) -> Result<(), MethodError> {
+        if self.is_stalled && !context.writer.output.is_backed_up() {
             self.is_stalled = false;
             self.mark_all_dirty();
         }
         while let Some(number) = self.dirty.pop() {
             if let Some(slot) = self.open.get_mut(&number)
                 && slot.channel.awaits_lease()
-                && cx.client.is_lease_wait_over()
+                && context.client.is_lease_wait_over()
             {
-                slot.channel.end_lease_wait(cx)?;
+                slot.channel.end_lease_wait(context)?;
             }
-            self.handle_deferred_frames(number, cx)?;
+            self.handle_deferred_frames(number, context)?;
 
             let Some(slot) = self.open.get_mut(&number) else {
                 continue;
             };
             slot.is_dirty = false;
             if slot.channel.is_closed() {
-                self.remove(number, cx);
+                self.remove(number, context);
                 continue;
             }
-            slot.channel.flush(cx);
-            if let Some(timeout) = slot.next_timeout(cx) {
+            slot.channel.flush(context);
+            if let Some(timeout) = slot.next_timeout(context) {
                 self.check_at = Some(timeout.or_sooner(self.check_at));
             }
             if slot.channel.needs_window_update() && !slot.awaits_window_update {
@@ -212,11 +215,11 @@ impl Channels {
     }
 
     /// Refills consumers' windows. Call it when the socket has taken all the output.
-    pub(super) fn update_windows(&mut self, cx: &mut ChannelContext) {
+    pub(super) fn update_windows(&mut self, context: &mut ChannelContext) {
         for number in self.awaiting_window_update.drain(..) {
             if let Some(slot) = self.open.get_mut(&number) {
                 slot.awaits_window_update = false;
-                slot.channel.update_windows(cx);
+                slot.channel.update_windows(context);
             }
         }
     }
@@ -253,7 +256,7 @@ impl Channels {
     fn advance_departure(
         &mut self,
         number: u16,
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let Some(slot) = self.open.get_mut(&number) else {
             return Ok(());
@@ -261,19 +264,19 @@ impl Channels {
         let Some(departure) = &mut slot.departure else {
             return Ok(());
         };
-        match departure.take_due_step(cx.client.now) {
+        match departure.take_due_step(context.client.now) {
             Some(DepartureStep::Release) => {
                 let id = slot.channel.id();
-                slot.channel.withdraw_change(cx);
-                slot.channel.stop_reading(cx);
+                slot.channel.withdraw_change(context);
+                slot.channel.stop_reading(context);
                 // The acks that waited behind a read must reach their queues before the release.
-                self.handle_deferred_frames(number, cx)?;
+                self.handle_deferred_frames(number, context)?;
                 if let Some(channel) = self.get_mut(id) {
-                    channel.release_deliveries(cx);
+                    channel.release_deliveries(context);
                 }
                 Ok(())
             }
-            Some(DepartureStep::Abandon) => slot.channel.abandon_call(cx),
+            Some(DepartureStep::Abandon) => slot.channel.abandon_call(context),
             None => Ok(()),
         }
     }
@@ -282,7 +285,7 @@ impl Channels {
     fn handle_deferred_frames(
         &mut self,
         number: u16,
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let Some(slot) = self.open.get_mut(&number) else {
             return Ok(());
@@ -290,12 +293,12 @@ impl Channels {
         if slot.channel.is_busy() || slot.deferred_frames.is_empty() {
             return Ok(());
         }
-        if cx.writer.output.is_backed_up() && !slot.channel.is_closed() {
+        if context.writer.output.is_backed_up() && !slot.channel.is_closed() {
             self.is_stalled = true;
             return Ok(());
         }
         if let Some(departure) = &mut slot.departure {
-            departure.note_progress(cx.client.now);
+            departure.note_progress(context.client.now);
         }
 
         // The frames may close the channel and open another with its number, so the slot is looked
@@ -308,7 +311,7 @@ impl Channels {
             .is_none_or(|slot| !slot.channel.is_busy())
             && let Some(frame) = take_frame(&mut rest, 0)?
         {
-            self.handle_frame(frame, &mut rest, cx)?;
+            self.handle_frame(frame, &mut rest, context)?;
         }
         let handled_bytes = frames.len() - rest.len();
         self.deferred_bytes -= handled_bytes;
@@ -323,9 +326,13 @@ impl Channels {
 
     /// Handles a frame for a channel that is not open, which should be a `channel.open`.
     #[cold]
-    fn open_channel(&mut self, frame: Frame, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    fn open_channel(
+        &mut self,
+        frame: Frame,
+        context: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         let number = frame.channel;
-        let channel_max = cx.writer.negotiated.channel_max;
+        let channel_max = context.writer.negotiated.channel_max;
         if number > channel_max {
             let text = format!("channel {number} is over the channel_max of {channel_max}");
             return Err(MethodError::new(
@@ -353,33 +360,33 @@ impl Channels {
             number,
             opening: self.opening_count,
         };
-        let core =
-            ClientChannel::open(id, &cx.client).map_err(MethodError::of(MethodId::CHANNEL_OPEN))?;
-        let has_hung_up = cx.client.session.has_hung_up;
+        let core = ClientChannel::open(id, &context.client)
+            .map_err(MethodError::of(MethodId::CHANNEL_OPEN))?;
+        let has_hung_up = context.client.session.has_hung_up;
         let slot = ChannelSlot {
             channel: Channel::new(core),
             deferred_frames: Vec::new(),
-            departure: has_hung_up.then(|| Departure::new(cx.client.now)),
+            departure: has_hung_up.then(|| Departure::new(context.client.now)),
             is_dirty: false,
             awaits_window_update: false,
         };
         self.open.insert(number, Box::new(slot));
-        cx.client.server.churn.channels_opened.add(1);
-        cx.writer.method(number, Method::ChannelOpenOk);
+        context.client.server.churn.channels_opened.add(1);
+        context.writer.method(number, Method::ChannelOpenOk);
         Ok(())
     }
 
-    fn remove(&mut self, number: u16, cx: &mut ChannelContext) {
+    fn remove(&mut self, number: u16, context: &mut ChannelContext) {
         if let Some(mut slot) = self.open.remove(&number) {
-            slot.channel.flush(cx);
-            cx.client.server.churn.channels_closed.add(1);
+            slot.channel.flush(context);
+            context.client.server.churn.channels_closed.add(1);
         }
     }
 }
 
 impl ChannelSlot {
-    fn next_timeout(&self, cx: &ChannelContext) -> Option<SteadyTime> {
-        let lease_deadline = cx.client.session.lease_deadline;
+    fn next_timeout(&self, context: &ChannelContext) -> Option<SteadyTime> {
+        let lease_deadline = context.client.session.lease_deadline;
         let timeouts = [
             self.channel.next_timeout(),
             self.departure
@@ -389,10 +396,10 @@ impl ChannelSlot {
         timeouts.into_iter().flatten().min()
     }
 
-    fn start_departure(&mut self, dirty: &mut Vec<u16>, cx: &mut ChannelContext) {
+    fn start_departure(&mut self, dirty: &mut Vec<u16>, context: &mut ChannelContext) {
         if self.departure.is_none() {
-            self.departure = Some(Departure::new(cx.client.now));
-            self.mark_dirty(dirty).pause_consumers(cx);
+            self.departure = Some(Departure::new(context.client.now));
+            self.mark_dirty(dirty).pause_consumers(context);
         }
     }
 

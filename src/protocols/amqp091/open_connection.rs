@@ -120,17 +120,18 @@ impl OpenConnection {
         self.review_access(output, context)?;
         let offered_bytes = input.len();
         let alarm = context.alarm;
-        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        let channel_context =
+            &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
         while self.stage == Stage::Open
-            && has_room(cx.client.session, &self.channels)
-            && !cx.writer.output.is_backed_up()
+            && has_room(channel_context.client.session, &self.channels)
+            && !channel_context.writer.output.is_backed_up()
         {
             let input_with_frame = *input;
             let Some(frame) = take_frame(input, self.negotiated.frame_max)? else {
                 break;
             };
             if frame.channel == 0 || frame.kind == FrameKind::Heartbeat {
-                self.stage = handle_connection_frame(frame, cx)?;
+                self.stage = handle_connection_frame(frame, channel_context)?;
             } else if let Some(alarm) = alarm
                 && starts_a_publish(frame)
             {
@@ -139,7 +140,7 @@ impl OpenConnection {
                 self.block(alarm, output);
                 break;
             } else {
-                self.channels.handle_frame(frame, input, cx)?;
+                self.channels.handle_frame(frame, input, channel_context)?;
             }
         }
         self.session.record_credit_use(context.now.steady);
@@ -162,12 +163,16 @@ impl OpenConnection {
             self.session.return_credit(bytes);
             return Ok(());
         }
-        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        let channel_context =
+            &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
         match self.channels.get_mut(to.channel) {
-            Some(channel) => channel.handle_event(to.serial, event, payload, cx)?,
-            None => cx
-                .client
-                .handle_stray_event(to.channel, to.serial, event, payload.bytes),
+            Some(channel) => channel.handle_event(to.serial, event, payload, channel_context)?,
+            None => channel_context.client.handle_stray_event(
+                to.channel,
+                to.serial,
+                event,
+                payload.bytes,
+            ),
         }
         Ok(())
     }
@@ -183,8 +188,9 @@ impl OpenConnection {
         if to == ChannelId::default() && matches!(self.stage, Stage::DeletingQueues(_)) {
             self.finish(output);
         } else if let Some(channel) = self.channels.get_mut(to) {
-            let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
-            channel.handle_command_result(outcome, cx)?;
+            let channel_context =
+                &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+            channel.handle_command_result(outcome, channel_context)?;
         }
         Ok(())
     }
@@ -208,14 +214,16 @@ impl OpenConnection {
             self.finish(output);
             return Ok(());
         }
-        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
-        self.channels.handle_timeout(cx)
+        let channel_context =
+            &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        self.channels.handle_timeout(channel_context)
     }
 
     /// The socket has taken all the output.
     pub(super) fn handle_drained(&mut self, output: &mut Output, context: &mut ShardContext) {
-        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
-        self.channels.update_windows(cx);
+        let channel_context =
+            &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        self.channels.update_windows(channel_context);
     }
 
     /// The client has gone. Frames that it sent may still follow.
@@ -275,8 +283,9 @@ impl OpenConnection {
         }
 
         let deferred_bytes = self.channels.deferred_bytes();
-        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
-        self.channels.flush(cx)?;
+        let channel_context =
+            &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        self.channels.flush(channel_context)?;
         if self.channels.deferred_bytes() < deferred_bytes {
             self.extend_departure(context);
         }
@@ -290,10 +299,11 @@ impl OpenConnection {
 
     /// Lets go of everything at once, and waits for nothing.
     pub(super) fn abort(&mut self, output: &mut Output, context: &mut ShardContext) {
-        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
-        self.channels.abort(cx);
-        cx.client.session.flush_counters();
-        ClientSession::delete_exclusive_queues(&mut cx.client);
+        let channel_context =
+            &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        self.channels.abort(channel_context);
+        channel_context.client.session.flush_counters();
+        ClientSession::delete_exclusive_queues(&mut channel_context.client);
     }
 
     pub(super) fn check_invariants(&self) {
@@ -343,9 +353,10 @@ impl OpenConnection {
         self.session
             .refresh_access(&context.catalog)
             .map_err(AmqpError::from)?;
-        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        let channel_context =
+            &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
         for channel in self.channels.iter_mut() {
-            channel.review_access(cx)?;
+            channel.review_access(channel_context)?;
         }
         Ok(())
     }
@@ -353,8 +364,9 @@ impl OpenConnection {
     fn start_departure(&mut self, output: &mut Output, context: &mut ShardContext) {
         if self.departure_deadline.is_none() && !self.is_over() {
             self.departure_deadline = Some(context.now.steady + DEPARTURE_TIMEOUT);
-            let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
-            self.channels.start_departures(cx);
+            let channel_context =
+                &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+            self.channels.start_departures(channel_context);
         }
     }
 
@@ -372,12 +384,14 @@ impl OpenConnection {
         output: &mut Output,
         context: &mut ShardContext,
     ) -> Result<(), MethodError> {
-        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
-        self.channels.close_finished(cx);
-        self.channels.flush(cx)?;
+        let channel_context =
+            &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        self.channels.close_finished(channel_context);
+        self.channels.flush(channel_context)?;
         if self.channels.is_empty() {
             self.stage = Stage::DeletingQueues(reply);
-            if ClientSession::delete_exclusive_queues(&mut cx.client) == Cleanup::Done {
+            if ClientSession::delete_exclusive_queues(&mut channel_context.client) == Cleanup::Done
+            {
                 self.finish(output);
             }
         }
@@ -407,7 +421,10 @@ fn starts_a_publish(frame: Frame) -> bool {
 }
 
 /// Handles a heartbeat or a frame on channel 0, and returns the stage that follows.
-fn handle_connection_frame(frame: Frame, cx: &mut ChannelContext) -> Result<Stage, MethodError> {
+fn handle_connection_frame(
+    frame: Frame,
+    channel_context: &mut ChannelContext,
+) -> Result<Stage, MethodError> {
     let unexpected = |text: &str| Err(AmqpError::new(ReplyCode::UnexpectedFrame, text).into());
     match (frame.kind, frame.channel) {
         (FrameKind::Heartbeat, 0) => Ok(Stage::Open),
@@ -417,7 +434,9 @@ fn handle_connection_frame(frame: Frame, cx: &mut ChannelContext) -> Result<Stag
             Method::ConnectionClose { .. } => Ok(Stage::ClosingChannels(CloseReply::Expected)),
             // No kind of login has a secret that can be renewed, so the new one is ignored.
             Method::ConnectionUpdateSecret { .. } => {
-                cx.writer.method(0, Method::ConnectionUpdateSecretOk);
+                channel_context
+                    .writer
+                    .method(0, Method::ConnectionUpdateSecretOk);
                 Ok(Stage::Open)
             }
             method => {

@@ -25,14 +25,14 @@ impl Queue {
                 seq: None,
             };
         }
-        let accepted = self.deliver_then_check_limits(meta, (0, 0), now, effects);
+        let accepted = self.deliver_then_check_limits(meta, Incoming::NONE, now, effects);
         if !accepted && self.states.settings.overflow == Overflow::RejectPublish {
             return Admission {
                 accepted,
                 seq: None,
             };
         }
-        let seq = self.admit(meta.with_enqueued_at(now.wall), accepted, now, effects);
+        let seq = self.insert(meta.with_enqueued_at(now.wall), accepted, now, effects);
         Admission {
             accepted,
             seq: Some(seq),
@@ -56,27 +56,27 @@ impl Queue {
     /// Returns whether the length limits let the queue accept a message. It first delivers what it
     /// can, since that makes room.
     ///
-    /// The pair is the count and the body bytes of the publishes that have been accepted and not
-    /// yet [admitted](Self::admit), such as those that Raft has yet to commit.
+    /// `incoming` counts the publishes that have been accepted and not yet
+    /// [inserted](Self::insert), such as those that Raft has yet to commit.
     #[inline]
     pub(crate) fn deliver_then_check_limits(
         &mut self,
         meta: Meta,
-        (count, body_bytes): (u64, u64),
+        incoming: Incoming,
         now: Now,
         effects: &mut Effects,
     ) -> bool {
         if self.states.index.ready_count() > 0 && self.can_deliver() {
             self.deliver_ready(now, &mut WorkBudget::for_request(), effects);
         }
-        !self.states.refuses(meta, Incoming { count, body_bytes })
+        !self.states.refuses(meta, incoming)
     }
 
     /// Adds a message that has its enqueue time, and returns its sequence number. `accepted` is the
     /// result of [`deliver_then_check_limits`](Self::deliver_then_check_limits). A message that was
     /// not accepted is dead-lettered.
     #[inline(always)]
-    pub(crate) fn admit(
+    pub(crate) fn insert(
         &mut self,
         meta: Meta,
         accepted: bool,

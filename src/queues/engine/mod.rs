@@ -48,6 +48,7 @@ pub use self::enqueue::Admission;
 use self::index::Reconfigured;
 use self::levels::Position;
 pub use self::parked::Blockage;
+pub(crate) use self::states::Incoming;
 use self::states::MessageStates;
 pub use self::states::Stored;
 pub(crate) use self::x_death::{DeathRecord, XDeath};
@@ -78,7 +79,7 @@ use crate::message::{
 ///
 /// A quorum queue's leader splits `enqueue` in two:
 /// [`deliver_then_check_limits`](Self::deliver_then_check_limits) when it proposes a publish, and
-/// [`admit`](Self::admit) when Raft has committed it.
+/// [`admit`](Self::insert) when Raft has committed it.
 ///
 /// # Deletion
 ///

@@ -25,14 +25,14 @@ pub struct Stored {
 
 /// Publishes that have been accepted and are not in the queue yet. They count towards its length
 /// limits.
-#[derive(Clone, Copy)]
-pub(super) struct Incoming {
-    pub(super) count: u64,
-    pub(super) body_bytes: u64,
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Incoming {
+    pub(crate) count: u64,
+    pub(crate) body_bytes: u64,
 }
 
 impl Incoming {
-    pub(super) const NONE: Self = Self {
+    pub(crate) const NONE: Self = Self {
         count: 0,
         body_bytes: 0,
     };

@@ -60,20 +60,23 @@ impl<D: Disk> Partition<D> {
         self.store_for_targets(payload.message, meta);
 
         let outcome = PublishOutcome::from_accepted(is_accepted);
-        let mut credit_bytes = publish.cost_bytes();
-        if !self.proxied_targets.is_empty() {
-            let pending = OwedConfirm {
+        // The credit that need not wait for a proxy. Any other returns with the confirm.
+        let credit_bytes = if self.proxied_targets.is_empty() {
+            if let Some(confirm_number) = publish.confirm_number {
+                self.confirms
+                    .buffer_confirm(from, confirm_number.get(), outcome, needs_sync);
+            }
+            publish.cost_bytes()
+        } else {
+            let owed = OwedConfirm {
                 publisher: from,
                 confirm_number: publish.confirm_number,
-                credit_bytes,
+                credit_bytes: publish.cost_bytes(),
                 outcome,
                 needs_local_sync: needs_sync,
             };
-            credit_bytes = self.publish_through_proxies(pending, meta, payload.message, now);
-        } else if let Some(confirm_number) = publish.confirm_number {
-            self.confirms
-                .confirm(from, confirm_number.get(), outcome, needs_sync);
-        }
+            self.publish_through_proxies(owed, meta, payload.message, now)
+        };
 
         if needs_sync {
             self.confirms
@@ -135,7 +138,7 @@ impl<D: Disk> Partition<D> {
                 Offered::NoQueue => {
                     let needs_sync = false;
                     outbox.send_event(from, Event::TargetUnreachable { confirm_number });
-                    self.confirms.confirm(
+                    self.confirms.buffer_confirm(
                         from,
                         confirm_number,
                         PublishOutcome::Unreachable,
@@ -159,7 +162,7 @@ impl<D: Disk> Partition<D> {
                 if publish.outcome == PublishOutcome::Unreachable && is_dead_letter_publisher(to) {
                     outbox.send_event(to, Event::TargetUnreachable { confirm_number });
                 }
-                self.confirms.confirm(
+                self.confirms.buffer_confirm(
                     to,
                     confirm_number,
                     publish.outcome,
@@ -199,7 +202,7 @@ impl<D: Disk> Partition<D> {
             let enqueued = pending.enqueued;
             let outcome =
                 PublishOutcome::from_accepted(enqueued.is_accepted || enqueued.target.is_some());
-            self.confirms.confirm(
+            self.confirms.buffer_confirm(
                 pending.to,
                 pending.confirm_number,
                 outcome,

@@ -7,7 +7,7 @@
 //!    have been acked by then, and are never written a second time.
 //! 3. Once those are synced it is *saved* in the Raft log. It must never be saved earlier.
 
-use super::raft_log::{Checkpoint, RaftLog, SnapshotMeta};
+use super::raft_log::{AppliedState, Checkpoint, RaftLog};
 use super::{ReplicaContext, ReplicaState};
 use crate::runtime::disk::Disk;
 use crate::storage::Lsn;
@@ -19,7 +19,7 @@ const INTERVAL_BYTES: usize = 3 << 20;
 pub(super) struct Checkpoints {
     /// What has been applied since the last mark.
     applied_bytes: usize,
-    marked: Option<SnapshotMeta>,
+    marked: Option<AppliedState>,
     flushed: Option<FlushedCheckpoint>,
     /// The index of the last change of members that was applied since the replica started, or 0.
     membership_index: u64,
@@ -53,7 +53,7 @@ impl Checkpoints {
 
     /// Whether a restart would find the members as they now are.
     pub(super) fn covers_membership(&self, log: &RaftLog) -> bool {
-        self.is_last_checkpoint_synced && log.snapshot_meta().index >= self.membership_index
+        self.is_last_checkpoint_synced && log.applied_state().index >= self.membership_index
     }
 
     /// Takes the steps that are due. `is_quiescent` says that no more entries are to be expected.
@@ -70,7 +70,7 @@ impl Checkpoints {
         // The log is whole in memory, so a checkpoint can take the place of its damaged records.
         let mut has_damage = !log.awaits_purge()
             && self.flushed.is_none()
-            && log.has_damage_up_to(state.applied_meta.index, store);
+            && log.has_damage_up_to(state.applied.index, store);
         let interval_bytes = INTERVAL_BYTES.min(context.limits.held_bytes / 4);
         loop {
             if let Some(synced) = self.flushed.take_if(|it| it.lsn <= store.synced()) {
@@ -81,22 +81,22 @@ impl Checkpoints {
             }
             let is_urgent = is_quiescent
                 || context.is_over_soft_limit()
-                || log.snapshot_meta().index < self.membership_index;
+                || log.applied_state().index < self.membership_index;
             let has_applied_more = self.applied_bytes > 0 || self.marked.is_some();
             let to_flush = if has_damage || (is_urgent && has_applied_more) {
                 has_damage = false;
                 self.marked = None;
-                Some(state.applied_meta.clone())
+                Some(state.applied.clone())
             } else if self.applied_bytes >= interval_bytes {
-                self.marked.replace(state.applied_meta.clone())
+                self.marked.replace(state.applied.clone())
             } else {
                 break;
             };
             self.applied_bytes = 0;
-            if let Some(snapshot_meta) = to_flush {
-                state.copy_to_store_before(snapshot_meta.next_seq, store);
+            if let Some(applied_state) = to_flush {
+                state.copy_to_store_before(applied_state.next_seq, store);
                 self.flushed = Some(FlushedCheckpoint {
-                    checkpoint: log.plan_checkpoint(snapshot_meta),
+                    checkpoint: log.plan_checkpoint(applied_state),
                     lsn: store.request_sync(),
                 });
             }

@@ -56,10 +56,10 @@ impl<D: Disk> ReplicaContext<'_, D> {
         message: ReplicaMessage,
         payload: &[u8],
     ) {
-        let head = PeerMessage::Replica(self.generation.number, message);
+        let trailer = PeerMessage::Replica(self.generation.number, message);
         let write = |buffer: &mut Vec<u8>| wire::extend(buffer, payload);
         self.peers
-            .send_at(message.priority(), to, queue, head, write);
+            .send_at(message.priority(), to, queue, trailer, write);
     }
 
     /// Sends a message to every other node that can be reached, member or not.

@@ -13,14 +13,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::LiveSet;
-use super::raft_log::SnapshotMeta;
+use super::raft_log::AppliedState;
 use crate::base::{NodeId, QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};
 use crate::queues::wire;
 use crate::runtime::disk::Disk;
 use crate::storage::{Recovered, Store, Target};
 
-/// The head of one frame of an entry. This is part of the data format.
+/// The trailer of one frame of an entry. This is part of the data format.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum LogCommand {
     /// The leader's decision on a publish from the proxy on `node`. The payload is the message, or
@@ -61,7 +61,7 @@ pub(crate) enum Applied {
 /// All of a snapshot but the messages themselves.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct SnapshotIndex {
-    pub(super) meta: SnapshotMeta,
+    pub(super) meta: AppliedState,
     /// The sequence numbers of the live messages, in order.
     live: Vec<Range<u64>>,
     delivery_states: Vec<(Seq, DeliveryState)>,
@@ -70,11 +70,11 @@ pub(super) struct SnapshotIndex {
 /// Only its [`Replica`](super::Replica) changes it. The leader's queue reads its messages from it.
 pub(crate) struct ReplicaState {
     queue: QueueId,
-    pub(super) applied_meta: SnapshotMeta,
-    /// It may go past `applied_meta.next_seq`, after a crash or while a snapshot comes in.
+    pub(super) applied: AppliedState,
+    /// It may go past `applied.next_seq`, after a crash or while a snapshot comes in.
     messages: LiveSet,
     delivery_states: SeqMap<DeliveryState>,
-    /// One slot for each of the sequence numbers just before `applied_meta.next_seq`. A slot is
+    /// One slot for each of the sequence numbers just before `applied.next_seq`. A slot is
     /// empty if its message has been removed, or the store already has it.
     entry_only: VecDeque<Option<EntryOnlyMessage>>,
     /// The leader has said that the removal of every message before this is committed.
@@ -89,10 +89,10 @@ struct EntryOnlyMessage {
 
 impl ReplicaState {
     /// `found` is what the store has of the queue's messages.
-    pub(super) fn new(queue: QueueId, snapshot_meta: SnapshotMeta, found: Recovered) -> Self {
+    pub(super) fn new(queue: QueueId, applied_state: AppliedState, found: Recovered) -> Self {
         Self {
             queue,
-            applied_meta: snapshot_meta,
+            applied: applied_state,
             messages: found.messages.iter().collect(),
             delivery_states: found.delivery_states,
             entry_only: VecDeque::new(),
@@ -106,7 +106,7 @@ impl ReplicaState {
 
     /// The sequence number that the next kept message gets when its entry is applied.
     pub(crate) fn next_seq(&self) -> Seq {
-        self.applied_meta.next_seq
+        self.applied.next_seq
     }
 
     /// The live messages at and after `start`, as a new leader's queue takes them over.
@@ -120,7 +120,7 @@ impl ReplicaState {
 
     /// Whether a publish from the proxy on `node` was accepted. `None` if it has not been applied.
     pub(crate) fn outcome_if_applied(&self, node: NodeId, number: u64) -> Option<bool> {
-        self.applied_meta
+        self.applied
             .dedup_by_node
             .get(&node)?
             .outcome_if_applied(number)
@@ -142,7 +142,7 @@ impl ReplicaState {
         }
     }
 
-    /// Applies the commands in an entry's data. The caller moves `applied_meta.index` on.
+    /// Applies the commands in an entry's data. The caller moves `applied.index` on.
     pub(super) fn apply<D: Disk>(
         &mut self,
         entry: &Bytes,
@@ -158,7 +158,7 @@ impl ReplicaState {
                     meta,
                     accepted,
                 } => {
-                    let dedup = self.applied_meta.dedup_by_node.entry(node).or_default();
+                    let dedup = self.applied.dedup_by_node.entry(node).or_default();
                     dedup.record(number, unconfirmed_span, accepted);
                     let is_kept = !payload.is_empty();
                     if is_kept {
@@ -187,14 +187,14 @@ impl ReplicaState {
     /// `message` is a slice of `entry`.
     #[inline]
     fn add_published(&mut self, entry: &Bytes, message: &[u8], meta: Meta) {
-        let seq = self.applied_meta.next_seq;
+        let seq = self.applied.next_seq;
         let mut slot = None;
         if self.insert_unless_removed(seq, meta) {
             let bytes = entry.slice_ref(message);
             slot = Some(EntryOnlyMessage { bytes, meta });
         }
         self.entry_only.push_back(slot);
-        self.applied_meta.next_seq = seq.next();
+        self.applied.next_seq = seq.next();
     }
 
     /// Returns whether the message is new to this replica, and so has to be kept.
@@ -204,7 +204,7 @@ impl ReplicaState {
     }
 
     /// Applies the end of a log that is about to be given up, and flushes every message.
-    /// `applied_meta.index` stays as it is.
+    /// `applied.index` stays as it is.
     pub(super) fn apply_uncommitted<'a, D: Disk>(
         &mut self,
         entries: impl Iterator<Item = &'a Bytes>,
@@ -212,15 +212,12 @@ impl ReplicaState {
     ) {
         // A part of a snapshot may have put other messages under the numbers that these entries
         // take. Those were committed and these cannot have been, so the stored ones stay.
-        let stored: Vec<_> = self
-            .messages
-            .iter_from(self.applied_meta.next_seq)
-            .collect();
+        let stored: Vec<_> = self.messages.iter_from(self.applied.next_seq).collect();
         for entry in entries {
             self.apply(entry, store, |_| {});
         }
         for (seq, meta) in stored {
-            if seq < self.applied_meta.next_seq && self.messages.contains(seq) {
+            if seq < self.applied.next_seq && self.messages.contains(seq) {
                 self.messages.insert(seq, meta);
             }
         }
@@ -229,15 +226,15 @@ impl ReplicaState {
 
     /// No message has this number or a higher one.
     pub(super) fn end(&self) -> Seq {
-        let last_unapplied = self.messages.iter_from(self.applied_meta.next_seq).last();
-        last_unapplied.map_or(self.applied_meta.next_seq, |(seq, _)| seq.next())
+        let last_unapplied = self.messages.iter_from(self.applied.next_seq).last();
+        last_unapplied.map_or(self.applied.next_seq, |(seq, _)| seq.next())
     }
 
-    /// Goes on from `snapshot_meta`, which need not follow from the present state. Every message
+    /// Goes on from `applied_state`, which need not follow from the present state. Every message
     /// must have been copied to the store.
-    pub(super) fn restart(&mut self, snapshot_meta: SnapshotMeta) {
+    pub(super) fn restart(&mut self, applied_state: AppliedState) {
         debug_assert!(self.entry_only.is_empty());
-        self.applied_meta = snapshot_meta;
+        self.applied = applied_state;
         self.leader_low_water_mark = Seq(0);
     }
 
@@ -245,13 +242,10 @@ impl ReplicaState {
         self.copy_to_store_before(Seq(u64::MAX), store);
     }
 
-    /// Hands the entry_only messages before `end` to the store.
+    /// Hands the entry-only messages before `end` to the store.
     pub(super) fn copy_to_store_before<D: Disk>(&mut self, end: Seq, store: &Store<D>) {
-        let first = self.applied_meta.next_seq.0 - self.entry_only.len() as u64;
-        let count = end
-            .0
-            .min(self.applied_meta.next_seq.0)
-            .saturating_sub(first) as usize;
+        let first = self.applied.next_seq.0 - self.entry_only.len() as u64;
+        let count = end.0.min(self.applied.next_seq.0).saturating_sub(first) as usize;
         for (seq, slot) in (first..).map(Seq).zip(self.entry_only.drain(..count)) {
             let Some(message) = slot else {
                 continue;
@@ -267,9 +261,7 @@ impl ReplicaState {
     /// No message before this is live.
     pub(super) fn low_water_mark(&self) -> Seq {
         let first = self.messages.next_from(Seq(0));
-        first.map_or(self.applied_meta.next_seq, |seq| {
-            seq.min(self.applied_meta.next_seq)
-        })
+        first.map_or(self.applied.next_seq, |seq| seq.min(self.applied.next_seq))
     }
 
     /// Drops the messages before the leader's low-water mark, ahead of the entries that remove
@@ -296,7 +288,7 @@ impl ReplicaState {
     /// still to be applied.
     pub(super) fn applied_from(&self, start: Seq) -> impl Iterator<Item = (Seq, Meta)> {
         let messages = self.messages.iter_from(start);
-        messages.take_while(|&(seq, _)| seq < self.applied_meta.next_seq)
+        messages.take_while(|&(seq, _)| seq < self.applied.next_seq)
     }
 
     pub(super) fn snapshot_index(&self) -> SnapshotIndex {
@@ -308,7 +300,7 @@ impl ReplicaState {
             }
         }
         SnapshotIndex {
-            meta: self.applied_meta.clone(),
+            meta: self.applied.clone(),
             live,
             delivery_states: self.delivery_states.iter().collect(),
         }
@@ -372,10 +364,10 @@ impl ReplicaState {
     /// The index in `entry_only` of the slot for `seq`, if it has one.
     #[inline]
     fn entry_only_slot(&self, seq: Seq) -> Option<usize> {
-        if seq >= self.applied_meta.next_seq {
+        if seq >= self.applied.next_seq {
             return None;
         }
-        let distance_from_end = self.applied_meta.next_seq.0 - seq.0;
+        let distance_from_end = self.applied.next_seq.0 - seq.0;
         self.entry_only
             .len()
             .checked_sub(distance_from_end as usize)

@@ -24,9 +24,9 @@ pub(crate) struct Replayed {
 /// `records` the whole records of the Raft log, in order.
 pub(crate) fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
     let log = StoredLog::read(records);
-    let snapshot_meta = log.snapshot_meta.as_ref();
-    let mut next_index = snapshot_meta.map(|snapshot_meta| snapshot_meta.index + 1);
-    let mut next_seq = snapshot_meta.map_or(Seq(0), |snapshot_meta| snapshot_meta.next_seq);
+    let applied_state = log.applied_state.as_ref();
+    let mut next_index = applied_state.map(|applied_state| applied_state.index + 1);
+    let mut next_seq = applied_state.map_or(Seq(0), |applied_state| applied_state.next_seq);
     // A message's number follows from the count of those before it. Once an entry is missing, the
     // numbers from here up are unknown, so later messages get new ones and their acks are ignored.
     let mut unknown_from = None;

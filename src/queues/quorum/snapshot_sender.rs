@@ -108,7 +108,7 @@ impl Transfer {
                 return;
             }
             let chunk = ReplicaMessage::SnapshotChunk {
-                applied: state.applied_meta.index,
+                applied: state.applied.index,
                 seq,
                 meta,
             };

@@ -71,7 +71,7 @@ impl<T> ops::IndexMut<WriteClass> for PerClass<T> {
 }
 
 #[derive(Default)]
-pub(super) struct Commit {
+pub(super) struct BuiltCommit {
     /// `None` if nothing that waited still needed writing, or none of it had room.
     pub(super) frame: Option<AlignedBuf>,
     /// The LSN that is synced once the frame is.
@@ -103,10 +103,10 @@ pub(super) struct CommitBuilder {
     delivery_states: Vec<Option<DeliveryState>>,
     /// How many targets have been looked at, live or not.
     item_count: usize,
-    commit: Commit,
+    commit: BuiltCommit,
 }
 
-/// An item does not fit. The shortage has been recorded in the [`Commit`].
+/// An item does not fit. The shortage has been recorded in the [`BuiltCommit`].
 struct NoRoom;
 
 impl CommitBuilder {
@@ -125,13 +125,13 @@ impl CommitBuilder {
             targets: Vec::new(),
             delivery_states: Vec::new(),
             item_count: 0,
-            commit: Commit::default(),
+            commit: BuiltCommit::default(),
         }
     }
 
     /// Takes from `state` as much as fits, and adds the commit's index records to the head
     /// segment's `index`.
-    pub(super) fn build(mut self, state: &mut State, index: &mut Index) -> Commit {
+    pub(super) fn build(mut self, state: &mut State, index: &mut Index) -> BuiltCommit {
         let commit_bytes = state.options.commit_bytes;
         // Moves go first so that publishers cannot starve compaction. They get half of the commit
         // at most, so that compaction cannot starve publishers.

@@ -209,9 +209,9 @@ impl<D: Disk> Store<D> {
             future::or(compactor::run(log), compactor::sweep(log)),
         );
         let mut loops = pin!(future::or(writing_loops, reading_loops));
-        poll_fn(|cx| {
-            log.state.borrow_mut().set_driver(cx.waker());
-            let poll = loops.as_mut().poll(cx);
+        poll_fn(|context| {
+            log.state.borrow_mut().set_driver(context.waker());
+            let poll = loops.as_mut().poll(context);
             log.state.borrow_mut().update_metrics();
             poll
         })
@@ -329,8 +329,8 @@ impl<D: Disk> Store<D> {
 
     /// Is ready once after any change to the result of `synced`, `take_loaded`, `is_congested`,
     /// `transient_room` or `is_full`. Only the last task to poll is woken.
-    pub fn poll_progress(&self, cx: &mut Context<'_>) -> Poll<()> {
-        self.0.state.borrow_mut().poll_progress(cx)
+    pub fn poll_progress(&self, context: &mut Context<'_>) -> Poll<()> {
+        self.0.state.borrow_mut().poll_progress(context)
     }
 
     /// Frees what can be read again from the disk, and spills transient messages.

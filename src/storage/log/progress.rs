@@ -42,13 +42,13 @@ impl StatusWatcher {
         self.last.has_loaded = false;
     }
 
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
         if mem::take(&mut self.has_changed) {
             return Poll::Ready(());
         }
         match &mut self.waker {
-            Some(waker) => waker.clone_from(cx.waker()),
-            None => self.waker = Some(cx.waker().clone()),
+            Some(waker) => waker.clone_from(context.waker()),
+            None => self.waker = Some(context.waker().clone()),
         }
         Poll::Pending
     }

@@ -21,7 +21,7 @@ struct ReadInFlight<F> {
 /// Returns only with an error.
 pub(super) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     let mut in_flight = Vec::new();
-    poll_fn(|cx| {
+    poll_fn(|context| {
         loop {
             while has_capacity(&in_flight) {
                 let Some(planned) = log.state.borrow_mut().reads.pop_planned_read() else {
@@ -32,7 +32,7 @@ pub(super) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
                     future: Box::pin(read(log, planned)),
                 });
             }
-            ready!(poll_any(&mut in_flight, cx))?;
+            ready!(poll_any(&mut in_flight, context))?;
         }
     })
     .await
@@ -46,10 +46,10 @@ fn has_capacity<F>(in_flight: &[ReadInFlight<F>]) -> bool {
 /// Removes the first read that has finished, and returns its result.
 fn poll_any<F: Future>(
     in_flight: &mut Vec<ReadInFlight<F>>,
-    cx: &mut Context<'_>,
+    context: &mut Context<'_>,
 ) -> Poll<F::Output> {
     for index in 0..in_flight.len() {
-        if let Poll::Ready(result) = in_flight[index].future.as_mut().poll(cx) {
+        if let Poll::Ready(result) = in_flight[index].future.as_mut().poll(context) {
             in_flight.swap_remove(index);
             return Poll::Ready(result);
         }

@@ -331,9 +331,9 @@ impl State {
         self.watcher.clear_loaded();
     }
 
-    pub(super) fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(super) fn poll_progress(&mut self, context: &mut Context<'_>) -> Poll<()> {
         self.refresh_status();
-        self.watcher.poll(cx)
+        self.watcher.poll(context)
     }
 
     fn status(&self) -> Status {

@@ -283,7 +283,7 @@ async fn wait_for_sync(store: &Store<DirectDisk>, path: &Path) -> Result<(), Err
                 path: path.to_owned(),
             });
         }
-        poll_fn(|cx| store.poll_progress(cx)).await;
+        poll_fn(|context| store.poll_progress(context)).await;
     }
     Ok(())
 }

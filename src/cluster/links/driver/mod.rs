@@ -114,7 +114,8 @@ impl LinkDriver {
         spawn_local(self.clone().listen(listener));
         spawn_local(self.clone().run_timer());
         loop {
-            poll_fn(|cx| self.update(|endpoint, now| endpoint.poll_commands(cx, now))).await;
+            poll_fn(|context| self.update(|endpoint, now| endpoint.poll_commands(context, now)))
+                .await;
         }
     }
 

@@ -53,10 +53,10 @@ async fn read(
     stream: StreamId,
     socket: &RefCell<Stream>,
 ) -> io::Result<Never> {
-    let read_once = |cx: &mut Context| -> Poll<io::Result<usize>> {
+    let read_once = |context: &mut Context| -> Poll<io::Result<usize>> {
         let mut socket = socket.borrow_mut();
         // The endpoint copies straight from the buffer that TLS has decrypted into.
-        let bytes = ready!(Pin::new(&mut *socket).poll_fill_buf(cx))?;
+        let bytes = ready!(Pin::new(&mut *socket).poll_fill_buf(context))?;
         let byte_count = bytes.len();
         if byte_count == 0 {
             return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
@@ -146,13 +146,15 @@ async fn write_all(socket: &RefCell<Stream>, buffers: &[Bytes]) -> io::Result<()
     let mut slices: Vec<IoSlice> = buffers.iter().map(|buffer| IoSlice::new(buffer)).collect();
     let mut rest = &mut slices[..];
     while !rest.is_empty() {
-        let write = poll_fn(|cx| Pin::new(&mut *socket.borrow_mut()).poll_write_vectored(cx, rest));
+        let write = poll_fn(|context| {
+            Pin::new(&mut *socket.borrow_mut()).poll_write_vectored(context, rest)
+        });
         match write.await? {
             0 => return Err(io::ErrorKind::WriteZero.into()),
             byte_count => IoSlice::advance_slices(&mut rest, byte_count),
         }
     }
-    poll_fn(|cx| Pin::new(&mut *socket.borrow_mut()).poll_flush(cx)).await
+    poll_fn(|context| Pin::new(&mut *socket.borrow_mut()).poll_flush(context)).await
 }
 
 /// Bytes that are in flight do not count, so this does not limit a long, fast path. The kernel asks

@@ -152,8 +152,8 @@ impl Endpoint {
     }
 
     /// [`Self::handle_commands`] for an owner that sleeps: it is woken by the next command.
-    pub(super) fn poll_commands(&mut self, cx: &mut Context, now: Now) -> Poll<()> {
-        let command = std::task::ready!(self.commands.poll_recv(cx));
+    pub(super) fn poll_commands(&mut self, context: &mut Context, now: Now) -> Poll<()> {
+        let command = std::task::ready!(self.commands.poll_recv(context));
         self.now = now;
         self.handle_command(command.expect("the peer table holds a sender"));
         self.handle_commands(now);

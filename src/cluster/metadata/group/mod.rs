@@ -7,7 +7,7 @@
 //! client must not be answered before that.
 
 mod admission;
-mod machine;
+mod host;
 mod peers;
 
 use std::collections::VecDeque;

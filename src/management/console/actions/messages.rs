@@ -17,9 +17,9 @@ const REPLAY_WAIT: Duration = Duration::from_millis(500);
 pub(super) static ALL: &[&Action] = &[&PUBLISH, &GET, &REPLAY, &CLOSE_CONNECTION];
 
 pub(crate) static PUBLISH: Action =
-    Action::new("Publish", |cx, form| Box::pin(publish(cx, form))).then(ShowAnswer);
+    Action::new("Publish", |context, form| Box::pin(publish(context, form))).then(ShowAnswer);
 
-async fn publish(cx: &RequestContext, form: &Form) -> Result<Answer> {
+async fn publish(context: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?;
     let exchange = resolve_alias(form.required("exchange")?);
     let mut properties = form.table("properties")?;
@@ -34,7 +34,7 @@ async fn publish(cx: &RequestContext, form: &Form) -> Result<Answer> {
     let mut fields = form.pick(&["routing_key", "payload", "payload_encoding"]);
     fields.0.insert("properties".into(), properties.into());
 
-    let admitted = cx.admit().await?;
+    let admitted = context.admit().await?;
 
     // As in the API, a refusal of the vhost comes before a fault in the fields.
     admitted.vhost(vhost)?;
@@ -43,32 +43,34 @@ async fn publish(cx: &RequestContext, form: &Form) -> Result<Answer> {
     Ok(Answer::Published { is_routed })
 }
 
-pub(crate) static GET: Action = Action::new("Get messages", |cx, form| Box::pin(get(cx, form)))
-    .asking("Take up to {count} from queue '{name}' in vhost '{vhost}'? They are not put back.")
-    .unless(|form| form.get("ackmode").ends_with("requeue_true"))
-    .then(ShowAnswer);
+pub(crate) static GET: Action =
+    Action::new("Get messages", |context, form| Box::pin(get(context, form)))
+        .asking("Take up to {count} from queue '{name}' in vhost '{vhost}'? They are not put back.")
+        .unless(|form| form.get("ackmode").ends_with("requeue_true"))
+        .then(ShowAnswer);
 
-async fn get(cx: &RequestContext, form: &Form) -> Result<Answer> {
+async fn get(context: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?;
     let queue = form.required("name")?;
     // As in the API, a refusal of the vhost comes before a fault in the fields.
-    cx.vhost(vhost)?;
+    context.vhost(vhost)?;
     let options = GetOptions::parse(&form.pick(&["count", "ackmode"]))?;
-    let fetched = messages::get(cx, vhost, queue, options).await?;
+    let fetched = messages::get(context, vhost, queue, options).await?;
     Ok(Answer::Messages(fetched))
 }
 
-pub(crate) static REPLAY: Action = Action::new("Replay", |cx, form| Box::pin(replay(cx, form)));
+pub(crate) static REPLAY: Action =
+    Action::new("Replay", |context, form| Box::pin(replay(context, form)));
 
-async fn replay(cx: &RequestContext, form: &Form) -> Result<Answer> {
+async fn replay(context: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?.to_owned();
     let queue = form.required("name")?.to_owned();
     let fields = form.pick_filled(&["count"]);
-    let cx = cx.clone();
+    let context = context.clone();
     // A task of its own, so that the replay goes on after the page has been sent.
     let task = tokio::spawn(async move {
-        let cx = cx.admit().await?;
-        messages::replay(&cx, &vhost, &queue, &fields).await
+        let context = context.admit().await?;
+        messages::replay(&context, &vhost, &queue, &fields).await
     });
     let Ok(ended) = tokio::time::timeout(REPLAY_WAIT, task).await else {
         return Ok(Answer::Done);
@@ -79,16 +81,17 @@ async fn replay(cx: &RequestContext, form: &Form) -> Result<Answer> {
     }
 }
 
-pub(crate) static CLOSE_CONNECTION: Action =
-    Action::new("Close connection", |cx, form| Box::pin(close(cx, form)))
-        .asking(
-            "Close connection {name}? Its unacked messages are requeued, and its exclusive queues \
+pub(crate) static CLOSE_CONNECTION: Action = Action::new("Close connection", |context, form| {
+    Box::pin(close(context, form))
+})
+.asking(
+    "Close connection {name}? Its unacked messages are requeued, and its exclusive queues \
              are deleted.",
-        )
-        .with_notice("Closed connection {name}.")
-        .then(GoTo("connections"));
+)
+.with_notice("Closed connection {name}.")
+.then(GoTo("connections"));
 
-async fn close(cx: &RequestContext, form: &Form) -> Result<Answer> {
-    connections::close(cx, form.required("name")?, None).await?;
+async fn close(context: &RequestContext, form: &Form) -> Result<Answer> {
+    connections::close(context, form.required("name")?, None).await?;
     Ok(Answer::Done)
 }

@@ -18,13 +18,13 @@ pub(super) static ALL: &[&Action] = &[
     &UNBIND,
 ];
 
-pub(crate) static DECLARE_QUEUE: Action = Action::new("Declare queue", |cx, form| {
-    Box::pin(declare_queue(cx, form))
+pub(crate) static DECLARE_QUEUE: Action = Action::new("Declare queue", |context, form| {
+    Box::pin(declare_queue(context, form))
 })
 .with_notice("Declared queue '{name}'.")
 .then(GoTo("queue?vhost={vhost}&name={name}"));
 
-async fn declare_queue(cx: &RequestContext, form: &Form) -> Result<Answer> {
+async fn declare_queue(context: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?;
     let name = form.required("name")?;
     let mut arguments = form.table("arguments")?;
@@ -46,43 +46,51 @@ async fn declare_queue(cx: &RequestContext, form: &Form) -> Result<Answer> {
     }
     let mut fields = form.pick_checkboxes(&["durable", "auto_delete"]);
     fields.0.insert("arguments".into(), arguments.into());
-    queues::declare(&cx.admit().await?, vhost, name, &fields).await?;
+    queues::declare(&context.admit().await?, vhost, name, &fields).await?;
     Ok(Answer::Done)
 }
 
-pub(crate) static PURGE_QUEUE: Action =
-    Action::new("Purge queue", |cx, form| Box::pin(purge_queue(cx, form)))
-        .asking("Purge queue '{name}' in vhost '{vhost}'? Every ready message in it is lost.")
-        .with_notice("Purged queue '{name}'.");
+pub(crate) static PURGE_QUEUE: Action = Action::new("Purge queue", |context, form| {
+    Box::pin(purge_queue(context, form))
+})
+.asking("Purge queue '{name}' in vhost '{vhost}'? Every ready message in it is lost.")
+.with_notice("Purged queue '{name}'.");
 
-async fn purge_queue(cx: &RequestContext, form: &Form) -> Result<Answer> {
-    queues::purge(cx, form.required("vhost")?, form.required("name")?).await?;
+async fn purge_queue(context: &RequestContext, form: &Form) -> Result<Answer> {
+    queues::purge(context, form.required("vhost")?, form.required("name")?).await?;
     Ok(Answer::Done)
 }
 
-pub(crate) static DELETE_QUEUE: Action =
-    Action::new("Delete queue", |cx, form| Box::pin(delete_queue(cx, form)))
-        .asking(
-            "Delete queue '{name}' in vhost '{vhost}'? Its messages and bindings are lost, and its \
+pub(crate) static DELETE_QUEUE: Action = Action::new("Delete queue", |context, form| {
+    Box::pin(delete_queue(context, form))
+})
+.asking(
+    "Delete queue '{name}' in vhost '{vhost}'? Its messages and bindings are lost, and its \
              consumers are cancelled.",
-        )
-        .with_notice("Deleted queue '{name}'.")
-        .then(GoTo("queues"));
+)
+.with_notice("Deleted queue '{name}'.")
+.then(GoTo("queues"));
 
-async fn delete_queue(cx: &RequestContext, form: &Form) -> Result<Answer> {
+async fn delete_queue(context: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?;
     let name = form.required("name")?;
-    queues::delete(&cx.admit().await?, vhost, name, DeleteConditions::default()).await?;
+    queues::delete(
+        &context.admit().await?,
+        vhost,
+        name,
+        DeleteConditions::default(),
+    )
+    .await?;
     Ok(Answer::Done)
 }
 
-pub(crate) static DECLARE_EXCHANGE: Action = Action::new("Declare exchange", |cx, form| {
-    Box::pin(declare_exchange(cx, form))
+pub(crate) static DECLARE_EXCHANGE: Action = Action::new("Declare exchange", |context, form| {
+    Box::pin(declare_exchange(context, form))
 })
 .with_notice("Declared exchange '{name}'.")
 .then(GoTo("exchange?vhost={vhost}&name={name}"));
 
-async fn declare_exchange(cx: &RequestContext, form: &Form) -> Result<Answer> {
+async fn declare_exchange(context: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?;
     let name = resolve_alias(form.required("name")?);
     let mut arguments = form.table("arguments")?;
@@ -90,12 +98,12 @@ async fn declare_exchange(cx: &RequestContext, form: &Form) -> Result<Answer> {
     let mut fields = form.pick_checkboxes(&["durable", "auto_delete", "internal"]);
     fields.0.insert("type".into(), form.get("type").into());
     fields.0.insert("arguments".into(), arguments.into());
-    exchanges::declare(&cx.admit().await?, vhost, name, &fields).await?;
+    exchanges::declare(&context.admit().await?, vhost, name, &fields).await?;
     Ok(Answer::Done)
 }
 
-pub(crate) static DELETE_EXCHANGE: Action = Action::new("Delete exchange", |cx, form| {
-    Box::pin(delete_exchange(cx, form))
+pub(crate) static DELETE_EXCHANGE: Action = Action::new("Delete exchange", |context, form| {
+    Box::pin(delete_exchange(context, form))
 })
 .asking(
     "Delete exchange '{name}' in vhost '{vhost}'? Its bindings are lost, and publishing to \
@@ -104,37 +112,39 @@ pub(crate) static DELETE_EXCHANGE: Action = Action::new("Delete exchange", |cx, 
 .with_notice("Deleted exchange '{name}'.")
 .then(GoTo("exchanges"));
 
-async fn delete_exchange(cx: &RequestContext, form: &Form) -> Result<Answer> {
+async fn delete_exchange(context: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?;
     let name = resolve_alias(form.required("name")?);
     let if_unused = false;
-    exchanges::delete(&cx.admit().await?, vhost, name, if_unused).await?;
+    exchanges::delete(&context.admit().await?, vhost, name, if_unused).await?;
     Ok(Answer::Done)
 }
 
-pub(crate) static BIND: Action = Action::new("Bind", |cx, form| Box::pin(bind(cx, form)))
+pub(crate) static BIND: Action = Action::new("Bind", |context, form| Box::pin(bind(context, form)))
     .with_notice("Bound '{destination}' to '{source}'.");
 
-async fn bind(cx: &RequestContext, form: &Form) -> Result<Answer> {
+async fn bind(context: &RequestContext, form: &Form) -> Result<Answer> {
     let ends = binding_ends(form)?;
     let mut fields = form.pick(&["routing_key"]);
     let arguments = form.table("arguments")?;
     fields.0.insert("arguments".into(), arguments.into());
-    bindings::bind(&cx.admit().await?, ends, &fields).await?;
+    bindings::bind(&context.admit().await?, ends, &fields).await?;
     Ok(Answer::Done)
 }
 
-pub(crate) static UNBIND: Action = Action::new("Unbind", |cx, form| Box::pin(unbind(cx, form)))
-    .asking(
-        "Unbind '{destination}' from '{source}'? Messages that only the key '{routing_key}' routes \
+pub(crate) static UNBIND: Action = Action::new("Unbind", |context, form| {
+    Box::pin(unbind(context, form))
+})
+.asking(
+    "Unbind '{destination}' from '{source}'? Messages that only the key '{routing_key}' routes \
          there no longer arrive.",
-    )
-    .with_notice("Unbound '{destination}' from '{source}'.");
+)
+.with_notice("Unbound '{destination}' from '{source}'.");
 
-async fn unbind(cx: &RequestContext, form: &Form) -> Result<Answer> {
+async fn unbind(context: &RequestContext, form: &Form) -> Result<Answer> {
     let ends = binding_ends(form)?;
     let key = form.required("key")?;
-    bindings::unbind(&cx.admit().await?, &ends, key).await?;
+    bindings::unbind(&context.admit().await?, &ends, key).await?;
     Ok(Answer::Done)
 }
 

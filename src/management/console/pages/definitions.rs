@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use crate::management::Result;
 use crate::management::console::action::{Answer, reword_not_found};
 use crate::management::console::actions::admin::{IMPORT, PREVIEW_IMPORT};
-use crate::management::console::form::Form;
+use crate::management::console::form::{Form, PREVIEWED_FILE};
 use crate::management::console::page_request::PageRequest;
 use crate::management::console::view::field::Field;
 use crate::management::console::view::layout::Page;
@@ -70,7 +70,7 @@ pub(crate) async fn download(request: &PageRequest) -> Result<Response> {
 fn preview(request: &PageRequest, form: &Form, report: &ImportReport) -> Markup {
     let ImportReport { changes, warnings } = report;
     let fields = [
-        Field::hidden("previewed", &BASE64_STANDARD.encode(&form.file)),
+        Field::hidden(PREVIEWED_FILE, &BASE64_STANDARD.encode(&form.file)),
         Field::hidden("into", form.get("into")),
     ];
     let body = html! {

@@ -20,51 +20,52 @@ impl Channel {
     /// Goes on with what waited for the lease, or refuses it if there is still none.
     pub(in crate::protocols::amqp091) fn end_lease_wait(
         &mut self,
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let publisher = &mut self.core.publisher;
-        if let Err(error) = publisher.end_lease_wait(&mut cx.client, &mut cx.writer) {
-            return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), cx);
+        if let Err(error) = publisher.end_lease_wait(&mut context.client, &mut context.writer) {
+            return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), context);
         }
         if self.core.is_withholding_get() {
-            if !cx.client.has_lease {
+            if !context.client.has_lease {
                 return Err(not_carried_out(MethodId::BASIC_GET));
             }
-            self.core.send_withheld_get(&mut cx.client, &mut cx.writer);
+            self.core
+                .send_withheld_get(&mut context.client, &mut context.writer);
         }
-        self.resume_held_method(cx)
+        self.resume_held_method(context)
     }
 
     pub(super) fn must_await_lease(
         &self,
         method: Method,
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<bool, Error> {
         if self.core.publisher.awaits_lease() && !may_overtake_publishes(&method) {
             return Ok(true);
         }
-        if cx.client.has_lease {
+        if context.client.has_lease {
             return Ok(false);
         }
         match to_call(method) {
-            Some(call) => self.core.must_await_lease(&call, &mut cx.client),
+            Some(call) => self.core.must_await_lease(&call, &mut context.client),
             None => Ok(false),
         }
     }
 
     #[cold]
-    pub(super) fn await_lease(&mut self, method: Method, cx: &mut ChannelContext) {
+    pub(super) fn await_lease(&mut self, method: Method, context: &mut ChannelContext) {
         if matches!(method, Method::ChannelClose { .. }) {
-            self.pause_consumers(cx);
+            self.pause_consumers(context);
         }
         // The method borrows from the input, so it is kept as a frame of its own.
         let mut frame = Vec::new();
         method.write(self.id().number, &mut frame);
         self.state = State::AwaitingLease(frame);
-        cx.client.start_lease_wait();
+        context.client.start_lease_wait();
     }
 
-    fn resume_held_method(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    fn resume_held_method(&mut self, context: &mut ChannelContext) -> Result<(), MethodError> {
         debug_assert!(!self.core.publisher.awaits_lease());
         let State::AwaitingLease(bytes) = &mut self.state else {
             return Ok(());
@@ -77,12 +78,12 @@ impl Channel {
         };
         let method = parse_method(frame.payload)?;
         let still_needs_lease = self
-            .must_await_lease(method, cx)
+            .must_await_lease(method, context)
             .map_err(MethodError::of(MethodId::NONE))?;
         if still_needs_lease {
             return Err(not_carried_out(method.id()));
         }
-        self.handle_frame(frame, &mut rest, cx)
+        self.handle_frame(frame, &mut rest, context)
     }
 }
 

@@ -18,7 +18,7 @@ impl Channel {
         &mut self,
         method: Method,
         input: &mut &[u8],
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
         match method {
             Method::BasicPublish {
@@ -32,8 +32,8 @@ impl Channel {
                 } else {
                     IfUnroutable::Drop
                 };
-                let frame_max = cx.writer.negotiated.frame_max;
-                let max_bytes = cx.client.server.amqp.max_message_bytes;
+                let frame_max = context.writer.negotiated.frame_max;
+                let max_bytes = context.client.server.amqp.max_message_bytes;
                 let Some(content) = take_content(input, self.id().number, frame_max, max_bytes)
                 else {
                     let assembler = ContentAssembler::new(exchange, routing_key, if_unroutable);
@@ -50,8 +50,8 @@ impl Channel {
                 self.core.publisher.publish(
                     message,
                     if_unroutable,
-                    &mut cx.client,
-                    &mut cx.writer,
+                    &mut context.client,
+                    &mut context.writer,
                 )?;
                 Ok(())
             }
@@ -60,9 +60,11 @@ impl Channel {
                 multiple,
             } => {
                 let tags = delivery_tags(delivery_tag, multiple);
-                Ok(self.core.settle(tags, Settlement::Acked, &mut cx.client)?)
+                Ok(self
+                    .core
+                    .settle(tags, Settlement::Acked, &mut context.client)?)
             }
-            _ => self.handle_rare_method(method, cx),
+            _ => self.handle_rare_method(method, context),
         }
     }
 
@@ -70,20 +72,23 @@ impl Channel {
     pub(super) fn handle_content(
         &mut self,
         frame: Frame,
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
         let State::Receiving(mut assembler) = mem::replace(&mut self.state, State::Open) else {
             return Ok(());
         };
-        cx.client.session.staged_bytes -= assembler.staged_bytes();
-        assembler.add(frame, cx.client.server.amqp.max_message_bytes)?;
+        context.client.session.staged_bytes -= assembler.staged_bytes();
+        assembler.add(frame, context.client.server.amqp.max_message_bytes)?;
         if let Some(message) = assembler.message() {
             let if_unroutable = assembler.if_unroutable;
-            self.core
-                .publisher
-                .publish(message, if_unroutable, &mut cx.client, &mut cx.writer)?;
+            self.core.publisher.publish(
+                message,
+                if_unroutable,
+                &mut context.client,
+                &mut context.writer,
+            )?;
         } else {
-            cx.client.session.staged_bytes += assembler.staged_bytes();
+            context.client.session.staged_bytes += assembler.staged_bytes();
             self.state = State::Receiving(assembler);
         }
         Ok(())
@@ -92,18 +97,21 @@ impl Channel {
     fn handle_rare_method(
         &mut self,
         method: Method,
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
-        if self.must_await_lease(method, cx)? {
-            self.await_lease(method, cx);
+        if self.must_await_lease(method, context)? {
+            self.await_lease(method, context);
             return Ok(());
         }
         let Some(call) = to_call(method) else {
-            return self.handle_local_method(method, cx);
+            return self.handle_local_method(method, context);
         };
         self.calling = CallingMethod::new(&method);
-        if let Some(answer) = self.core.start_call(call, &mut cx.client, &mut cx.writer)? {
-            self.write_answer(&answer, cx);
+        if let Some(answer) =
+            self.core
+                .start_call(call, &mut context.client, &mut context.writer)?
+        {
+            self.write_answer(&answer, context);
         }
         Ok(())
     }
@@ -112,7 +120,7 @@ impl Channel {
     fn handle_local_method(
         &mut self,
         method: Method,
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
         let not_implemented = |what: &str| Err(AmqpError::new(ReplyCode::NotImplemented, what));
         match method {
@@ -128,7 +136,7 @@ impl Channel {
                     Settlement::Rejected
                 };
                 let tags = delivery_tags(delivery_tag, multiple);
-                self.core.settle(tags, settlement, &mut cx.client)?;
+                self.core.settle(tags, settlement, &mut context.client)?;
             }
             Method::BasicReject {
                 delivery_tag,
@@ -140,18 +148,18 @@ impl Channel {
                     Settlement::Rejected
                 };
                 let tags = DeliveryTags::Only(delivery_tag);
-                self.core.settle(tags, settlement, &mut cx.client)?;
+                self.core.settle(tags, settlement, &mut context.client)?;
             }
             Method::BasicRecover { requeue: false }
             | Method::BasicRecoverAsync { requeue: false } => {
                 return not_implemented("requeue=false");
             }
             Method::BasicRecover { .. } => {
-                self.core.subscriptions.requeue_all(&mut cx.client)?;
-                self.write(Method::BasicRecoverOk, cx);
+                self.core.subscriptions.requeue_all(&mut context.client)?;
+                self.write(Method::BasicRecoverOk, context);
             }
             Method::BasicRecoverAsync { .. } => {
-                self.core.subscriptions.requeue_all(&mut cx.client)?
+                self.core.subscriptions.requeue_all(&mut context.client)?
             }
             Method::BasicQos {
                 prefetch_size: 0,
@@ -160,11 +168,11 @@ impl Channel {
             } => {
                 let subscriptions = &mut self.core.subscriptions;
                 if global {
-                    subscriptions.set_global_prefetch(prefetch_count, &mut cx.client);
+                    subscriptions.set_global_prefetch(prefetch_count, &mut context.client);
                 } else {
-                    subscriptions.set_consumer_prefetch(prefetch_count, &mut cx.client);
+                    subscriptions.set_consumer_prefetch(prefetch_count, &mut context.client);
                 }
-                self.write(Method::BasicQosOk, cx);
+                self.write(Method::BasicQosOk, context);
             }
             Method::BasicQos { .. } => return not_implemented("prefetch_size other than 0"),
             // Some clients answer the broker's cancel, although it asks for no answer.
@@ -172,28 +180,30 @@ impl Channel {
             Method::ConfirmSelect { nowait } => {
                 self.core.publisher.select_confirms()?;
                 if !nowait {
-                    self.write(Method::ConfirmSelectOk, cx);
+                    self.write(Method::ConfirmSelectOk, context);
                 }
             }
             Method::TxSelect => {
                 self.core.publisher.select_transactions()?;
-                self.write(Method::TxSelectOk, cx);
+                self.write(Method::TxSelectOk, context);
             }
             Method::TxRollback => {
-                self.core.roll_back(&mut cx.client)?;
-                self.write(Method::TxRollbackOk, cx);
+                self.core.roll_back(&mut context.client)?;
+                self.write(Method::TxRollbackOk, context);
             }
             Method::ChannelFlow { active: true } => {
-                self.write(Method::ChannelFlowOk { active: true }, cx)
+                self.write(Method::ChannelFlowOk { active: true }, context)
             }
             Method::ChannelFlow { active: false } => return not_implemented("active=false"),
             Method::ChannelOpen => {
                 let text = "second 'channel.open' seen";
                 return Err(AmqpError::new(ReplyCode::ChannelError, text));
             }
-            Method::ChannelClose { .. } => self.close(CloseReply::Expected, cx),
+            Method::ChannelClose { .. } => self.close(CloseReply::Expected, context),
             // It is left over from AMQP 0-8, and the ticket means nothing.
-            Method::AccessRequest { .. } => self.write(Method::AccessRequestOk { ticket: 1 }, cx),
+            Method::AccessRequest { .. } => {
+                self.write(Method::AccessRequestOk { ticket: 1 }, context)
+            }
             _ => {
                 let text = format!("unexpected method {}", method.id());
                 return Err(AmqpError::new(ReplyCode::CommandInvalid, text));

@@ -94,27 +94,27 @@ impl Channel {
         &mut self,
         frame: Frame,
         input: &mut &[u8],
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         debug_assert!(!self.is_busy());
         let result = match (&self.state, frame.kind) {
             (State::Open, FrameKind::Method) => {
                 let method = parse_method(frame.payload)?;
-                self.handle_method(method, input, cx)
+                self.handle_method(method, input, context)
                     .map_err(MethodError::of(method.id()))
             }
             (State::Open, _) => {
                 Err(AmqpError::new(ReplyCode::UnexpectedFrame, "expected a method frame").into())
             }
             (State::Receiving(_), _) => self
-                .handle_content(frame, cx)
+                .handle_content(frame, context)
                 .map_err(MethodError::of(MethodId::BASIC_PUBLISH)),
             _ => {
-                self.handle_frame_after_failure(frame, cx);
+                self.handle_frame_after_failure(frame, context);
                 Ok(())
             }
         };
-        result.or_else(|error| self.fail(error, cx))
+        result.or_else(|error| self.fail(error, context))
     }
 
     #[inline]
@@ -123,23 +123,27 @@ impl Channel {
         serial: u32,
         event: Event,
         payload: Payload,
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
-        let result = self
-            .core
-            .handle_event(serial, event, payload, &mut cx.client, &mut cx.writer);
+        let result = self.core.handle_event(
+            serial,
+            event,
+            payload,
+            &mut context.client,
+            &mut context.writer,
+        );
         match result {
             Ok(None) => {
                 if matches!(event, Event::Reply(Reply::Released)) {
-                    self.finish_closing(cx);
+                    self.finish_closing(context);
                 }
                 Ok(())
             }
             Ok(Some(answer)) => {
-                self.write_answer(&answer, cx);
+                self.write_answer(&answer, context);
                 Ok(())
             }
-            Err(error) => self.fail_call(error, cx),
+            Err(error) => self.fail_call(error, context),
         }
     }
 
@@ -147,71 +151,81 @@ impl Channel {
     pub(super) fn handle_command_result(
         &mut self,
         outcome: Result<(), Error>,
-        cx: &mut ChannelContext,
+        context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
-        match self.core.handle_command_result(outcome, &mut cx.client) {
+        match self
+            .core
+            .handle_command_result(outcome, &mut context.client)
+        {
             Ok(None) => {}
-            Ok(Some(answer)) => self.write_answer(&answer, cx),
-            Err(error) => self.fail_call(error, cx)?,
+            Ok(Some(answer)) => self.write_answer(&answer, context),
+            Err(error) => self.fail_call(error, context)?,
         }
         Ok(())
     }
 
-    pub(super) fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    pub(super) fn handle_timeout(
+        &mut self,
+        context: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         self.core
-            .handle_timeout(&mut cx.client, &mut cx.writer)
+            .handle_timeout(&mut context.client, &mut context.writer)
             .map_err(MethodError::of(MethodId::NONE))
-            .or_else(|error| self.fail(error, cx))
+            .or_else(|error| self.fail(error, context))
     }
 
     /// Closes the channel if the client may no longer read a queue that it consumes, or that it has
     /// a get under way on.
-    pub(super) fn review_access(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
-        if let Err(error) = self.core.check_consumer_access(&cx.client) {
-            return self.fail(MethodError::of(MethodId::BASIC_CONSUME)(error), cx);
+    pub(super) fn review_access(
+        &mut self,
+        context: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
+        if let Err(error) = self.core.check_consumer_access(&context.client) {
+            return self.fail(MethodError::of(MethodId::BASIC_CONSUME)(error), context);
         }
-        if let Err(error) = self.core.check_get_access(&cx.client) {
-            return self.fail(MethodError::of(MethodId::BASIC_GET)(error), cx);
+        if let Err(error) = self.core.check_get_access(&context.client) {
+            return self.fail(MethodError::of(MethodId::BASIC_GET)(error), context);
         }
         Ok(())
     }
 
     /// Does what is best done once a batch: confirms, prefetch and counts.
-    pub(super) fn flush(&mut self, cx: &mut ChannelContext) {
+    pub(super) fn flush(&mut self, context: &mut ChannelContext) {
         if !matches!(self.state, State::Failed | State::Closed) {
-            self.write_confirms(cx);
+            self.write_confirms(context);
             self.core
                 .subscriptions
-                .flush(&mut cx.client, &mut cx.writer);
+                .flush(&mut context.client, &mut context.writer);
         }
-        self.core.flush_counters(&mut cx.client);
+        self.core.flush_counters(&mut context.client);
     }
 
-    pub(super) fn update_windows(&mut self, cx: &mut ChannelContext) {
-        self.core.subscriptions.update_windows(&mut cx.client);
+    pub(super) fn update_windows(&mut self, context: &mut ChannelContext) {
+        self.core.subscriptions.update_windows(&mut context.client);
     }
 
-    pub(super) fn pause_consumers(&mut self, cx: &mut ChannelContext) {
-        self.core.subscriptions.pause(&mut cx.client);
+    pub(super) fn pause_consumers(&mut self, context: &mut ChannelContext) {
+        self.core.subscriptions.pause(&mut context.client);
     }
 
     /// See [`ClientChannel::abandon_read_only_calls`].
-    pub(super) fn stop_reading(&mut self, cx: &mut ChannelContext) {
-        self.core.abandon_read_only_calls(&mut cx.client);
+    pub(super) fn stop_reading(&mut self, context: &mut ChannelContext) {
+        self.core.abandon_read_only_calls(&mut context.client);
     }
 
     /// See [`ClientChannel::withdraw_purge_or_delete`].
-    pub(super) fn withdraw_change(&mut self, cx: &mut ChannelContext) {
-        self.core.withdraw_purge_or_delete(&mut cx.client);
+    pub(super) fn withdraw_change(&mut self, context: &mut ChannelContext) {
+        self.core.withdraw_purge_or_delete(&mut context.client);
     }
 
     /// See [`ClientChannel::release_deliveries`].
-    pub(super) fn release_deliveries(&mut self, cx: &mut ChannelContext) {
-        self.core.release_deliveries(&mut cx.client, &mut cx.writer);
+    pub(super) fn release_deliveries(&mut self, context: &mut ChannelContext) {
+        self.core
+            .release_deliveries(&mut context.client, &mut context.writer);
     }
 
     /// Fails the channel of a client that is leaving, if it still waits for a call.
-    pub(super) fn abandon_call(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    pub(super) fn abandon_call(&mut self, context: &mut ChannelContext) -> Result<(), MethodError> {
         if !self.core.is_busy() {
             return Ok(());
         }
@@ -222,17 +236,17 @@ impl Channel {
         );
         self.fail(
             MethodError::new(ReplyCode::PreconditionFailed, method, text),
-            cx,
+            context,
         )
     }
 
     /// Gives back all that the channel holds, and ends it once its queues have that.
-    pub(super) fn close(&mut self, reply: CloseReply, cx: &mut ChannelContext) {
+    pub(super) fn close(&mut self, reply: CloseReply, context: &mut ChannelContext) {
         self.core
             .publisher
-            .send_waiting_by_stale_routes(&mut cx.client, &mut cx.writer);
-        self.shut_down(State::Closing(reply), cx);
-        self.finish_closing(cx);
+            .send_waiting_by_stale_routes(&mut context.client, &mut context.writer);
+        self.shut_down(State::Closing(reply), context);
+        self.finish_closing(context);
     }
 
     /// The bytes of its half-received message and its open transaction.
@@ -255,29 +269,29 @@ impl Channel {
     }
 
     /// The client may have sent anything before it saw the broker's close, its own close included.
-    fn handle_frame_after_failure(&mut self, frame: Frame, cx: &mut ChannelContext) {
+    fn handle_frame_after_failure(&mut self, frame: Frame, context: &mut ChannelContext) {
         if frame.kind != FrameKind::Method {
             return;
         }
         match MethodId::peek(frame.payload) {
-            Some(MethodId::CHANNEL_CLOSE) => self.write(Method::ChannelCloseOk, cx),
+            Some(MethodId::CHANNEL_CLOSE) => self.write(Method::ChannelCloseOk, context),
             Some(MethodId::CHANNEL_CLOSE_OK) => self.state = State::Closed,
             _ => {}
         }
     }
 
-    fn write(&self, method: Method, cx: &mut ChannelContext) {
-        cx.writer.method(self.id().number, method);
+    fn write(&self, method: Method, context: &mut ChannelContext) {
+        context.writer.method(self.id().number, method);
     }
 
-    fn write_answer(&self, answer: &Answer, cx: &mut ChannelContext) {
+    fn write_answer(&self, answer: &Answer, context: &mut ChannelContext) {
         if let Some(reply) = self.calling.reply(answer) {
-            self.write(reply, cx);
+            self.write(reply, context);
         }
     }
 
     /// Writes the confirms that are due, one frame for each run of acks or of nacks.
-    fn write_confirms(&mut self, cx: &mut ChannelContext) {
+    fn write_confirms(&mut self, context: &mut ChannelContext) {
         while let Some(confirm) = self.core.publisher.pop_confirm() {
             let delivery_tag = confirm.last;
             let multiple = confirm.count > 1;
@@ -293,51 +307,55 @@ impl Channel {
                     requeue: false,
                 }
             };
-            self.write(method, cx);
+            self.write(method, context);
         }
     }
 
     #[cold]
-    fn fail_call(&mut self, error: Error, cx: &mut ChannelContext) -> Result<(), MethodError> {
-        self.fail(MethodError::of(self.calling.id)(error), cx)
+    fn fail_call(&mut self, error: Error, context: &mut ChannelContext) -> Result<(), MethodError> {
+        self.fail(MethodError::of(self.calling.id)(error), context)
     }
 
     /// Closes the channel for an error, or returns the error if it must close the connection.
     #[cold]
-    fn fail(&mut self, error: MethodError, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    fn fail(
+        &mut self,
+        error: MethodError,
+        context: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         if error.error.code.closes_connection() {
             return Err(error);
         }
         tracing::info!(
-            user = &**cx.client.session.user(),
-            vhost = &**cx.client.session.vhost(),
+            user = &**context.client.session.user(),
+            vhost = &**context.client.session.vhost(),
             channel = self.id().number,
             "closing a channel: {}",
             error.error
         );
         // A client ignores the confirms that come after the close.
-        self.write_confirms(cx);
-        error.report(self.id().number, cx.writer.output);
-        self.shut_down(State::Failed, cx);
+        self.write_confirms(context);
+        error.report(self.id().number, context.writer.output);
+        self.shut_down(State::Failed, context);
         Ok(())
     }
 
     /// Lets go of everything, and enters `next`.
-    fn shut_down(&mut self, next: State, cx: &mut ChannelContext) {
+    fn shut_down(&mut self, next: State, context: &mut ChannelContext) {
         if let State::Receiving(assembler) = mem::replace(&mut self.state, next) {
-            cx.client.session.staged_bytes -= assembler.staged_bytes();
+            context.client.session.staged_bytes -= assembler.staged_bytes();
         }
-        self.core.close(&mut cx.client, &mut cx.writer);
+        self.core.close(&mut context.client, &mut context.writer);
     }
 
     /// `close-ok` waits for the queues, so that a client who has it finds its messages requeued.
-    fn finish_closing(&mut self, cx: &mut ChannelContext) {
+    fn finish_closing(&mut self, context: &mut ChannelContext) {
         if let State::Closing(reply) = self.state
             && !self.core.subscriptions.awaits_releases()
         {
             if reply == CloseReply::Expected {
-                self.write_confirms(cx);
-                self.write(Method::ChannelCloseOk, cx);
+                self.write_confirms(context);
+                self.write(Method::ChannelCloseOk, context);
             }
             self.state = State::Closed;
         }

@@ -19,7 +19,7 @@ use crate::message::{Overflow, QueueKind, QueueRequest};
 use crate::queues::confirms::PublishOutcome;
 use crate::queues::dead_letter::Notice;
 use crate::queues::driver::{EffectContext, QueueDriver, count_if_dead_letter, with_delay_as_ttl};
-use crate::queues::engine::{Queue, Stored};
+use crate::queues::engine::{Incoming, Queue, Stored};
 use crate::queues::proxy::ProxySessions;
 use crate::queues::wire::PublishHeader;
 use crate::runtime::disk::Disk;
@@ -40,8 +40,7 @@ pub(super) struct QuorumLeader {
     /// are repeats.
     next_publish_numbers: BTreeMap<NodeId, u64>,
     /// The accepted publishes that are not yet applied. They count against the length limits.
-    accepted_unapplied_count: u64,
-    accepted_unapplied_body_bytes: u64,
+    accepted_unapplied: Incoming,
     last_applied_entry: EntryNumber,
     /// The entry with the latest publish.
     last_publish_entry: EntryNumber,
@@ -71,8 +70,7 @@ impl QuorumLeader {
             proposals: ProposalBuffer::default(),
             after_apply: AfterApply::default(),
             next_publish_numbers: BTreeMap::new(),
-            accepted_unapplied_count: 0,
-            accepted_unapplied_body_bytes: 0,
+            accepted_unapplied: Incoming::NONE,
             last_applied_entry: EntryNumber::default(),
             last_publish_entry: EntryNumber::default(),
             deferred: VecDeque::new(),
@@ -133,14 +131,10 @@ impl QuorumLeader {
         if def.settings.kind == QueueKind::Delay {
             meta = with_delay_as_ttl(meta, message);
         }
-        let accepted_unapplied = (
-            self.accepted_unapplied_count,
-            self.accepted_unapplied_body_bytes,
-        );
-        let accepted = queue.deliver_then_check_limits(meta, accepted_unapplied, now, effects);
+        let accepted = queue.deliver_then_check_limits(meta, self.accepted_unapplied, now, effects);
         if accepted {
-            self.accepted_unapplied_count += 1;
-            self.accepted_unapplied_body_bytes += meta.body_bytes();
+            self.accepted_unapplied.count += 1;
+            self.accepted_unapplied.body_bytes += meta.body_bytes();
             count_if_dead_letter(def, message);
         }
 
@@ -201,11 +195,11 @@ impl QuorumLeader {
                 sessions.buffer_confirm(node, number, PublishOutcome::from_accepted(accepted));
                 let Some(meta) = kept else { return };
                 if accepted {
-                    self.accepted_unapplied_count -= 1;
-                    self.accepted_unapplied_body_bytes -= meta.body_bytes();
+                    self.accepted_unapplied.count -= 1;
+                    self.accepted_unapplied.body_bytes -= meta.body_bytes();
                 }
                 let QueueDriver { queue, effects, .. } = &mut self.driver;
-                queue.admit(meta, accepted, now, effects);
+                queue.insert(meta, accepted, now, effects);
             }
             Applied::EndOfEntry => {
                 self.last_applied_entry.0 += 1;

@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 
+use super::applied_state::AppliedState;
 use super::record::{self, Checkpoint, StoredEntry};
-use super::snapshot_meta::SnapshotMeta;
 use super::{RaftLog, raft_log_queue_id};
 use crate::base::{QueueId, Seq, SeqSet};
 use crate::raft::{Entry, Log};
@@ -31,7 +31,7 @@ pub(crate) struct LoadedLog {
 /// Whatever can be read of a stopped replica's log. Unlike a [`RaftLog`], it may have gaps.
 pub(crate) struct StoredLog {
     /// That of the last checkpoint.
-    pub(crate) snapshot_meta: Option<SnapshotMeta>,
+    pub(crate) applied_state: Option<AppliedState>,
     /// The entries after that checkpoint.
     pub(crate) entries: Vec<Entry>,
 }
@@ -75,7 +75,7 @@ impl Loader {
     }
 
     /// A log that has never saved its state starts from `initial`.
-    pub(crate) fn finish(self, initial: SnapshotMeta) -> LoadedLog {
+    pub(crate) fn finish(self, initial: AppliedState) -> LoadedLog {
         debug_assert!(self.unread.is_empty());
         let decoded = record::decode(&self.whole);
         let mut log = match decoded.state {
@@ -88,7 +88,7 @@ impl Loader {
             }
             None => {
                 let checkpoint = Checkpoint {
-                    snapshot_meta: initial,
+                    applied_state: initial,
                     first_record: Seq(0),
                 };
                 RaftLog::new(self.id, checkpoint, self.next_record)
@@ -146,7 +146,7 @@ impl StoredLog {
             entries.retain(|stored| stored.record >= checkpoint.first_record);
         }
         Self {
-            snapshot_meta: checkpoint.map(|checkpoint| checkpoint.snapshot_meta),
+            applied_state: checkpoint.map(|checkpoint| checkpoint.applied_state),
             entries: entries.into_iter().map(|stored| stored.entry).collect(),
         }
     }
@@ -165,7 +165,7 @@ mod tests {
         let mut loader = Loader::new(QueueId(1), &Recovered::default(), Seq(100));
         let records = records.into_iter().map(Bytes::from);
         loader.whole = (1..).map(Seq).zip(records).collect();
-        loader.finish(SnapshotMeta::default()).log
+        loader.finish(AppliedState::default()).log
     }
 
     #[test]
@@ -186,15 +186,15 @@ mod tests {
         assert_eq!(restarted.hard_state, expected);
         assert_eq!(restarted.members.voters, [NodeId(7), NodeId(8)]);
         assert_eq!(restarted.members.learners, [NodeId(9)]);
-        assert_eq!(log.snapshot_meta().next_seq, Seq(40));
+        assert_eq!(log.applied_state().next_seq, Seq(40));
         let kinds: Vec<_> = log.entries_after(5).map(|entry| entry.kind).collect();
         assert_eq!(kinds, [EntryKind::LegacyMembership]);
     }
 
     #[test]
     fn joint_configuration_survives_a_restart_and_a_snapshot() {
-        let mut snapshot_meta = SnapshotMeta::founding(&[], Seq(1));
-        snapshot_meta.members = GroupMembers {
+        let mut applied_state = AppliedState::founding(&[], Seq(1));
+        applied_state.members = GroupMembers {
             voters: vec![NodeId(1), NodeId(2)],
             outgoing: vec![NodeId(1), NodeId(3)],
             learners: vec![NodeId(4)],
@@ -204,7 +204,7 @@ mod tests {
             term: 1,
             vote: 0,
             checkpoint: Checkpoint {
-                snapshot_meta: snapshot_meta.clone(),
+                applied_state: applied_state.clone(),
                 first_record: Seq(0),
             },
             acknowledged: LogPosition::default(),
@@ -213,7 +213,7 @@ mod tests {
         wire::put(&mut record, &Record::State(state), &[]);
         let log = load(vec![record]);
 
-        assert_eq!(log.initial_state().members, snapshot_meta.members);
-        assert_eq!(log.snapshot().members, snapshot_meta.members);
+        assert_eq!(log.initial_state().members, applied_state.members);
+        assert_eq!(log.snapshot().members, applied_state.members);
     }
 }

@@ -6,19 +6,19 @@
 //!
 //! A record must stay on disk until a checkpoint that makes it obsolete is synced.
 
+mod applied_state;
 mod loader;
 mod record;
-mod snapshot_meta;
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
 
+pub(super) use self::applied_state::AppliedState;
 pub(crate) use self::loader::Loader;
 pub(super) use self::loader::{LoadedLog, StoredLog};
 pub(super) use self::record::Checkpoint;
 use self::record::{Record, SavedState};
-pub(super) use self::snapshot_meta::SnapshotMeta;
 use crate::base::{NodeId, QueueId, Seq, SeqSet};
 use crate::message::{LogPosition, Meta};
 use crate::queues::wire;
@@ -77,7 +77,7 @@ struct HeldEntry {
 impl RaftLog {
     /// A log that ends at `checkpoint`, which counts as synced.
     fn new(id: QueueId, checkpoint: Checkpoint, next_record: Seq) -> Self {
-        let base = checkpoint.snapshot_meta.position();
+        let base = checkpoint.applied_state.position();
         Self {
             id,
             hard_state: HardState {
@@ -97,8 +97,8 @@ impl RaftLog {
     }
 
     /// The replica's state as of the last checkpoint.
-    pub(super) fn snapshot_meta(&self) -> &SnapshotMeta {
-        &self.checkpoint.snapshot_meta
+    pub(super) fn applied_state(&self) -> &AppliedState {
+        &self.checkpoint.applied_state
     }
 
     pub(super) fn held_bytes(&self) -> usize {
@@ -157,7 +157,7 @@ impl RaftLog {
 
     /// Replaces any entries at and after the index of `entry`.
     pub(super) fn append<D: Disk>(&mut self, entry: Entry, store: &Store<D>) {
-        let head = Record::Entry {
+        let trailer = Record::Entry {
             term: entry.term,
             index: entry.index,
             // With the commit index on disk, a restart never leaves a replica two changes of
@@ -165,16 +165,16 @@ impl RaftLog {
             commit: self.hard_state.commit.min(entry.index),
             kind: entry.kind,
         };
-        let record = self.write(&head, &entry.data, store);
+        let record = self.write(&trailer, &entry.data, store);
         self.hold(entry, record);
     }
 
     /// The checkpoint for what has been applied. Pass it to
     /// [`save_checkpoint`](Self::save_checkpoint) once the store has synced its messages.
-    pub(super) fn plan_checkpoint(&self, snapshot_meta: SnapshotMeta) -> Checkpoint {
+    pub(super) fn plan_checkpoint(&self, applied_state: AppliedState) -> Checkpoint {
         Checkpoint {
-            first_record: self.first_record_after(snapshot_meta.index),
-            snapshot_meta,
+            first_record: self.first_record_after(applied_state.index),
+            applied_state,
         }
     }
 
@@ -184,14 +184,14 @@ impl RaftLog {
         self.purge_after = Some(store.request_sync());
     }
 
-    /// Drops every entry, and starts again after `snapshot_meta`.
-    pub(super) fn reset<D: Disk>(&mut self, snapshot_meta: SnapshotMeta, store: &Store<D>) {
-        self.base = snapshot_meta.position();
-        self.hard_state.commit = snapshot_meta.index;
+    /// Drops every entry, and starts again after `applied_state`.
+    pub(super) fn reset<D: Disk>(&mut self, applied_state: AppliedState, store: &Store<D>) {
+        self.base = applied_state.position();
+        self.hard_state.commit = applied_state.index;
         self.entries = VecDeque::new();
         self.held_bytes = 0;
         let checkpoint = Checkpoint {
-            snapshot_meta,
+            applied_state,
             first_record: self.next_record,
         };
         self.save_checkpoint(checkpoint, store);
@@ -201,31 +201,31 @@ impl RaftLog {
     /// generation before.
     pub(super) fn begin_generation<D: Disk>(
         &mut self,
-        snapshot_meta: SnapshotMeta,
+        applied_state: AppliedState,
         store: &Store<D>,
     ) {
         self.hard_state = HardState {
-            term: snapshot_meta.term,
+            term: applied_state.term,
             ..HardState::default()
         };
         self.acknowledged_before_loss = LogPosition::default();
-        self.reset(snapshot_meta, store);
+        self.reset(applied_state, store);
     }
 
     /// As [`reset`](Self::reset), for a log that is damaged. The replica votes for itself in
     /// `term`, so that it can vote for no other.
     pub(super) fn reset_after_damage<D: Disk>(
         &mut self,
-        snapshot_meta: SnapshotMeta,
+        applied_state: AppliedState,
         term: u64,
         me: NodeId,
         acknowledged: LogPosition,
         store: &Store<D>,
     ) {
-        self.hard_state.term = term.max(snapshot_meta.term);
+        self.hard_state.term = term.max(applied_state.term);
         self.hard_state.vote = me.0;
         self.acknowledged_before_loss = acknowledged;
-        self.reset(snapshot_meta, store);
+        self.reset(applied_state, store);
     }
 
     /// Takes the log out of a Raft group that is about to be replaced.
@@ -256,7 +256,7 @@ impl RaftLog {
     /// Frees the entries up to `index`, as far as the checkpoint covers them. A follower that lacks
     /// them then needs a snapshot.
     pub(super) fn trim(&mut self, index: u64) {
-        let last = index.min(self.checkpoint.snapshot_meta.index);
+        let last = index.min(self.checkpoint.applied_state.index);
         while let Some(held) = self.entries.pop_front_if(|held| held.entry.index <= last) {
             self.base = held.entry.position();
             self.held_bytes -= cost_bytes(&held.entry);
@@ -292,14 +292,14 @@ impl RaftLog {
     }
 
     /// Returns the record's number.
-    fn write<D: Disk>(&mut self, head: &Record, payload: &[u8], store: &Store<D>) -> Seq {
+    fn write<D: Disk>(&mut self, trailer: &Record, payload: &[u8], store: &Store<D>) -> Seq {
         let seq = self.next_record;
         let target = Target {
             queue: self.id,
             seq,
             durable: true,
         };
-        wire::in_parts(head, payload, |parts| {
+        wire::in_parts(trailer, payload, |parts| {
             let bytes = parts.iter().map(|part| part.len()).sum();
             let meta = Meta::new(bytes, 0).with_persistent(true);
             store.append_parts(parts, meta, &[target]);
@@ -316,8 +316,8 @@ impl Log for RaftLog {
     fn initial_state(&self) -> InitialState {
         InitialState {
             hard_state: self.hard_state,
-            applied_index: self.snapshot_meta().index,
-            members: self.snapshot_meta().members.clone(),
+            applied_index: self.applied_state().index,
+            members: self.applied_state().members.clone(),
         }
     }
 
@@ -337,6 +337,6 @@ impl Log for RaftLog {
     }
 
     fn snapshot(&self) -> Snapshot {
-        self.snapshot_meta().to_raft_snapshot()
+        self.applied_state().to_raft_snapshot()
     }
 }

@@ -3,13 +3,13 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::snapshot_meta::{SnapshotMeta, SnapshotMetaV1};
+use super::applied_state::{AppliedState, AppliedStateV1};
 use crate::base::Seq;
 use crate::message::LogPosition;
 use crate::queues::wire;
 use crate::raft::{Entry, EntryKind};
 
-/// The head of a record, which is one [`wire`] frame.
+/// The trailer of a record, which is one [`wire`] frame.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Record {
     /// The payload is the entry's data. It replaces any earlier entries at and after its index.
@@ -24,7 +24,7 @@ pub(super) enum Record {
     StateV1 {
         term: u64,
         vote: u64,
-        snapshot_meta: SnapshotMetaV1,
+        applied_state: AppliedStateV1,
         first_record: Seq,
     },
     /// Only the last of these counts.
@@ -40,10 +40,10 @@ pub(super) struct SavedState {
     pub(super) acknowledged: LogPosition,
 }
 
-/// Says that the store has all that the entries up to `snapshot_meta.index` did.
+/// Says that the store has all that the entries up to `applied_state.index` did.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
-    pub(super) snapshot_meta: SnapshotMeta,
+    pub(super) applied_state: AppliedState,
     /// The records before this one are obsolete.
     pub(super) first_record: Seq,
 }
@@ -68,8 +68,8 @@ pub(super) fn decode(records: &[(Seq, Bytes)]) -> DecodedRecords {
     let mut state = None;
     let mut entries = Vec::new();
     for (record, bytes) in records {
-        let (head, payload) = wire::frames(bytes).next().expect("a record is one frame");
-        match head {
+        let (trailer, payload) = wire::frames(bytes).next().expect("a record is one frame");
+        match trailer {
             Record::Entry {
                 term,
                 index,
@@ -88,14 +88,14 @@ pub(super) fn decode(records: &[(Seq, Bytes)]) -> DecodedRecords {
             Record::StateV1 {
                 term,
                 vote,
-                snapshot_meta,
+                applied_state,
                 first_record,
             } => {
                 state = Some(SavedState {
                     term,
                     vote,
                     checkpoint: Checkpoint {
-                        snapshot_meta: snapshot_meta.into(),
+                        applied_state: applied_state.into(),
                         first_record,
                     },
                     acknowledged: LogPosition::default(),

@@ -93,7 +93,7 @@ impl Replica {
         payload: &[u8],
         context: &mut ReplicaContext<D>,
     ) {
-        if self.state.applied_meta.generation != context.generation.number {
+        if self.state.applied.generation != context.generation.number {
             return;
         }
         match step {
@@ -130,7 +130,7 @@ impl Replica {
         let is_serving = self.established_term().is_some();
         let repair = &mut self.body_repair;
         repair.damaged_until.retain(|_, until| now < *until);
-        if self.state.applied_meta.generation != context.generation.number {
+        if self.state.applied.generation != context.generation.number {
             *repair = BodyRepair::default();
             return;
         }
@@ -154,7 +154,7 @@ impl Replica {
         for (seq, node) in std::mem::take(&mut self.body_repair.unanswered) {
             let answer = |step| ReplicaMessage::Body(seq, step);
             let is_live = self.state.messages().contains(seq);
-            if !is_live && seq >= self.state.applied_meta.next_seq {
+            if !is_live && seq >= self.state.applied.next_seq {
                 context.send(node, self.queue, answer(BodyMessage::Behind));
             } else if !is_live || store.is_damaged(self.queue, seq) {
                 context.send(node, self.queue, answer(BodyMessage::Lacking));
@@ -203,7 +203,7 @@ impl Replica {
     /// Counts as lost each requested message that every other member has said it lacks.
     fn give_up_bodies<D: Disk>(&mut self, context: &ReplicaContext<D>) {
         let BodyRepair { requests, lost, .. } = &mut self.body_repair;
-        let members = &self.state.applied_meta.members;
+        let members = &self.state.applied.members;
         requests.retain(|&seq, request| {
             let mut others = members.all_voters().chain(members.learners.iter().copied());
             let may_exist = others.any(|node| {

@@ -23,7 +23,7 @@ impl Replica {
         let acknowledged = self.raft.log().acknowledged_before_loss();
         // An empty replica may have had entries without knowing it, unless it has stored how far it
         // got.
-        let knows_its_past = self.state.applied_meta.has_log() || acknowledged.index > 0;
+        let knows_its_past = self.state.applied.has_log() || acknowledged.index > 0;
         knows_its_past && candidate >= acknowledged
     }
 

@@ -8,7 +8,7 @@ use crate::base::{NodeId, Seq};
 use crate::catalog::Generation;
 use crate::message::{GroupMembers, ReplicaReport};
 use crate::queues::quorum::ReplicaContext;
-use crate::queues::quorum::raft_log::SnapshotMeta;
+use crate::queues::quorum::raft_log::AppliedState;
 use crate::queues::wire::ReplicaMessage;
 use crate::raft::EntryKind;
 use crate::runtime::disk::Disk;
@@ -20,14 +20,14 @@ pub(super) const SEQ_GAP: u64 = 1 << 32;
 
 /// A fenced replica takes no part in Raft: it does not vote, lead, store entries or answer.
 #[inline]
-pub(super) fn is_fenced(applied: &SnapshotMeta, current: Generation, is_log_damaged: bool) -> bool {
+pub(super) fn is_fenced(applied: &AppliedState, current: Generation, is_log_damaged: bool) -> bool {
     current.is_sealed || current.number != applied.generation || is_log_damaged
 }
 
 impl Replica {
     pub(super) fn is_fenced<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
         is_fenced(
-            &self.state.applied_meta,
+            &self.state.applied,
             context.generation,
             self.log_repair.is_some(),
         )
@@ -51,7 +51,7 @@ impl Replica {
     /// Takes the next step into the catalog's generation, if this replica is of an earlier one.
     pub(super) fn follow_generation<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         let number = context.generation.number;
-        if self.state.applied_meta.generation >= number || !self.is_synced() {
+        if self.state.applied.generation >= number || !self.is_synced() {
             return;
         }
         if context.is_founder() {
@@ -63,21 +63,18 @@ impl Replica {
         if self.heard_generation < number {
             return;
         }
-        if self.state.applied_meta.has_log() {
+        if self.state.applied.has_log() {
             self.erase_log(context);
         } else if !self.state.messages().is_empty() {
             self.erase_messages(context.store);
         } else {
-            self.begin_generation(SnapshotMeta::empty(number), context);
+            self.begin_generation(AppliedState::empty(number), context);
         }
     }
 
     /// A founder keeps every entry that it has, since any of them may have been committed.
     pub(super) fn apply_rest_of_log<D: Disk>(&mut self, context: &ReplicaContext<D>) {
-        let unapplied = self
-            .raft
-            .log()
-            .proposals_after(self.state.applied_meta.index);
+        let unapplied = self.raft.log().proposals_after(self.state.applied.index);
         self.state.apply_uncommitted(unapplied, context.store);
     }
 
@@ -88,7 +85,7 @@ impl Replica {
         number: u64,
         context: &mut ReplicaContext<D>,
     ) {
-        let snapshot_meta = SnapshotMeta {
+        let applied_state = AppliedState {
             index: self.raft.last_index() + 1,
             term: self.raft.term() + 1,
             members: GroupMembers {
@@ -96,11 +93,11 @@ impl Replica {
                 ..GroupMembers::default()
             },
             next_seq: Seq(self.state.end().0 + SEQ_GAP),
-            dedup_by_node: self.state.applied_meta.dedup_by_node.clone(),
+            dedup_by_node: self.state.applied.dedup_by_node.clone(),
             generation: number,
             legacy_change_term: 0,
         };
-        self.begin_generation(snapshot_meta, context);
+        self.begin_generation(applied_state, context);
         if !self.is_fenced(context) {
             self.raft.campaign();
         }
@@ -108,11 +105,11 @@ impl Replica {
 
     fn begin_generation<D: Disk>(
         &mut self,
-        snapshot_meta: SnapshotMeta,
+        applied_state: AppliedState,
         context: &mut ReplicaContext<D>,
     ) {
         let mut log = self.raft.log_mut().take();
-        log.begin_generation(snapshot_meta, context.store);
+        log.begin_generation(applied_state, context.store);
         self.term_and_vote_lsn = context.store.request_sync();
         self.restart(log, context);
     }
@@ -123,7 +120,7 @@ impl Replica {
         if !self.is_synced() {
             return None;
         }
-        let applied = &self.state.applied_meta;
+        let applied = &self.state.applied;
         Some(ReplicaReport {
             node: context.peers.me(),
             generation: applied.generation,
@@ -139,9 +136,7 @@ impl Replica {
 
     /// Whether the replica has a log, and is not known to have lost any of it.
     pub(super) fn is_intact(&self) -> bool {
-        self.state.applied_meta.has_log()
-            && !self.has_forgotten_entries()
-            && self.log_repair.is_none()
+        self.state.applied.has_log() && !self.has_forgotten_entries() && self.log_repair.is_none()
     }
 
     fn is_synced(&self) -> bool {
@@ -151,7 +146,7 @@ impl Replica {
     /// The `survey` module defines these, and says what follows from them. `None` if the voters may
     /// have changed without joint consensus, since its argument then does not hold.
     fn deciding_sets(&self) -> Option<Vec<Vec<NodeId>>> {
-        let applied = &self.state.applied_meta;
+        let applied = &self.state.applied;
         if applied.term <= applied.legacy_change_term {
             return None;
         }

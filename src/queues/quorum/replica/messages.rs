@@ -91,7 +91,7 @@ impl Replica {
             // Accept a snapshot message only if the leader read it at a later index than ours.
             // Otherwise it could bring back a message that we have removed.
             ReplicaMessage::SnapshotChunk { applied, seq, meta }
-                if is_from_leader && applied > self.state.applied_meta.index =>
+                if is_from_leader && applied > self.state.applied.index =>
             {
                 self.state
                     .add_from_snapshot(seq, meta, payload, context.store);
@@ -154,7 +154,7 @@ impl Replica {
             && self.checkpoints.covers_membership(self.raft.log());
         let is_founding = context.generation.founder.is_some();
         if self.established_term().is_some() && !is_founding && is_removal_stored {
-            let LogPosition { term, index } = self.state.applied_meta.position();
+            let LogPosition { term, index } = self.state.applied.position();
             context.send(node, self.queue, ReplicaMessage::Retire { term, index });
         }
     }
@@ -163,14 +163,14 @@ impl Replica {
     /// the replica may have been added again since.
     fn handle_retire<D: Disk>(&mut self, position: LogPosition, context: &mut ReplicaContext<D>) {
         let is_stale = self.raft.last_position() > position;
-        if !context.is_wanted_here() && self.state.applied_meta.has_log() && !is_stale {
+        if !context.is_wanted_here() && self.state.applied.has_log() && !is_stale {
             self.erase_log(context);
         }
     }
 
     /// If messages of the snapshot are missing, the answer to the next offer asks for them.
     fn finish_snapshot<D: Disk>(&mut self, snapshot: SnapshotIndex, store: &Store<D>) {
-        if snapshot.meta.index > self.state.applied_meta.index {
+        if snapshot.meta.index > self.state.applied.index {
             self.next_snapshot_seq = self.state.first_missing(&snapshot);
             if self.next_snapshot_seq.is_some() {
                 return;
@@ -183,7 +183,7 @@ impl Replica {
             .snapshot_message(&snapshot.meta.to_raft_snapshot());
         let install = AfterPause::InstallSnapshot {
             message: Box::new(message),
-            snapshot_meta: Box::new(snapshot.meta),
+            applied_state: Box::new(snapshot.meta),
         };
         self.pause_until_synced(install, store);
     }

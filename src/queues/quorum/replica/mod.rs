@@ -8,7 +8,7 @@
 //! | `messages` | What the other replicas send, snapshots included |
 //! | `ticks` | Elections, a leader's routine work, and quiescing |
 //! | `commit_watch` | Notices a leader whose entries do not get through |
-//! | `machine` | Stores, sends and applies what Raft produces |
+//! | `host` | Stores, sends and applies what Raft produces |
 //! | `forgotten` | A replica that has lost entries which it acknowledged |
 //! | `generations` | A group that is founded anew |
 //! | `body_repair`, `log_repair` | Damage to a message, and to the Raft log |
@@ -19,8 +19,8 @@ mod body_repair;
 mod commit_watch;
 mod forgotten;
 mod generations;
+mod host;
 mod log_repair;
-mod machine;
 mod messages;
 mod ticks;
 
@@ -30,7 +30,7 @@ use self::commit_watch::CommitWatch;
 use self::log_repair::LogRepair;
 use super::checkpoints::Checkpoints;
 use super::membership::{self, Reconciler};
-use super::raft_log::{LoadedLog, QueueRaft, RaftLog, SnapshotMeta};
+use super::raft_log::{AppliedState, LoadedLog, QueueRaft, RaftLog};
 use super::snapshot_sender::SnapshotSender;
 use super::ticker::Ticker;
 use super::{Applied, Loader, ReplicaContext, ReplicaState};
@@ -101,7 +101,7 @@ enum AfterPause {
     /// Shows Raft a snapshot whose messages are in the store.
     InstallSnapshot {
         message: Box<Message>,
-        snapshot_meta: Box<SnapshotMeta>,
+        applied_state: Box<AppliedState>,
     },
     FoundGeneration(u64),
 }
@@ -121,12 +121,12 @@ impl Replica {
         let is_first_leader = loader.is_empty() && initial.first() == Some(&me);
         let without_checkpoint = if loader.has_damage() {
             // The damaged record may be its only checkpoint, so it cannot assume that it is new.
-            SnapshotMeta::empty(context.generation.number)
+            AppliedState::empty(context.generation.number)
         } else if initial.contains(&me) {
             let last_message = found.messages.iter().last();
-            SnapshotMeta::founding(initial, last_message.map_or(Seq(1), |(seq, _)| seq.next()))
+            AppliedState::founding(initial, last_message.map_or(Seq(1), |(seq, _)| seq.next()))
         } else {
-            SnapshotMeta::default()
+            AppliedState::default()
         };
         let LoadedLog {
             log,
@@ -140,12 +140,12 @@ impl Replica {
             );
             Box::new(LogRepair::new(entries, context.now.steady))
         });
-        let snapshot_meta = log.snapshot_meta().clone();
+        let applied_state = log.applied_state().clone();
         let mut replica = Self {
             queue,
             raft: start_raft(me, log),
-            elections: ElectionBackoff::new(snapshot_meta.term, &RAFT_CONFIG, context.random),
-            state: ReplicaState::new(queue, snapshot_meta, found),
+            elections: ElectionBackoff::new(applied_state.term, &RAFT_CONFIG, context.random),
+            state: ReplicaState::new(queue, applied_state, found),
             term_and_vote_lsn: Lsn::default(),
             checkpoints: Checkpoints::default(),
             pause: None,
@@ -174,7 +174,7 @@ impl Replica {
 
     /// As this replica has applied them. One that has no log yet knows of none.
     pub(crate) fn members(&self) -> &GroupMembers {
-        &self.state.applied_meta.members
+        &self.state.applied.members
     }
 
     /// The term in which this replica leads, once it has applied all that earlier leaders
@@ -244,9 +244,9 @@ impl Replica {
     }
 
     pub(crate) fn check_invariants(&self) {
-        let applied_index = self.state.applied_meta.index;
+        let applied_index = self.state.applied.index;
         assert!(
-            self.raft.log().snapshot_meta().index <= applied_index,
+            self.raft.log().applied_state().index <= applied_index,
             "a checkpoint covers entries that are not applied"
         );
         assert!(
@@ -319,10 +319,10 @@ impl Replica {
                 AfterPause::Resume => {}
                 AfterPause::InstallSnapshot {
                     message,
-                    snapshot_meta,
+                    applied_state,
                 } => {
                     self.raft.step(*message);
-                    incoming_snapshot = Some(snapshot_meta);
+                    incoming_snapshot = Some(applied_state);
                 }
                 AfterPause::FoundGeneration(number) => self.bootstrap_generation(number, context),
             }
@@ -388,7 +388,7 @@ impl Replica {
         log.set_hard_state(hard_state, context.store);
         log.raise_acknowledged(last_position, context.store);
         log.reset(
-            SnapshotMeta::empty(self.state.applied_meta.generation),
+            AppliedState::empty(self.state.applied.generation),
             context.store,
         );
         self.state.copy_all_to_store(context.store);
@@ -398,7 +398,7 @@ impl Replica {
 
     /// Only for a replica that has no log, on its disk too.
     fn erase_messages<D: Disk>(&mut self, store: &Store<D>) {
-        debug_assert!(!self.state.applied_meta.has_log());
+        debug_assert!(!self.state.applied.has_log());
         self.state.remove_all(store);
         self.next_snapshot_seq = None;
         self.pause_until_synced(AfterPause::Resume, store);
@@ -406,7 +406,7 @@ impl Replica {
 
     /// Starts Raft and the replica's state afresh, from a log that has just been reset.
     fn restart<D: Disk>(&mut self, log: RaftLog, context: &mut ReplicaContext<D>) {
-        self.state.restart(log.snapshot_meta().clone());
+        self.state.restart(log.applied_state().clone());
         self.raft = start_raft(context.peers.me(), log);
         self.checkpoints = Checkpoints::default();
         self.snapshot_sender = SnapshotSender::default();
@@ -425,7 +425,7 @@ fn start_raft(me: NodeId, log: RaftLog) -> QueueRaft {
 /// A leader that has applied an entry of its own term has applied all that earlier ones committed.
 #[inline]
 fn is_serving(raft: &QueueRaft, state: &ReplicaState) -> bool {
-    raft.is_leader() && state.applied_meta.term == raft.term()
+    raft.is_leader() && state.applied.term == raft.term()
 }
 
 /// The followers that lack entries which the leader has dropped.

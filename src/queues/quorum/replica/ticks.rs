@@ -27,7 +27,7 @@ impl Replica {
     fn tick_follower<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         let is_wanted = context.is_wanted_here();
         let is_fenced = self.is_fenced(context);
-        let has_log = self.state.applied_meta.has_log();
+        let has_log = self.state.applied.has_log();
         let has_messages = !self.state.messages().is_empty();
         if !has_log && !is_fenced {
             // It cannot stand for election, and a leader's snapshot will wake it.
@@ -72,7 +72,7 @@ impl Replica {
         if !self.may_change_members(context) {
             return self.wake(context);
         }
-        let members = &self.state.applied_meta.members;
+        let members = &self.state.applied.members;
         let step = self
             .reconciler
             .next_step(&self.raft, members, context.wanted, context.peers);
@@ -91,7 +91,7 @@ impl Replica {
     fn send_low_water_mark<D: Disk>(&self, context: &mut ReplicaContext<D>) {
         let mark = ReplicaMessage::LowWaterMark(self.state.low_water_mark());
         for (node, progress) in self.raft.all_progress() {
-            if progress.matched < self.state.applied_meta.index {
+            if progress.matched < self.state.applied.index {
                 context.send(node, self.queue, mark);
             }
         }

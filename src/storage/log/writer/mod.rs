@@ -17,7 +17,7 @@ use futures_lite::future::{poll_fn, yield_now};
 use self::timer::Timer;
 use super::Log;
 use super::cache::ExtentKey;
-use super::commit::{self, Commit, CommitBuilder, PerClass, WriteClass};
+use super::commit::{self, BuiltCommit, CommitBuilder, PerClass, WriteClass};
 use super::files::RETRY_DELAY;
 use super::spare_segments::Spare;
 use super::state::State;
@@ -95,7 +95,7 @@ pub(super) async fn run<D: Disk>(log: &Log<D>, head: HeadSegment) -> Result<(), 
         writer.idle_timer.start(&log.files.disk, IDLE_PERIOD);
     }
     loop {
-        match poll_fn(|cx| writer.poll_task(cx)).await {
+        match poll_fn(|context| writer.poll_task(context)).await {
             Task::Commit => writer.commit().await?,
             Task::SealDamagedHead => {
                 writer.try_roll(WriteClass::Moves, 0).await?;
@@ -123,7 +123,7 @@ impl<'a, D: Disk> Writer<'a, D> {
         }
     }
 
-    fn poll_task(&mut self, cx: &mut Context<'_>) -> Poll<Task> {
+    fn poll_task(&mut self, context: &mut Context<'_>) -> Poll<Task> {
         let log = self.log;
         let disk = &log.files.disk;
         let state = &mut *log.state.borrow_mut();
@@ -146,7 +146,7 @@ impl<'a, D: Disk> Writer<'a, D> {
 
         if self.is_stalled() {
             self.retry_timer.start(disk, RETRY_DELAY);
-            if self.retry_timer.poll(cx).is_ready() || self.stalled_version != spares_version {
+            if self.retry_timer.poll(context).is_ready() || self.stalled_version != spares_version {
                 self.stalled = PerClass::default();
                 return Poll::Ready(Task::Commit);
             }
@@ -157,7 +157,7 @@ impl<'a, D: Disk> Writer<'a, D> {
             Urgency::CanLinger => self.linger_timer.start(disk, LINGER),
             Urgency::NothingToWrite => {}
         }
-        if self.linger_timer.poll(cx).is_ready() {
+        if self.linger_timer.poll(context).is_ready() {
             return Poll::Ready(Task::Commit);
         }
 
@@ -165,7 +165,7 @@ impl<'a, D: Disk> Writer<'a, D> {
         if state.spares.is_starved() {
             self.idle_timer.start(disk, IDLE_PERIOD);
         }
-        while self.idle_timer.poll(cx).is_ready() {
+        while self.idle_timer.poll(context).is_ready() {
             if !mem::take(&mut self.has_committed_this_period) {
                 return Poll::Ready(Task::BecomeIdle);
             }
@@ -237,7 +237,7 @@ impl<'a, D: Disk> Writer<'a, D> {
         Ok(())
     }
 
-    fn build_commit(&mut self) -> Commit {
+    fn build_commit(&mut self) -> BuiltCommit {
         let state = &mut *self.log.state.borrow_mut();
         let room_bytes = PerClass::from_fn(|class| self.room_bytes(state, class));
         CommitBuilder::new(state, &self.head, room_bytes).build(state, &mut self.head.index)
@@ -404,7 +404,7 @@ impl<'a, D: Disk> Writer<'a, D> {
     }
 }
 
-fn apply_synced_commit(state: &mut State, commit: &Commit) {
+fn apply_synced_commit(state: &mut State, commit: &BuiltCommit) {
     state.synced = commit.lsn;
     if commit.has_messages {
         state.is_idle = false;

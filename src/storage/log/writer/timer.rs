@@ -20,11 +20,11 @@ impl<'a> Timer<'a> {
     }
 
     /// Is ready once when the time is up. A timer that is not running is pending.
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
         let Some(sleep) = &mut self.sleep else {
             return Poll::Pending;
         };
-        ready!(sleep.as_mut().poll(cx));
+        ready!(sleep.as_mut().poll(context));
         self.sleep = None;
         Poll::Ready(())
     }

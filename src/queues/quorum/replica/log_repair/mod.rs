@@ -18,7 +18,7 @@ use super::{AfterPause, Replica};
 use crate::base::{NodeId, Seq, SteadyTime};
 use crate::catalog::{Command, QueueDef};
 use crate::message::LogPosition;
-use crate::queues::quorum::raft_log::SnapshotMeta;
+use crate::queues::quorum::raft_log::AppliedState;
 use crate::queues::quorum::{LogCommand, ReplicaContext};
 use crate::queues::wire::{self, ReplicaMessage};
 use crate::raft::Entry;
@@ -144,11 +144,11 @@ impl Replica {
     }
 
     fn has_yet_to_found<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
-        context.is_founder() && self.state.applied_meta.generation < context.generation.number
+        context.is_founder() && self.state.applied.generation < context.generation.number
     }
 
     fn log_status<D: Disk>(&self, context: &ReplicaContext<D>) -> LogStatus {
-        let applied = &self.state.applied_meta;
+        let applied = &self.state.applied;
         let mut status = LogStatus {
             is_sealed: context.generation.is_sealed,
             members: applied.members.clone(),
@@ -185,14 +185,14 @@ impl Replica {
             "a replica with a damaged Raft log is catching up from the others"
         );
         self.log_repair = None;
-        let mut snapshot_meta = self.state.applied_meta.clone();
-        if snapshot_meta.generation != context.generation.number {
+        let mut applied_state = self.state.applied.clone();
+        if applied_state.generation != context.generation.number {
             self.state.remove_all(context.store);
-            snapshot_meta = SnapshotMeta::empty(context.generation.number);
+            applied_state = AppliedState::empty(context.generation.number);
         }
         let mut log = self.raft.log_mut().take();
         log.reset_after_damage(
-            snapshot_meta,
+            applied_state,
             term,
             context.peers.me(),
             acknowledged,
@@ -217,7 +217,7 @@ impl Replica {
         self.apply_rest_of_log(context);
 
         // Nobody knows how many messages the lost entries had, so the later ones get new numbers.
-        self.state.applied_meta.next_seq = Seq(self.state.end().0 + SEQ_GAP);
+        self.state.applied.next_seq = Seq(self.state.end().0 + SEQ_GAP);
         let later_entries = repair.later_entries.iter().filter_map(Entry::proposal);
         let later_entries: Vec<_> = later_entries
             .map(|entry| without_commands_from(known_end, entry))

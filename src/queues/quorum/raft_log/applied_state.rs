@@ -12,7 +12,7 @@ use crate::message::{GroupMembers, LogPosition};
 use crate::raft::Snapshot;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct SnapshotMeta {
+pub(crate) struct AppliedState {
     /// The index of the last applied entry, or 0 for a replica that has no log yet.
     pub(crate) index: u64,
     /// The term of that entry.
@@ -29,9 +29,9 @@ pub(crate) struct SnapshotMeta {
     pub(crate) legacy_change_term: u64,
 }
 
-/// A [`SnapshotMeta`] as data format 1 stored it.
+/// A [`AppliedState`] as data format 1 stored it.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct SnapshotMetaV1 {
+pub(crate) struct AppliedStateV1 {
     index: u64,
     term: u64,
     voters: Vec<NodeId>,
@@ -49,7 +49,7 @@ pub(crate) struct DedupState {
     refused: VecDeque<Range<u64>>,
 }
 
-impl SnapshotMeta {
+impl AppliedState {
     /// The state that a new queue starts from. Each of its first members works this out for itself.
     pub(crate) fn founding(members: &[NodeId], next_seq: Seq) -> Self {
         let mut voters = members.to_vec();
@@ -96,8 +96,8 @@ impl SnapshotMeta {
     }
 }
 
-impl From<SnapshotMetaV1> for SnapshotMeta {
-    fn from(mut old: SnapshotMetaV1) -> Self {
+impl From<AppliedStateV1> for AppliedState {
+    fn from(mut old: AppliedStateV1) -> Self {
         old.voters.sort_unstable();
         old.learners.sort_unstable();
         Self {

@@ -11,10 +11,10 @@ use crate::cluster::metadata::proposer::Proposer;
 use crate::cluster::metadata::reconciler::{self, Evictions};
 use crate::cluster::metadata::{CatalogRaft, RaftStorage};
 use crate::message::GroupMembers;
-use crate::raft::{Entry, Message, MessageKind, StateMachine, Writes, Written};
+use crate::raft::{Entry, GroupHost, Message, MessageKind, Writes, Written};
 
 /// The parts of a [`MetadataRaft`] that Raft's output changes, for the length of one `advance`.
-struct CatalogMachine<'a, O> {
+struct CatalogHost<'a, O> {
     incarnation: Incarnation,
     peers: &'a Peers,
     proposer: &'a mut Proposer,
@@ -32,7 +32,7 @@ impl MetadataRaft {
         now: SteadyTime,
         output: &mut impl RaftOutput,
     ) -> anyhow::Result<()> {
-        self.raft.advance(&mut CatalogMachine {
+        self.raft.advance(&mut CatalogHost {
             incarnation: self.incarnation,
             peers: &self.peers,
             proposer: &mut self.proposer,
@@ -46,7 +46,7 @@ impl MetadataRaft {
     }
 }
 
-impl<O: RaftOutput> StateMachine<RaftStorage> for CatalogMachine<'_, O> {
+impl<O: RaftOutput> GroupHost<RaftStorage> for CatalogHost<'_, O> {
     fn write(&mut self, storage: &mut RaftStorage, writes: Writes) -> anyhow::Result<Written<()>> {
         // Every earlier batch is synced, so only this one can hold a term that is not.
         let is_term_synced = writes
@@ -133,7 +133,7 @@ impl<O: RaftOutput> StateMachine<RaftStorage> for CatalogMachine<'_, O> {
     }
 }
 
-impl<O: RaftOutput> CatalogMachine<'_, O> {
+impl<O: RaftOutput> CatalogHost<'_, O> {
     /// Shows the applied catalog to the shards, and only then tells the other nodes of it.
     fn publish(&mut self, storage: &mut RaftStorage) -> anyhow::Result<()> {
         let state = &mut storage.state;

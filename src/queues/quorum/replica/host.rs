@@ -5,16 +5,16 @@ use crate::base::QueueId;
 use crate::cluster::links::Priority;
 use crate::message::GroupMembers;
 use crate::queues::quorum::checkpoints::Checkpoints;
-use crate::queues::quorum::raft_log::{self, QueueRaft, RaftLog, SnapshotMeta};
+use crate::queues::quorum::raft_log::{self, AppliedState, QueueRaft, RaftLog};
 use crate::queues::quorum::snapshot_sender::SnapshotSender;
 use crate::queues::quorum::{Applied, ReplicaContext, ReplicaState};
 use crate::queues::wire::{PeerMessage, ReplicaMessage};
-use crate::raft::{Entry, EntryKind, Message, MessageKind, StateMachine, Writes, Written};
+use crate::raft::{Entry, EntryKind, GroupHost, Message, MessageKind, Writes, Written};
 use crate::runtime::disk::Disk;
 use crate::storage::Lsn;
 
 /// The parts of a [`Replica`] that Raft's output changes, for the length of one `advance`.
-struct ReplicaMachine<'a, 'context, D: Disk> {
+struct ReplicaHost<'a, 'context, D: Disk> {
     queue: QueueId,
     state: &'a mut ReplicaState,
     term_and_vote_lsn: &'a mut Lsn,
@@ -23,7 +23,7 @@ struct ReplicaMachine<'a, 'context, D: Disk> {
     is_log_damaged: bool,
     /// The metadata of the snapshot that is being installed. Raft sees only its position and
     /// members.
-    incoming_snapshot: Option<Box<SnapshotMeta>>,
+    incoming_snapshot: Option<Box<AppliedState>>,
     applied: &'a mut Vec<Applied>,
     context: &'a mut ReplicaContext<'context, D>,
 }
@@ -31,11 +31,11 @@ struct ReplicaMachine<'a, 'context, D: Disk> {
 impl Replica {
     pub(super) fn advance_raft<D: Disk>(
         &mut self,
-        incoming_snapshot: Option<Box<SnapshotMeta>>,
+        incoming_snapshot: Option<Box<AppliedState>>,
         applied: &mut Vec<Applied>,
         context: &mut ReplicaContext<D>,
     ) {
-        let mut machine = ReplicaMachine {
+        let mut host = ReplicaHost {
             queue: self.queue,
             state: &mut self.state,
             term_and_vote_lsn: &mut self.term_and_vote_lsn,
@@ -47,12 +47,12 @@ impl Replica {
             context,
         };
         self.raft
-            .advance(&mut machine)
+            .advance(&mut host)
             .expect("a leader writes only valid changes of members");
     }
 }
 
-impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
+impl<D: Disk> GroupHost<RaftLog> for ReplicaHost<'_, '_, D> {
     fn write(&mut self, log: &mut RaftLog, writes: Writes) -> anyhow::Result<Written<Lsn>> {
         let store = self.context.store;
         // The term goes first, so that no entry on disk is from a later one.
@@ -63,11 +63,10 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
             }
         }
         if let Some(snapshot) = writes.snapshot {
-            let snapshot_meta = self.incoming_snapshot.take();
-            self.state.applied_meta =
-                *snapshot_meta.expect("only the replica shows Raft a snapshot");
-            debug_assert_eq!(self.state.applied_meta.position(), snapshot.position);
-            log.reset(self.state.applied_meta.clone(), store);
+            let applied_state = self.incoming_snapshot.take();
+            self.state.applied = *applied_state.expect("only the replica shows Raft a snapshot");
+            debug_assert_eq!(self.state.applied.position(), snapshot.position);
+            log.reset(self.state.applied.clone(), store);
             *self.checkpoints = Checkpoints::default();
         }
         for entry in writes.entries {
@@ -92,7 +91,7 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
 
     fn send(&mut self, raft: &mut QueueRaft, mut message: Message) {
         let generation = self.context.generation;
-        if generations::is_fenced(&self.state.applied_meta, generation, self.is_log_damaged) {
+        if generations::is_fenced(&self.state.applied, generation, self.is_log_damaged) {
             return;
         }
         // Entries travel in order, and everything else may overtake them.
@@ -109,11 +108,11 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
             }
             _ => {}
         }
-        let head = PeerMessage::Replica(generation.number, ReplicaMessage::Raft);
+        let trailer = PeerMessage::Replica(generation.number, ReplicaMessage::Raft);
         let write = |payload: &mut Vec<u8>| message.encode_into(payload);
         self.context
             .peers
-            .send_at(priority, message.recipient(), self.queue, head, write);
+            .send_at(priority, message.recipient(), self.queue, trailer, write);
     }
 
     fn apply(
@@ -123,9 +122,9 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
         new_members: Option<GroupMembers>,
     ) -> anyhow::Result<()> {
         if let Some(members) = new_members {
-            self.state.applied_meta.members = members;
+            self.state.applied.members = members;
             if entry.kind == EntryKind::LegacyMembership {
-                self.state.applied_meta.legacy_change_term = entry.term;
+                self.state.applied.legacy_change_term = entry.term;
             }
             self.checkpoints.record_membership_change(entry.index);
         } else if let Some(commands) = entry.proposal() {
@@ -137,8 +136,8 @@ impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
                 }
             });
         }
-        self.state.applied_meta.index = entry.index;
-        self.state.applied_meta.term = entry.term;
+        self.state.applied.index = entry.index;
+        self.state.applied.term = entry.term;
         self.checkpoints.count_applied(raft_log::cost_bytes(entry));
         Ok(())
     }
