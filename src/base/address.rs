@@ -19,7 +19,7 @@ pub enum Address {
     Nobody,
 }
 
-/// A consumer at an address. What concerns a whole channel has the consumer serial 0.
+/// A consumer at an address. A channel's own requests use reserved consumer serials.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ClientAddress {
     pub owner: Address,

@@ -207,7 +207,8 @@ pub enum CatalogChange {
 /// matter only while one command runs.
 #[derive(Debug, Default)]
 pub struct CatalogEffects {
-    /// To be synced before anybody sees the new catalog. Transient definitions have no records.
+    /// A lone node syncs these before anybody sees the new catalog. A cluster has the command in
+    /// its Raft log instead. Transient definitions have no records.
     pub(crate) records: Vec<Record>,
     pub changes: Vec<CatalogChange>,
     /// The vhosts whose policies changed, and must be applied again to their queues and exchanges.

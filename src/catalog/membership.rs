@@ -44,14 +44,14 @@ pub enum MembershipCommand {
     },
     /// Changes nothing. That it commits shows that there is a majority.
     Probe,
-    /// See [`QueueDef::sealing`].
+    /// See [`QueueDef::seal_command`].
     SealQueue {
         vhost: Name,
         name: Name,
         id: QueueId,
         generation: u64,
     },
-    /// See [`QueueDef::refounding`]. `generation` is the number of the new one, and may be any
+    /// See [`QueueDef::refound_command`]. `generation` is the number of the new one, and may be any
     /// above the current.
     RefoundQueue {
         vhost: Name,

@@ -171,7 +171,8 @@ impl Catalog {
         nodes.extend(unavailable);
         nodes.truncate(self.group_size(arguments));
 
-        // The queues that one node leads go to its logs in turn, and each node starts at another.
+        // The queues that one node leads go to its logs in turn, and each node starts at a
+        // different log.
         let already_led = nodes
             .first()
             .map_or(0, |&leader| cluster.leader_count(leader));

@@ -14,7 +14,7 @@ use crate::base::{ConnectionId, Error, Name, QueueId};
 use crate::message::{QueueKind, Table};
 
 impl Vhost {
-    /// Whether a declare or bind would change nothing, and so need not go to the writer. If a
+    /// Whether a declare or bind would change nothing in this snapshot. If a
     /// redeclare is not equivalent, the error is the one that the writer would give.
     pub(crate) fn is_noop(&self, command: &Command) -> Result<bool, Error> {
         if let Some(declare) = command.as_queue_declare() {

@@ -31,8 +31,8 @@ pub(crate) struct ClientContext<'a> {
     pub(crate) has_lease: bool,
     pub(crate) session: &'a mut ClientSession,
     pub(crate) server: &'a Server,
-    /// See [`ShardContext::is_acknowledged`].
-    pub(super) is_acknowledged: bool,
+    /// See [`ShardContext::is_catalog_acknowledged`].
+    pub(super) is_catalog_acknowledged: bool,
     pub(super) outbox: &'a mut Outbox,
     /// The queues of the message that was routed last.
     pub(super) routes: &'a mut Routes,
@@ -53,7 +53,7 @@ impl<'a> ClientContext<'a> {
             has_lease: shard.has_lease,
             session,
             server: &shard.server,
-            is_acknowledged: shard.is_catalog_on_all_nodes,
+            is_catalog_acknowledged: shard.is_catalog_acknowledged,
             outbox: &mut shard.outbox,
             routes: &mut shard.routes,
             shard_counters: &shard.counters,

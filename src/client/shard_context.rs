@@ -17,12 +17,13 @@ use crate::message::{Event, Outbox, ShardCounters};
 pub struct ShardContext {
     pub now: Now,
     pub catalog: Arc<Catalog>,
-    /// Whether `catalog` is known to hold every change that any node has acknowledged. A lone node
-    /// always knows that, and a member of a cluster only while it has a lease.
+    /// Whether `catalog` is known to hold every change for which any client has had its answer. A
+    /// lone node always knows that, and a member of a cluster only while it has a lease.
     pub has_lease: bool,
-    /// Whether no other node can be serving an older catalog. Until then, a call that `catalog`
-    /// already satisfies goes to the cluster all the same, and so is answered once that holds.
-    pub(crate) is_catalog_on_all_nodes: bool,
+    /// Whether no other node can be serving an older catalog. While this is false, even a declare
+    /// or bind that changes nothing is submitted, so that its reply waits until no node serves an
+    /// older catalog.
+    pub(crate) is_catalog_acknowledged: bool,
     pub alarm: Option<Alarm>,
     /// Requests for queues, and events for connections.
     pub outbox: Outbox,
@@ -44,7 +45,7 @@ impl ShardContext {
             now,
             catalog,
             has_lease: true,
-            is_catalog_on_all_nodes: true,
+            is_catalog_acknowledged: true,
             alarm: None,
             outbox: Outbox::default(),
             commands: Vec::new(),

@@ -223,8 +223,8 @@ impl Topology {
         }
     }
 
-    /// Goes on once the catalog has carried out the call's command.
-    pub(super) fn handle_applied(
+    /// Goes on once the call's command has succeeded, and no node can serve a catalog without it.
+    pub(super) fn handle_command_succeeded(
         &mut self,
         call: PendingTopologyCall,
         context: &mut ClientContext,
@@ -390,7 +390,7 @@ impl Topology {
             context.send_request(self.channel, NO_CONSUMER_SERIAL, queue, request);
             return Ok(waiting(PendingTopologyCall::Delete { name, queue }));
         }
-        if context.is_acknowledged {
+        if context.is_catalog_acknowledged {
             return Ok(deleted(0));
         }
         // Another node may still serve the queue, until a later change has been acknowledged.
@@ -429,7 +429,7 @@ fn authorise(command: &Command, context: &mut ClientContext) -> Result<(), Error
 
 /// Whether every node's catalog already is as the command would make it.
 fn is_in_effect(command: &Command, context: &mut ClientContext) -> Result<bool, Error> {
-    Ok(context.vhost()?.is_noop(command)? && context.is_acknowledged)
+    Ok(context.vhost()?.is_noop(command)? && context.is_catalog_acknowledged)
 }
 
 /// Checks that the client may delete the queue, and returns it if it exists.

@@ -300,7 +300,7 @@ impl Outbox {
         self.events.management.take(&mut self.spare_events)
     }
 
-    /// The events for the clients that other nodes have on the queues of `log`.
+    /// The events for the proxied clients of `log`'s queues, including those of this node.
     pub(crate) fn take_proxy_events(&mut self, log: LogId) -> Option<Events> {
         let batch = self.events.by_proxied_log.get_mut(usize::from(log.0))?;
         batch.take(&mut self.spare_events)

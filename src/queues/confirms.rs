@@ -126,14 +126,15 @@ impl ConfirmsAndCredit {
         self.unsynced.push((to, event));
     }
 
-    /// Returns the credit for a publish that needs a sync.
+    /// Returns the credit for a publish that a durable classic queue of this log has stored.
     #[inline]
     pub(super) fn return_credit_when_uncongested(&mut self, to: Address, bytes: u64) {
         add_credit(&mut self.durable_credit, Credit { to, bytes });
     }
 
-    /// Returns the credit for a publish that needs no sync of this log, so that a disk which is
-    /// behind or hung does not hold it up. `deepest_queue` is called only while memory is short.
+    /// Returns the credit for a publish that is transient or goes only through proxies, so that a
+    /// disk which is behind or hung does not hold it up. `deepest_queue` is called only while
+    /// memory is short.
     #[inline]
     pub(super) fn return_credit_when_memory_allows(
         &mut self,
@@ -201,7 +202,8 @@ impl WithheldCredit {
     }
 }
 
-/// Whether those who publish transient messages to `queue` must wait for the disk.
+/// Whether the credit for transient or proxied publishes to `queue` must wait until spilling has
+/// freed memory.
 pub(super) fn is_held_back(queue: Option<&QueueDef>, room: TransientRoom) -> bool {
     match room {
         TransientRoom::Ample => false,

@@ -214,7 +214,7 @@ impl QueueDriver {
         match effect {
             Effect::Deliver(dispatch) => {
                 deliver(def.queue, dispatch, backend, context)?;
-                if dispatch.settled {
+                if dispatch.no_ack {
                     backend.remove(dispatch.seq);
                 }
             }

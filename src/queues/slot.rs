@@ -216,8 +216,9 @@ impl QueueSlot {
         }
     }
 
-    /// The second half, in a cluster: sends the proxies their confirms and the queue's counts.
-    pub(super) fn send_confirms_and_status<D: Disk>(
+    /// The second half, in a cluster: opens the sessions that proxies have asked for, and sends the
+    /// proxies their confirms and the queue's counts.
+    pub(super) fn flush_sessions<D: Disk>(
         &mut self,
         def: &QueueDef,
         is_congested: bool,
@@ -230,7 +231,7 @@ impl QueueSlot {
                 classic.wakeup()
             }
             Self::Quorum(quorum) => {
-                quorum.send_confirms_and_status(def, is_congested, cluster, now.steady);
+                quorum.flush_sessions(def, is_congested, cluster, now.steady);
                 quorum.wakeup(&cluster.peers)
             }
             Self::RemoteClassic(proxy) => Wakeup {

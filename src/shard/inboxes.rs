@@ -23,7 +23,7 @@ pub enum ShardMessage {
     CatalogChange(CatalogChange),
     /// The catalog's answer to a connection's command.
     CommandResult(ChannelAddress, Result<(), Error>),
-    /// Messages from the replicas and proxies of `log`'s queues on the node `from`.
+    /// A batch from the node `from`, for a queue in this node's `log`.
     PeerBatch {
         from: NodeId,
         log: LogId,

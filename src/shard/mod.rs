@@ -229,7 +229,7 @@ impl<R: Runtime> Shard<R> {
         }
         self.dispatch(node_state);
         self.connections.write(&mut self.context);
-        // A socket that has taken all its output gives its consumers more credit.
+        // A socket that has taken all its output reopens its consumers' windows.
         self.dispatch(node_state);
     }
 
@@ -408,5 +408,5 @@ fn refresh(context: &mut ShardContext, node_state: &NodeState) {
     if context.catalog.version() != node_state.catalog.version() {
         context.catalog = node_state.catalog.snapshot();
     }
-    context.is_catalog_on_all_nodes = node_state.catalog.is_acknowledged(&context.catalog);
+    context.is_catalog_acknowledged = node_state.catalog.is_acknowledged(&context.catalog);
 }

@@ -69,7 +69,7 @@ impl Plan {
                 ..Options::default()
             },
             replica_limits: ReplicaLimits {
-                held_bytes: 1 << random.u32(12..22),
+                soft_limit_bytes: 1 << random.u32(12..22),
                 chunk_bytes: 1 << random.u32(13..17),
             },
         }

@@ -31,10 +31,10 @@ impl ClientChannel {
         sink: &mut impl Sink,
     ) -> Result<Option<Answer>, Error> {
         debug_assert!(!self.is_busy());
-        let is_leaving = self.has_stopped_reading || context.session.has_hung_up;
+        let is_leaving = self.skips_read_only_calls || context.session.has_hung_up;
         let progress = match call {
             Call::Consume(_) | Call::Get { .. } if is_leaving => Progress::Skipped,
-            Call::Cancel { .. } if self.has_stopped_reading => Progress::Skipped,
+            Call::Cancel { .. } if self.skips_read_only_calls => Progress::Skipped,
             Call::DeclareExchange(declaration) => {
                 self.topology.declare_exchange(declaration, context)?
             }
@@ -81,8 +81,10 @@ impl ClientChannel {
         };
         outcome?;
         let progress = match call {
-            PendingCall::Topology(call) => self.topology.handle_applied(call, context)?,
-            PendingCall::DeclareReplyQueue { .. } if self.has_stopped_reading => Progress::Skipped,
+            PendingCall::Topology(call) => self.topology.handle_command_succeeded(call, context)?,
+            PendingCall::DeclareReplyQueue { .. } if self.skips_read_only_calls => {
+                Progress::Skipped
+            }
             PendingCall::DeclareReplyQueue { name, consumer } => {
                 let queue = context.vhost()?.find_queue(&name)?;
                 self.publisher.reply_queue = Some(name);

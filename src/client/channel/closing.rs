@@ -14,7 +14,7 @@ impl ClientChannel {
     /// Gives up the get, consume, cancel or request for counts that is under way, and skips later
     /// ones. Their answers are of no use to a client that is leaving.
     pub(crate) fn abandon_read_only_calls(&mut self, context: &mut ClientContext) {
-        self.has_stopped_reading = true;
+        self.skips_read_only_calls = true;
         self.topology.skip_counts();
         match &self.pending_call {
             // The release of the deliveries withdraws these from their queues.
@@ -45,7 +45,7 @@ impl ClientChannel {
 
     /// Ends the consumers, and gives back all that the channel holds. It must have stopped reading.
     pub(crate) fn release_deliveries(&mut self, context: &mut ClientContext, sink: &mut impl Sink) {
-        debug_assert!(self.has_stopped_reading);
+        debug_assert!(self.skips_read_only_calls);
         self.subscriptions.release_all(context, sink);
     }
 

@@ -37,8 +37,8 @@ pub(crate) struct ClientChannel {
     pub(crate) publisher: Publisher,
     pub(crate) subscriptions: Subscriptions,
     pending_call: Option<PendingCall>,
-    /// See [`stop_reading`](Self::stop_reading).
-    has_stopped_reading: bool,
+    /// The client is leaving, so gets, consumes, cancels and requests for counts are skipped.
+    skips_read_only_calls: bool,
     /// The counts since it opened.
     counters: LocalCounters,
     /// Its place under the channel limits of the user and the node.
@@ -67,7 +67,7 @@ impl ClientChannel {
             publisher: Publisher::new(id),
             subscriptions: Subscriptions::new(id),
             pending_call: None,
-            has_stopped_reading: false,
+            skips_read_only_calls: false,
             counters: LocalCounters::default(),
             _permits: [user_permit, node_permit],
         })
@@ -103,11 +103,13 @@ impl ClientChannel {
             })
     }
 
-    /// Takes a queue's event for `serial`. An answer or an error is that of the pending call.
+    /// Takes a queue's event. `consumer_serial` is that of the consumer or getter that it is for,
+    /// or a reserved one for the channel's own requests. An answer or an error is that of the
+    /// pending call.
     #[inline]
     pub(crate) fn handle_event(
         &mut self,
-        serial: u32,
+        consumer_serial: u32,
         event: Event,
         payload: Payload,
         context: &mut ClientContext,
@@ -116,10 +118,17 @@ impl ClientChannel {
         let subscriptions = &mut self.subscriptions;
         match event {
             Event::Deliver(delivery) => {
-                subscriptions.handle_delivery(serial, delivery, payload, context, sink);
+                subscriptions.handle_delivery(consumer_serial, delivery, payload, context, sink);
             }
             Event::GetOk(delivery, remaining_count) => {
-                self.handle_get_ok(serial, delivery, remaining_count, payload, context, sink);
+                self.handle_get_ok(
+                    consumer_serial,
+                    delivery,
+                    remaining_count,
+                    payload,
+                    context,
+                    sink,
+                );
             }
             Event::Confirmed {
                 first,
@@ -131,27 +140,28 @@ impl ClientChannel {
                 return self.resume_commit();
             }
             Event::Reply(Reply::Released) => {
-                context.handle_stray_event(self.id, serial, event, &[]);
+                context.handle_stray_event(self.id, consumer_serial, event, &[]);
                 subscriptions.handle_released();
             }
-            // This is the reply to a call that `stop_reading` has given up.
-            Event::Reply(_) if self.has_stopped_reading && serial != NO_CONSUMER_SERIAL => {}
+            // This is the reply to a call that `abandon_read_only_calls` has given up.
+            Event::Reply(_)
+                if self.skips_read_only_calls && consumer_serial != NO_CONSUMER_SERIAL => {}
             Event::Reply(reply) => return self.handle_reply(reply, context, sink),
             Event::DeliveriesRequeued => {
-                subscriptions.handle_requeued(serial, context);
-                self.fail_commit_if_affected(serial)?;
+                subscriptions.handle_requeued(consumer_serial, context);
+                self.fail_commit_if_affected(consumer_serial)?;
             }
             Event::ConsumerCancelled => {
-                if let Some(tag) = subscriptions.unsubscribe(serial, context, sink) {
-                    self.notify_cancel(serial, &tag, sink);
+                if let Some(tag) = subscriptions.unsubscribe(consumer_serial, context, sink) {
+                    self.notify_cancel(consumer_serial, &tag, sink);
                 }
             }
-            Event::Active(is_active) => subscriptions.handle_active(serial, is_active),
+            Event::Active(is_active) => subscriptions.handle_active(consumer_serial, is_active),
             Event::ConsumerTimeout(timeout) => {
-                subscriptions.handle_timeout_changed(serial, timeout, context);
+                subscriptions.handle_timeout_changed(consumer_serial, timeout, context);
             }
-            Event::PrefetchWanted => subscriptions.handle_prefetch_wanted(serial),
-            Event::CreditRevoked => subscriptions.handle_credit_revoked(serial),
+            Event::PrefetchWanted => subscriptions.handle_prefetch_wanted(consumer_serial),
+            Event::CreditRevoked => subscriptions.handle_credit_revoked(consumer_serial),
             // Credit is the session's. An unreachable target is followed by a refusal.
             Event::Credit { .. } | Event::TargetUnreachable { .. } => {}
         }

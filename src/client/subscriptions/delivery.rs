@@ -20,7 +20,7 @@ impl Subscriptions {
     #[inline]
     pub(in crate::client) fn handle_delivery(
         &mut self,
-        serial: u32,
+        consumer_serial: u32,
         delivery: Delivery,
         payload: Payload,
         context: &mut ClientContext,
@@ -28,11 +28,13 @@ impl Subscriptions {
     ) {
         // `|` and not `||`, so that this is a single branch.
         let may_have_to_wait = !context.has_lease | !self.withheld.is_empty();
-        if may_have_to_wait && self.must_withhold(serial, delivery, context) {
-            return self.withhold(serial, delivery, 0, payload, context);
+        if may_have_to_wait && self.must_withhold(consumer_serial, delivery, context) {
+            return self.withhold(consumer_serial, delivery, 0, payload, context);
         }
-        if self.send_delivery(serial, delivery, payload, context, sink) == AckState::Awaited {
-            self.charge_prefetch(serial);
+        if self.send_delivery(consumer_serial, delivery, payload, context, sink)
+            == AckState::Awaited
+        {
+            self.charge_prefetch(consumer_serial);
         }
     }
 
@@ -43,54 +45,61 @@ impl Subscriptions {
         no_ack: bool,
         context: &mut ClientContext,
     ) -> u32 {
-        let serial = match self.getters.get(&queue.queue.id) {
-            Some(&serial) => serial,
+        let consumer_serial = match self.getters.get(&queue.queue.id) {
+            Some(&consumer_serial) => consumer_serial,
             None => {
-                let serial = self.add_entry(queue, None, None, context);
-                self.getters.insert(queue.queue.id, serial);
-                serial
+                let consumer_serial = self.add_entry(queue, None, None, context);
+                self.getters.insert(queue.queue.id, consumer_serial);
+                consumer_serial
             }
         };
-        if let Some(entry) = self.entries.get_mut(&serial) {
+        if let Some(entry) = self.entries.get_mut(&consumer_serial) {
             entry.no_ack = no_ack;
             entry.awaits_get = true;
         }
         context.send_request(
             self.channel,
-            serial,
+            consumer_serial,
             queue.queue,
             QueueRequest::Get { no_ack },
         );
-        serial
+        consumer_serial
     }
 
     /// Takes the message that answers a get. It goes to the sink unless it is
     /// [withheld](Self::is_withholding).
     pub(in crate::client) fn handle_get_ok(
         &mut self,
-        serial: u32,
+        consumer_serial: u32,
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
         context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
-        if !context.has_lease && self.must_withhold(serial, delivery, context) {
-            self.withhold(serial, delivery, remaining_count, payload, context);
+        if !context.has_lease && self.must_withhold(consumer_serial, delivery, context) {
+            self.withhold(consumer_serial, delivery, remaining_count, payload, context);
         } else {
-            self.send_get_ok(serial, delivery, remaining_count, payload, context, sink);
+            self.send_get_ok(
+                consumer_serial,
+                delivery,
+                remaining_count,
+                payload,
+                context,
+                sink,
+            );
         }
     }
 
-    pub(in crate::client) fn handle_get_empty(&mut self, serial: u32) {
+    pub(in crate::client) fn handle_get_empty(&mut self, consumer_serial: u32) {
         self.counters.add(Counter::GetEmpty, 1);
-        self.end_get(serial);
+        self.end_get(consumer_serial);
     }
 
     #[inline(always)]
     pub(super) fn send_delivery(
         &mut self,
-        serial: u32,
+        consumer_serial: u32,
         delivery: Delivery,
         payload: Payload,
         context: &mut ClientContext,
@@ -100,11 +109,11 @@ impl Subscriptions {
             consumer: Some(consumer),
             queue,
             ..
-        }) = self.entries.get_mut(&serial)
+        }) = self.entries.get_mut(&consumer_serial)
         else {
             context.handle_stray_event(
                 self.channel,
-                serial,
+                consumer_serial,
                 Event::Deliver(delivery),
                 payload.bytes,
             );
@@ -123,7 +132,7 @@ impl Subscriptions {
         let was_listed = consumer.needs_window_update();
         consumer.spent_bytes += delivery.weight_bytes;
         if consumer.needs_window_update() && !was_listed {
-            self.awaiting_window_update.push(serial);
+            self.awaiting_window_update.push(consumer_serial);
         }
 
         self.counters
@@ -133,21 +142,21 @@ impl Subscriptions {
             AckState::NotNeeded
         } else {
             self.counters.add(Counter::Delivered, 1);
-            self.await_ack(serial, delivery.seq, context);
+            self.await_ack(consumer_serial, delivery.seq, context);
             AckState::Awaited
         }
     }
 
     pub(super) fn send_get_ok(
         &mut self,
-        serial: u32,
+        consumer_serial: u32,
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
         context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
-        let ConsumerEntry { queue, no_ack, .. } = self.entries[&serial];
+        let ConsumerEntry { queue, no_ack, .. } = self.entries[&consumer_serial];
         self.last_delivery_tag = self.last_delivery_tag.next();
         let outgoing = OutgoingDelivery {
             channel: self.channel,
@@ -164,27 +173,27 @@ impl Subscriptions {
             self.counters.add(Counter::GotNoAck, 1);
         } else {
             self.counters.add(Counter::Got, 1);
-            self.await_ack(serial, delivery.seq, context);
+            self.await_ack(consumer_serial, delivery.seq, context);
         }
-        self.end_get(serial);
+        self.end_get(consumer_serial);
     }
 
-    fn end_get(&mut self, serial: u32) {
-        if let Some(entry) = self.entries.get_mut(&serial) {
+    fn end_get(&mut self, consumer_serial: u32) {
+        if let Some(entry) = self.entries.get_mut(&consumer_serial) {
             entry.awaits_get = false;
         }
-        self.remove_if_idle(serial);
+        self.remove_if_idle(consumer_serial);
     }
 
     /// Records the latest delivery, which is the message `seq` of its queue, as unacknowledged.
     #[inline]
-    fn await_ack(&mut self, serial: u32, seq: Seq, context: &ClientContext) {
-        let Some(entry) = self.entries.get_mut(&serial) else {
+    fn await_ack(&mut self, consumer_serial: u32, seq: Seq, context: &ClientContext) {
+        let Some(entry) = self.entries.get_mut(&consumer_serial) else {
             return;
         };
         let unacked = Unacked {
             seq,
-            serial,
+            consumer_serial,
             delivered_at: ticks_since_opening(context),
         };
         self.unacked.insert(self.last_delivery_tag, unacked);

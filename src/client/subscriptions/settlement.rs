@@ -22,7 +22,8 @@ pub(crate) enum DeliveryTags {
 pub(super) struct Unacked {
     /// The message's number in its queue.
     pub(super) seq: Seq,
-    pub(super) serial: u32,
+    /// The consumer or getter that holds it.
+    pub(super) consumer_serial: u32,
     /// In ticks since the connection opened.
     pub(super) delivered_at: u32,
 }
@@ -37,7 +38,7 @@ pub(in crate::client) struct SettledDelivery {
 
 impl SettledDelivery {
     pub(in crate::client) fn serial(&self) -> u32 {
-        self.unacked.serial
+        self.unacked.consumer_serial
     }
 }
 

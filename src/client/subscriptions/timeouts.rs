@@ -45,16 +45,16 @@ impl Subscriptions {
             if unchecked.is_empty() {
                 break;
             }
-            let is_oldest_of_entry = unchecked.remove(&unacked.serial);
+            let is_oldest_of_entry = unchecked.remove(&unacked.consumer_serial);
             if !is_oldest_of_entry {
                 continue;
             }
-            let entry = &self.entries[&unacked.serial];
+            let entry = &self.entries[&unacked.consumer_serial];
             let delivered_at = context.session.opened_at + TICK * unacked.delivered_at;
             let deadline = ack_deadline(delivered_at, entry.timeout);
             if deadline <= context.now {
                 overdue.push(Overdue {
-                    serial: unacked.serial,
+                    serial: unacked.consumer_serial,
                     timeout: entry.timeout,
                     is_subscribed: entry.consumer.is_some(),
                 });

@@ -1,7 +1,8 @@
 //! This node's commands, from when they are submitted until they are answered.
 //!
 //! One batch is on its way at a time, and is sent again until it has been applied or its time is
-//! up. Each command is answered exactly once, and is reported as refused only if it was never sent.
+//! up. Each command is answered exactly once. A timeout says that the change was not made only if
+//! the command was never proposed.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -19,7 +20,7 @@ const RESEND_INTERVAL: Duration = Duration::from_millis(1500);
 pub(crate) const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(6);
 const MAX_BATCH_COMMANDS: usize = 512;
 
-const REFUSED: &str =
+const NEVER_PROPOSED: &str =
     "the change was not made, because this node cannot reach a majority of the cluster";
 const IN_DOUBT: &str =
     "a majority of the cluster did not confirm the change in time; it may yet take effect";
@@ -47,7 +48,7 @@ struct ProposedBatch {
     sent_in_term: u64,
 }
 
-/// Answers that wait until no node can serve a catalog without the change. Refusals and no-ops wait
+/// Answers that wait until no node can serve a catalog without the change. Errors and no-ops wait
 /// too, since they may reveal an earlier change that has not been acknowledged.
 struct AppliedBatch {
     index: u64,
@@ -163,7 +164,7 @@ impl Proposer {
             }
         }
         while let Some(request) = self.waiting.pop_front_if(|it| it.deadline <= now) {
-            self.fail(request, REFUSED, now);
+            self.fail(request, NEVER_PROPOSED, now);
         }
     }
 

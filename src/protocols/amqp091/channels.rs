@@ -159,7 +159,7 @@ impl Channels {
             if is_waiting(&slot.channel) && context.client.session.has_hung_up {
                 // No ack can come, and nobody waits for an answer.
                 let channel = slot.mark_dirty(&mut self.dirty);
-                channel.stop_reading(context);
+                channel.abandon_read_only_calls(context);
                 channel.release_deliveries(context);
             }
             if !is_waiting(&slot.channel) {
@@ -268,7 +268,7 @@ impl Channels {
             Some(DepartureStep::Release) => {
                 let id = slot.channel.id();
                 slot.channel.withdraw_change(context);
-                slot.channel.stop_reading(context);
+                slot.channel.abandon_read_only_calls(context);
                 // The acks that waited behind a read must reach their queues before the release.
                 self.handle_deferred_frames(number, context)?;
                 if let Some(channel) = self.get_mut(id) {

@@ -104,10 +104,10 @@ impl ClassicQueue {
         {
             let must_be_stored = if outbox.can_fan_out(dispatch.to, message) {
                 fan_out(dispatch, message, outbox);
-                if dispatch.settled && durable {
+                if dispatch.no_ack && durable {
                     effects.push_back(Effect::Remove(dispatch.seq));
                 }
-                durable || !dispatch.settled
+                durable || !dispatch.no_ack
             } else {
                 // The delivery budget is full, so the message waits in the store.
                 effects.push_back(Effect::Deliver(dispatch));

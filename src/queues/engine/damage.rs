@@ -82,10 +82,10 @@ impl Queue {
             .is_some_and(|unacked| unacked.remove(seq));
         if was_unacked {
             self.states.discard_unacked(seq, effects);
-        } else if dispatch.settled {
+        } else if dispatch.no_ack {
             effects.push_back(Effect::Remove(seq));
         }
-        let is_removed = was_unacked || dispatch.settled;
+        let is_removed = was_unacked || dispatch.no_ack;
 
         let was_get = dispatch.remaining.is_some();
         if !was_get {
@@ -97,7 +97,7 @@ impl Queue {
             }
         } else if is_removed && !has_client_left {
             // The get is tried again, ahead of the deferred requests, since it came before them.
-            let no_ack = dispatch.settled;
+            let no_ack = dispatch.no_ack;
             self.deferred.push_front((to, QueueRequest::Get { no_ack }));
         } else {
             effects.insert(position, Effect::reply(to, Reply::Empty));

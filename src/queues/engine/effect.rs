@@ -47,7 +47,7 @@ pub struct Dispatch {
     pub remaining: Option<u32>,
     /// The message is only shown, and stays ready.
     pub(crate) is_peek: bool,
-    /// No ack will come, so the message must be removed from the store once it is sent. No
-    /// [`Effect::Remove`] follows.
-    pub(crate) settled: bool,
+    /// No ack will come, and the engine emits no [`Effect::Remove`] for the message. Whoever sends
+    /// the delivery must remove it from the store.
+    pub(crate) no_ack: bool,
 }

@@ -12,8 +12,9 @@
 //! | unacked | It was delivered, and its client has not settled it. |
 //! | dead | It was rejected, expired or dropped, and waits to be published as a dead letter. |
 //!
-//! An unacked or dead message is said to be *checked out* of the index. A *client* is the
-//! [`ClientAddress`] that a request came from, whether or not it has subscribed.
+//! An unacked or dead message is said to be *checked out*: it keeps its `Meta` in the index, and is
+//! neither ready nor delayed. A *client* is the [`ClientAddress`] that a request came from, whether
+//! or not it has subscribed.
 
 mod arrivals;
 mod budget;
@@ -79,7 +80,7 @@ use crate::message::{
 ///
 /// A quorum queue's leader splits `enqueue` in two:
 /// [`deliver_then_check_limits`](Self::deliver_then_check_limits) when it proposes a publish, and
-/// [`admit`](Self::insert) when Raft has committed it.
+/// [`insert`](Self::insert) when Raft has committed it.
 ///
 /// # Deletion
 ///

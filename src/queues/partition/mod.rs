@@ -37,7 +37,8 @@ pub(crate) struct Partition<D: Disk> {
     cluster: Option<ClusterResources<D>>,
     confirms: ConfirmsAndCredit,
     dead_letter_confirms: Vec<DeadLetterConfirm>,
-    /// Where the sequence numbers of this boot start.
+    /// Where this boot starts to number classic queues' messages, proxies' publishes and Raft log
+    /// records.
     first_seq: Seq,
     /// What is left of this turn's work on queues.
     budget: WorkBudget,
@@ -51,7 +52,8 @@ pub(crate) struct Partition<D: Disk> {
 pub(crate) struct PartitionSetup {
     pub(crate) log: LogId,
     pub(crate) store_options: Options,
-    /// Where the sequence numbers of this boot start.
+    /// Where this boot starts to number classic queues' messages, proxies' publishes and Raft log
+    /// records.
     pub(crate) first_seq: Seq,
     /// Messages below this were there during a crash, so they may have been delivered.
     pub(crate) maybe_delivered_below: Seq,
@@ -329,12 +331,8 @@ impl<D: Disk> Partition<D> {
         }
         self.queues.visit_dirty(|entry| {
             let slot = &mut entry.slot;
-            let wakeup = slot.send_confirms_and_status(
-                &entry.def,
-                disk_state.is_congested,
-                cluster,
-                context.now,
-            );
+            let wakeup =
+                slot.flush_sessions(&entry.def, disk_state.is_congested, cluster, context.now);
             AfterVisit::Sleep(wakeup)
         });
     }

@@ -48,13 +48,14 @@ impl<D: Disk> Partition<D> {
     ) {
         let meta = publish.meta.with_enqueued_at(now.wall);
         let mut is_accepted = true;
-        let mut needs_sync = false;
+        // Whether a durable classic queue stores it here. A proxied queue syncs before it confirms.
+        let mut needs_classic_sync = false;
         outbox.begin_fan_out();
         for &id in payload.targets {
             if let Offered::Enqueued(enqueued) = self.offer(id, payload.message, meta, now, outbox)
             {
                 is_accepted &= enqueued.is_accepted;
-                needs_sync |= enqueued.needs_sync();
+                needs_classic_sync |= enqueued.needs_sync();
             }
         }
         self.store_for_targets(payload.message, meta);
@@ -63,8 +64,12 @@ impl<D: Disk> Partition<D> {
         // The credit that need not wait for a proxy. Any other returns with the confirm.
         let credit_bytes = if self.proxied_targets.is_empty() {
             if let Some(confirm_number) = publish.confirm_number {
-                self.confirms
-                    .buffer_confirm(from, confirm_number.get(), outcome, needs_sync);
+                self.confirms.buffer_confirm(
+                    from,
+                    confirm_number.get(),
+                    outcome,
+                    needs_classic_sync,
+                );
             }
             publish.cost_bytes()
         } else {
@@ -73,12 +78,12 @@ impl<D: Disk> Partition<D> {
                 confirm_number: publish.confirm_number,
                 credit_bytes: publish.cost_bytes(),
                 outcome,
-                needs_local_sync: needs_sync,
+                needs_classic_sync: needs_classic_sync,
             };
             self.publish_through_proxies(owed, meta, payload.message, now)
         };
 
-        if needs_sync {
+        if needs_classic_sync {
             self.confirms
                 .return_credit_when_uncongested(from.owner, credit_bytes);
         } else {
@@ -124,25 +129,25 @@ impl<D: Disk> Partition<D> {
                     enqueued,
                 }),
                 Offered::NeedsProxy => {
-                    let pending = OwedConfirm {
+                    let owed = OwedConfirm {
                         publisher: from,
                         confirm_number: NonZeroU64::new(confirm_number),
                         credit_bytes: 0,
                         outcome: PublishOutcome::Ack,
-                        needs_local_sync: false,
+                        needs_classic_sync: false,
                     };
-                    self.publish_through_proxies(pending, meta, payload.message, now);
+                    self.publish_through_proxies(owed, meta, payload.message, now);
                 }
                 // The target is out of reach, or has been deleted since the message was routed. The
                 // message waits in its own queue, where it takes no memory, and is routed again.
                 Offered::NoQueue => {
-                    let needs_sync = false;
+                    let needs_classic_sync = false;
                     outbox.send_event(from, Event::TargetUnreachable { confirm_number });
                     self.confirms.buffer_confirm(
                         from,
                         confirm_number,
                         PublishOutcome::Unreachable,
-                        needs_sync,
+                        needs_classic_sync,
                     );
                 }
             }
@@ -166,10 +171,10 @@ impl<D: Disk> Partition<D> {
                     to,
                     confirm_number,
                     publish.outcome,
-                    publish.needs_local_sync,
+                    publish.needs_classic_sync,
                 );
             }
-            if publish.needs_local_sync {
+            if publish.needs_classic_sync {
                 self.confirms
                     .return_credit_when_uncongested(to.owner, publish.credit_bytes);
             } else {
@@ -266,14 +271,14 @@ impl<D: Disk> Partition<D> {
     #[inline]
     fn publish_through_proxies(
         &mut self,
-        pending: OwedConfirm,
+        owed: OwedConfirm,
         meta: Meta,
         message: &[u8],
         now: Now,
     ) -> u64 {
         let cluster = expect_cluster(&mut self.cluster);
         let proxy_count = self.proxied_targets.len() as u32;
-        let added = cluster.awaiting_proxies.add(pending, proxy_count);
+        let added = cluster.awaiting_proxies.add(owed, proxy_count);
         let message = Bytes::copy_from_slice(message);
         for id in self.proxied_targets.drain(..) {
             let entry = self.queues.mark_dirty(id).expect("the target was found");
@@ -284,7 +289,7 @@ impl<D: Disk> Partition<D> {
                 meta,
                 message: message.clone(),
                 nack_counts_as_ack: dead_letters_overflow
-                    && is_dead_letter_publisher(pending.publisher),
+                    && is_dead_letter_publisher(owed.publisher),
             };
             proxy.publish(
                 publish,

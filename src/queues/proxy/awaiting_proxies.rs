@@ -21,7 +21,7 @@ pub(crate) struct OwedConfirm {
     /// The worst outcome among the targets that have answered so far.
     pub(crate) outcome: PublishOutcome,
     /// Whether the message also went to a durable classic queue of this log.
-    pub(crate) needs_local_sync: bool,
+    pub(crate) needs_classic_sync: bool,
 }
 
 /// Names one publish among the [`PublishesAwaitingProxies`] of a partition. It is a `Seq` only to

@@ -194,7 +194,7 @@ impl ProxySessions {
     pub(crate) fn flush(
         &mut self,
         metrics: &QueueMetrics,
-        flow: ConfirmGate,
+        gate: ConfirmGate,
         now: SteadyTime,
         peers: &mut PeerOutbox,
     ) {
@@ -215,7 +215,7 @@ impl ProxySessions {
                     self.status_due = Some(session.next_status_at.or_sooner(self.status_due));
                 }
             }
-            if flow == ConfirmGate::Send {
+            if gate == ConfirmGate::Send {
                 for &event in &session.unsent_confirms {
                     let handle = NO_CLIENT;
                     let response = session.response(ProxyResponse::Event { handle, event });

@@ -1,4 +1,4 @@
-//! When a replica flushes its messages to the store, and so may drop the entries that they came in.
+//! When a replica copies its messages to the store, and so may drop the entries that they came in.
 //!
 //! A checkpoint goes through three steps:
 //!
@@ -20,14 +20,14 @@ pub(super) struct Checkpoints {
     /// What has been applied since the last mark.
     applied_bytes: usize,
     marked: Option<AppliedState>,
-    flushed: Option<FlushedCheckpoint>,
+    awaiting_sync: Option<UnsyncedCheckpoint>,
     /// The index of the last change of members that was applied since the replica started, or 0.
     membership_index: u64,
     /// Whether the last checkpoint that was saved is known to be synced.
     is_last_checkpoint_synced: bool,
 }
 
-struct FlushedCheckpoint {
+struct UnsyncedCheckpoint {
     checkpoint: Checkpoint,
     /// Covers its messages.
     lsn: Lsn,
@@ -48,7 +48,7 @@ impl Checkpoints {
     }
 
     pub(super) fn awaits_disk(&self) -> bool {
-        self.flushed.is_some() || !self.is_last_checkpoint_synced
+        self.awaiting_sync.is_some() || !self.is_last_checkpoint_synced
     }
 
     /// Whether a restart would find the members as they now are.
@@ -65,25 +65,26 @@ impl Checkpoints {
         context: &ReplicaContext<D>,
     ) {
         let store = context.store;
-        // Purge first, or checkpoints that follow each other closely would each put it off again.
-        log.purge_obsolete_records(store);
+        // This comes first, or checkpoints that follow each other closely would each put it off
+        // again.
+        log.remove_obsolete_records(store);
         // The log is whole in memory, so a checkpoint can take the place of its damaged records.
-        let mut has_damage = !log.awaits_purge()
-            && self.flushed.is_none()
+        let mut has_damage = !log.has_obsolete_records()
+            && self.awaiting_sync.is_none()
             && log.has_damage_up_to(state.applied.index, store);
-        let interval_bytes = INTERVAL_BYTES.min(context.limits.held_bytes / 4);
+        let interval_bytes = INTERVAL_BYTES.min(context.limits.soft_limit_bytes / 4);
         loop {
-            if let Some(synced) = self.flushed.take_if(|it| it.lsn <= store.synced()) {
+            if let Some(synced) = self.awaiting_sync.take_if(|it| it.lsn <= store.synced()) {
                 log.save_checkpoint(synced.checkpoint, store);
             }
-            if self.flushed.is_some() {
+            if self.awaiting_sync.is_some() {
                 break;
             }
             let is_urgent = is_quiescent
                 || context.is_over_soft_limit()
                 || log.applied_state().index < self.membership_index;
             let has_applied_more = self.applied_bytes > 0 || self.marked.is_some();
-            let to_flush = if has_damage || (is_urgent && has_applied_more) {
+            let to_store = if has_damage || (is_urgent && has_applied_more) {
                 has_damage = false;
                 self.marked = None;
                 Some(state.applied.clone())
@@ -93,15 +94,15 @@ impl Checkpoints {
                 break;
             };
             self.applied_bytes = 0;
-            if let Some(applied_state) = to_flush {
+            if let Some(applied_state) = to_store {
                 state.copy_to_store_before(applied_state.next_seq, store);
-                self.flushed = Some(FlushedCheckpoint {
+                self.awaiting_sync = Some(UnsyncedCheckpoint {
                     checkpoint: log.plan_checkpoint(applied_state),
                     lsn: store.request_sync(),
                 });
             }
         }
-        log.purge_obsolete_records(store);
-        self.is_last_checkpoint_synced = !log.awaits_purge();
+        log.remove_obsolete_records(store);
+        self.is_last_checkpoint_synced = !log.has_obsolete_records();
     }
 }

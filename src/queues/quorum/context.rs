@@ -12,7 +12,7 @@ use crate::storage::Store;
 pub struct ReplicaLimits {
     /// The soft limit on the Raft entries that they hold. Above it, each replica takes a checkpoint
     /// as soon as it can. The hard limit is twice this.
-    pub held_bytes: usize,
+    pub soft_limit_bytes: usize,
     /// How much of a snapshot is sent before the follower must ask again.
     pub chunk_bytes: usize,
 }
@@ -20,7 +20,7 @@ pub struct ReplicaLimits {
 impl Default for ReplicaLimits {
     fn default() -> Self {
         Self {
-            held_bytes: 32 << 20,
+            soft_limit_bytes: 32 << 20,
             chunk_bytes: 2 << 20,
         }
     }
@@ -82,12 +82,12 @@ impl<D: Disk> ReplicaContext<'_, D> {
     }
 
     pub(crate) fn is_over_soft_limit(&self) -> bool {
-        self.held_bytes > self.limits.held_bytes
+        self.held_bytes > self.limits.soft_limit_bytes
     }
 
     /// Whether checkpoints alone do not keep the entries within bounds, because a disk or a
     /// follower is behind.
     pub(crate) fn is_over_hard_limit(&self) -> bool {
-        self.held_bytes > 2 * self.limits.held_bytes
+        self.held_bytes > 2 * self.limits.soft_limit_bytes
     }
 }

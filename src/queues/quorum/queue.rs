@@ -237,9 +237,9 @@ impl QuorumQueue {
         cluster.report_availability(def, server);
     }
 
-    /// Sends the proxies their confirms and the queue's counts, and accounts for the replica's
-    /// memory.
-    pub(crate) fn send_confirms_and_status<D: Disk>(
+    /// Opens the sessions that proxies have asked for, and sends them their confirms and the
+    /// queue's counts. It also accounts for the replica's memory.
+    pub(crate) fn flush_sessions<D: Disk>(
         &mut self,
         def: &QueueDef,
         is_congested: bool,
@@ -247,13 +247,13 @@ impl QuorumQueue {
         now: SteadyTime,
     ) {
         if self.is_serving() {
-            let flow = if is_congested {
+            let gate = if is_congested {
                 ConfirmGate::Withhold
             } else {
                 ConfirmGate::Send
             };
             self.sessions
-                .flush(&def.metrics, flow, now, &mut cluster.peers);
+                .flush(&def.metrics, gate, now, &mut cluster.peers);
         }
         cluster.raft_log_memory_bytes -= self.raft_log_memory_bytes;
         self.raft_log_memory_bytes = self.replica.as_deref().map_or(0, Replica::held_bytes);

@@ -20,7 +20,8 @@ use crate::queues::wire;
 use crate::runtime::disk::Disk;
 use crate::storage::{Recovered, Store, Target};
 
-/// The trailer of one frame of an entry. This is part of the data format.
+/// One change in a Raft entry. It is encoded after its payload, as a [`wire`] frame. This is part
+/// of the data format.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum LogCommand {
     /// The leader's decision on a publish from the proxy on `node`. The payload is the message, or

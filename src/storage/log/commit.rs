@@ -12,7 +12,7 @@ use super::compactor::Move;
 use super::location::{Location, MessageId, QueueIndexes, locate};
 use super::segments::Segments;
 use super::state::State;
-use super::tombstones::TombstoneKey;
+use super::tombstones::ChangeKey;
 use super::write_buffer::Durability;
 use super::writer::HeadSegment;
 use crate::message::{DeliveryState, Meta};
@@ -96,7 +96,7 @@ pub(super) struct CommitBuilder {
     changes: Vec<u8>,
     /// The tombstones for the originals of moved messages. They go into the same commit as the
     /// copies, so that a crash leaves exactly one of the two.
-    tombstones_of_moves: Vec<(Slot, TombstoneKey)>,
+    tombstones_of_moves: Vec<(Slot, ChangeKey)>,
     /// The live targets of the message that is being added.
     targets: Vec<Target>,
     /// The delivery state of each of `targets`. It may be empty if none has one.
@@ -143,12 +143,12 @@ impl CommitBuilder {
             self.add_buffered(state, Durability::Transient, commit_bytes);
         }
         for (slot, key) in self.tombstones_of_moves.drain(..) {
-            let change = state.segments.commit_change(slot, key);
+            let change = state.segments.change_for_commit(slot, key);
             change.write(&mut self.changes);
         }
         self.add_pending_changes(&mut state.segments);
 
-        self.commit.lsn = state.batched_lsn();
+        self.commit.lsn = state.lsn_taken_into_commits();
         let records = IndexRecords {
             entries: self.entries.bytes(),
             changes: &self.changes,
@@ -195,9 +195,9 @@ impl CommitBuilder {
             let tombstones = &state.segments.get(original.slot).tombstones;
             self.delivery_states
                 .push(tombstones.delivery_state(original.entry));
-            state.segments.remove_in_memory(original);
+            state.segments.remove_without_tombstone(original);
 
-            let tombstone = (original.slot, TombstoneKey::word_of(original.entry));
+            let tombstone = (original.slot, ChangeKey::word_of(original.entry));
             if target.durable && self.tombstones_of_moves.last() != Some(&tombstone) {
                 self.tombstones_of_moves.push(tombstone);
             }
@@ -311,7 +311,7 @@ impl CommitBuilder {
                 slot,
                 entry,
                 offset,
-                body_bytes,
+                message_bytes: body_bytes,
             };
             let index = queues.get_mut(&target.queue).expect("the target is live");
             index.locations.insert(target.seq, location.pack());
@@ -320,7 +320,7 @@ impl CommitBuilder {
             if let Some(delivery_state) = *delivery_state {
                 let tombstones = &mut segments.get_mut(slot).tombstones;
                 tombstones.set_delivery_state(entry, delivery_state);
-                let change = segments.commit_change(slot, TombstoneKey::DeliveryState(entry));
+                let change = segments.change_for_commit(slot, ChangeKey::DeliveryState(entry));
                 change.write(&mut self.changes);
             }
         }

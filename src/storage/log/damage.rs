@@ -262,7 +262,7 @@ async fn read_again<D: Disk>(
         });
         return Ok(());
     }
-    let body = &record[..location.body_bytes];
+    let body = &record[..location.message_bytes];
     set_aside
         .keep(&log.files, segment, location.offset, body)
         .await;

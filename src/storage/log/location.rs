@@ -46,9 +46,9 @@ pub(super) struct Location {
     pub(super) slot: Slot,
     /// The number of the message's entry in its segment. It is 0 in the write buffer.
     pub(super) entry: u32,
-    /// Where the body starts in the segment or the chunk.
+    /// Where the message starts in the segment or the chunk.
     pub(super) offset: usize,
-    pub(super) body_bytes: usize,
+    pub(super) message_bytes: usize,
 }
 
 /// A [`Location`] in 12 bytes, because a deep queue has one for each message.
@@ -70,7 +70,7 @@ const BUFFERED_SHIFT: u32 = 31;
 impl Location {
     /// Where the body and its checksum are in the segment.
     pub(super) fn record(self) -> Range<usize> {
-        self.offset..self.offset + self.body_bytes + CHECKSUM_BYTES
+        self.offset..self.offset + self.message_bytes + CHECKSUM_BYTES
     }
 
     pub(super) fn pack(self) -> PackedLocation {
@@ -83,7 +83,7 @@ impl Location {
         PackedLocation([
             position as u32,
             (position >> 32) as u32,
-            flags | self.body_bytes as u32,
+            flags | self.message_bytes as u32,
         ])
     }
 }
@@ -98,7 +98,7 @@ impl PackedLocation {
             slot: (position >> SLOT_SHIFT) as Slot,
             entry: (position >> OFFSET_BITS) as u32 & ((1 << ENTRY_BITS) - 1),
             offset: position as usize & ((1 << OFFSET_BITS) - 1),
-            body_bytes: size_and_flags as usize & ((1 << BODY_BITS) - 1),
+            message_bytes: size_and_flags as usize & ((1 << BODY_BITS) - 1),
         }
     }
 }

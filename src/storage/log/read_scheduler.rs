@@ -116,7 +116,7 @@ impl ReadScheduler {
         } = self.cache.lookup(segment.number, location.record())
         else {
             self.misses.insert(id, Miss::Loading);
-            if location.body_bytes <= self.window_bytes() {
+            if location.message_bytes <= self.window_bytes() {
                 self.plan_extents(location.slot, whole_blocks(location.record()), segments);
             }
             self.advance_miss(id, location, segments);
@@ -128,7 +128,7 @@ impl ReadScheduler {
             self.bad_bodies.push((id, location));
             return None;
         }
-        Some(visit(&bytes[..location.body_bytes]))
+        Some(visit(&bytes[..location.message_bytes]))
     }
 
     /// Plans reads for the first of a queue's `upcoming` messages. If their sequence numbers rise,
@@ -154,7 +154,7 @@ impl ReadScheduler {
         let mut open_span: Option<Span> = None;
 
         for (seq, location) in upcoming.take(MAX_READ_AHEAD_MESSAGES) {
-            if location.is_buffered || location.body_bytes > self.window_bytes() {
+            if location.is_buffered || location.message_bytes > self.window_bytes() {
                 break;
             }
             let continuation = continuation.get_or_insert(ReadAhead {

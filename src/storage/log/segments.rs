@@ -11,7 +11,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::Lsn;
 use super::location::Location;
-use super::tombstones::{TombstoneKey, TombstoneLocation, Tombstones};
+use super::tombstones::{ChangeKey, ChangeLocation, Tombstones};
 use crate::message::DeliveryState;
 use crate::storage::format::frame::CHECKSUM_BYTES;
 use crate::storage::format::index_records::Change;
@@ -60,7 +60,7 @@ struct PendingChange {
 }
 
 enum PendingKind {
-    Tombstone(TombstoneKey),
+    EntryChange(ChangeKey),
     Retirement,
 }
 
@@ -204,13 +204,13 @@ impl Segments {
     /// recovery ignores it.
     pub(super) fn remove(&mut self, location: Location) {
         if location.is_durable {
-            self.queue_change(location.slot, TombstoneKey::word_of(location.entry));
+            self.queue_change(location.slot, ChangeKey::word_of(location.entry));
         }
-        self.remove_in_memory(location);
+        self.remove_without_tombstone(location);
     }
 
     /// Removes a live entry. The caller must see to its tombstone.
-    pub(super) fn remove_in_memory(&mut self, location: Location) {
+    pub(super) fn remove_without_tombstone(&mut self, location: Location) {
         let Location { slot, entry, .. } = location;
         self.mark_dead(slot, entry);
         let segment = self.get_mut(slot);
@@ -237,13 +237,13 @@ impl Segments {
         self.get_mut(slot)
             .tombstones
             .set_delivery_state(entry, state);
-        self.queue_change(slot, TombstoneKey::DeliveryState(entry));
+        self.queue_change(slot, ChangeKey::DeliveryState(entry));
     }
 
     /// Records that the latest change record for `key` of the segment in `slot` is in the open
     /// segment `stored_in`.
-    pub(super) fn add_change_record(&mut self, stored_in: Slot, slot: Slot, key: TombstoneKey) {
-        self.replace_location(slot, key, TombstoneLocation::Segment(stored_in));
+    pub(super) fn add_change_record(&mut self, stored_in: Slot, slot: Slot, key: ChangeKey) {
+        self.replace_location(slot, key, ChangeLocation::Segment(stored_in));
         let segment = self.get_mut(stored_in);
         segment.usage.live_bytes += CHANGE_RECORD_BYTES;
         segment.has_changes_for.insert(slot);
@@ -251,7 +251,7 @@ impl Segments {
 
     /// Returns the change record for `key`, and counts it as stored in the head segment. The caller
     /// must put it into the commit that is being built.
-    pub(super) fn commit_change(&mut self, slot: Slot, key: TombstoneKey) -> Change {
+    pub(super) fn change_for_commit(&mut self, slot: Slot, key: ChangeKey) -> Change {
         // A record about a retiring segment will never have to be written again.
         if self.get(slot).phase != Phase::Retiring {
             self.add_change_record(self.head, slot, key);
@@ -266,14 +266,14 @@ impl Segments {
         let PendingChange { slot, kind, .. } = self.pending.pop_front()?;
         let key = match kind {
             PendingKind::Retirement => return Some(Change::Retired { slot }),
-            PendingKind::Tombstone(key) => key,
+            PendingKind::EntryChange(key) => key,
         };
         let location = *self.get_mut(slot).tombstones.location_mut(key)?;
-        if location != TombstoneLocation::Pending {
+        if location != ChangeLocation::Pending {
             // The record has been written along with a moved message.
             return None;
         }
-        Some(self.commit_change(slot, key))
+        Some(self.change_for_commit(slot, key))
     }
 
     pub(super) fn pending_count(&self) -> usize {
@@ -301,7 +301,7 @@ impl Segments {
         }
         // The records about this segment are no longer needed, wherever they are.
         for key in self.get(slot).tombstones.keys_stored_in(|_| true) {
-            self.replace_location(slot, key, TombstoneLocation::Nowhere);
+            self.replace_location(slot, key, ChangeLocation::Nowhere);
         }
         // The records that it holds about other segments must be written again.
         for other_slot in std::mem::take(&mut self.get_mut(slot).has_changes_for) {
@@ -348,10 +348,10 @@ impl Segments {
     }
 
     /// Queues the change record for `key`, unless it is queued already.
-    fn queue_change(&mut self, slot: Slot, key: TombstoneKey) {
-        let previous = self.replace_location(slot, key, TombstoneLocation::Pending);
-        if previous != TombstoneLocation::Pending {
-            self.push_pending(slot, PendingKind::Tombstone(key));
+    fn queue_change(&mut self, slot: Slot, key: ChangeKey) {
+        let previous = self.replace_location(slot, key, ChangeLocation::Pending);
+        if previous != ChangeLocation::Pending {
+            self.push_pending(slot, PendingKind::EntryChange(key));
         }
     }
 
@@ -364,9 +364,9 @@ impl Segments {
     fn replace_location(
         &mut self,
         slot: Slot,
-        key: TombstoneKey,
-        new: TombstoneLocation,
-    ) -> TombstoneLocation {
+        key: ChangeKey,
+        new: ChangeLocation,
+    ) -> ChangeLocation {
         let tombstones = &mut self.get_mut(slot).tombstones;
         let location = tombstones.location_mut(key).expect("the key has a value");
         let previous = std::mem::replace(location, new);
@@ -375,8 +375,8 @@ impl Segments {
     }
 
     /// Stops counting a superseded change record as live.
-    fn release_change_record(&mut self, location: TombstoneLocation) {
-        if let TombstoneLocation::Segment(slot) = location {
+    fn release_change_record(&mut self, location: ChangeLocation) {
+        if let ChangeLocation::Segment(slot) = location {
             self.subtract_live_bytes(slot, CHANGE_RECORD_BYTES);
         }
     }

@@ -243,8 +243,9 @@ impl State {
         self.requested
     }
 
-    /// The highest LSN up to which no change still waits to be put into a commit.
-    pub(super) fn batched_lsn(&self) -> Lsn {
+    /// Every durable append and change record up to this LSN is in a commit that has been built, or
+    /// no longer needs writing. So it is synced whenever no commit is being written.
+    pub(super) fn lsn_taken_into_commits(&self) -> Lsn {
         let oldest_message = self
             .write_buffer
             .oldest(Durability::Durable)

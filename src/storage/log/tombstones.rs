@@ -12,14 +12,14 @@ use crate::storage::format::segment::Slot;
 
 /// What one change record is about. Only the latest record with each key matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum TombstoneKey {
+pub(super) enum ChangeKey {
     /// The word of the tombstone bitmap with this index.
     Word(u32),
     /// The delivery state of this entry.
     DeliveryState(u32),
 }
 
-impl TombstoneKey {
+impl ChangeKey {
     /// The word that has the tombstone of `entry`.
     pub(super) fn word_of(entry: u32) -> Self {
         Self::Word(entry / ENTRIES_PER_WORD)
@@ -28,7 +28,7 @@ impl TombstoneKey {
 
 /// Where the latest change record with some key is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum TombstoneLocation {
+pub(super) enum ChangeLocation {
     /// None has been written, or none is needed any more.
     #[default]
     Nowhere,
@@ -51,13 +51,13 @@ struct Word {
     dead: u64,
     /// The entries that have the same body as the entry before them.
     shares_body: u64,
-    location: TombstoneLocation,
+    location: ChangeLocation,
 }
 
 #[derive(Default)]
 struct StoredDeliveryState {
     state: DeliveryState,
-    location: TombstoneLocation,
+    location: ChangeLocation,
 }
 
 impl Tombstones {
@@ -82,11 +82,11 @@ impl Tombstones {
     }
 
     /// Also drops the entry's delivery state, and returns where the record of that state is.
-    pub(super) fn mark_dead(&mut self, entry: u32) -> TombstoneLocation {
+    pub(super) fn mark_dead(&mut self, entry: u32) -> ChangeLocation {
         self.words[word_index(entry)].dead |= bit(entry);
         match self.delivery_states.remove(&entry) {
             Some(stored) => stored.location,
-            None => TombstoneLocation::Nowhere,
+            None => ChangeLocation::Nowhere,
         }
     }
 
@@ -121,44 +121,44 @@ impl Tombstones {
     }
 
     /// Returns `None` for the delivery state of an entry that has been removed.
-    pub(super) fn location_mut(&mut self, key: TombstoneKey) -> Option<&mut TombstoneLocation> {
+    pub(super) fn location_mut(&mut self, key: ChangeKey) -> Option<&mut ChangeLocation> {
         match key {
-            TombstoneKey::Word(word) => Some(&mut self.words.get_mut(word as usize)?.location),
-            TombstoneKey::DeliveryState(entry) => {
+            ChangeKey::Word(word) => Some(&mut self.words.get_mut(word as usize)?.location),
+            ChangeKey::DeliveryState(entry) => {
                 Some(&mut self.delivery_states.get_mut(&entry)?.location)
             }
         }
     }
 
     /// The keys whose latest record is in a segment whose slot `is_wanted`.
-    pub(super) fn keys_stored_in(&self, is_wanted: impl Fn(Slot) -> bool) -> Vec<TombstoneKey> {
-        let is_there = |location: TombstoneLocation| match location {
-            TombstoneLocation::Segment(slot) => is_wanted(slot),
+    pub(super) fn keys_stored_in(&self, is_wanted: impl Fn(Slot) -> bool) -> Vec<ChangeKey> {
+        let is_there = |location: ChangeLocation| match location {
+            ChangeLocation::Segment(slot) => is_wanted(slot),
             _ => false,
         };
         let mut keys = Vec::new();
         for (index, word) in (0..).zip(&self.words) {
             if is_there(word.location) {
-                keys.push(TombstoneKey::Word(index));
+                keys.push(ChangeKey::Word(index));
             }
         }
         for (&entry, stored) in &self.delivery_states {
             if is_there(stored.location) {
-                keys.push(TombstoneKey::DeliveryState(entry));
+                keys.push(ChangeKey::DeliveryState(entry));
             }
         }
         keys
     }
 
     /// The record that gives the current value of `key`. `segment` is this segment's number.
-    pub(super) fn to_change(&self, segment: u64, key: TombstoneKey) -> Change {
+    pub(super) fn to_change(&self, segment: u64, key: ChangeKey) -> Change {
         match key {
-            TombstoneKey::Word(word) => Change::Tombstones {
+            ChangeKey::Word(word) => Change::Tombstones {
                 segment,
                 word,
                 bits: self.words[word as usize].dead,
             },
-            TombstoneKey::DeliveryState(entry) => Change::DeliveryState {
+            ChangeKey::DeliveryState(entry) => Change::DeliveryState {
                 segment,
                 entry,
                 state: self.delivery_states[&entry].state,

@@ -142,12 +142,12 @@ impl WriteBuffer {
             slot,
             entry: 0,
             offset,
-            body_bytes,
+            message_bytes: body_bytes,
         }
     }
 
     pub(super) fn body(&self, location: Location) -> &[u8] {
-        &self.chunks[location.slot as usize].bodies[location.offset..][..location.body_bytes]
+        &self.chunks[location.slot as usize].bodies[location.offset..][..location.message_bytes]
     }
 
     /// The next message to be committed.

@@ -32,7 +32,7 @@ use crate::runtime::disk::block_on;
 /// Starts that left nothing live behind have used epochs too. So a boot file that is made anew
 /// skips this many.
 const EPOCH_MARGIN: u32 = 10_000;
-/// The bit of a queue's id that marks the hidden queue with a replica's Raft log.
+/// The bit of a queue's id that marks the records of a replica's Raft log.
 const RAFT_LOG_BIT: u64 = 1 << 63;
 
 /// A data directory that is locked, and has been checked.

@@ -121,7 +121,8 @@ impl<O: RaftOutput> GroupHost<RaftStorage> for CatalogHost<'_, O> {
         if self.publications.last_index < raft.log().state.applied.index {
             self.publish(raft.log_mut())?;
         }
-        // A command that was never proposed can be refused for certain, so it is better kept back.
+        // A command that was never proposed is known not to have been applied, so it is kept back
+        // while it could not commit.
         if self.can_commit(raft) {
             if raft.is_leader() {
                 self.change_raft_members(raft);
@@ -191,7 +192,7 @@ impl<O: RaftOutput> CatalogHost<'_, O> {
     fn propose_commands(&mut self, raft: &mut CatalogRaft) {
         let origin = || self.peers.origin();
         if let Some(proposal) = self.proposer.poll(raft.term(), self.now, origin) {
-            // The proposer sends one that is dropped again.
+            // If Raft drops the proposal, the proposer sends it again.
             _ = raft.propose(proposal);
         }
     }

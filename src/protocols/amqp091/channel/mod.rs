@@ -120,13 +120,13 @@ impl Channel {
     #[inline]
     pub(super) fn handle_event(
         &mut self,
-        serial: u32,
+        consumer_serial: u32,
         event: Event,
         payload: Payload,
         context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let result = self.core.handle_event(
-            serial,
+            consumer_serial,
             event,
             payload,
             &mut context.client,
@@ -209,7 +209,7 @@ impl Channel {
     }
 
     /// See [`ClientChannel::abandon_read_only_calls`].
-    pub(super) fn stop_reading(&mut self, context: &mut ChannelContext) {
+    pub(super) fn abandon_read_only_calls(&mut self, context: &mut ChannelContext) {
         self.core.abandon_read_only_calls(&mut context.client);
     }
 

@@ -120,7 +120,7 @@ impl Harness {
         while let Some(effect) = self.effects.pop_front() {
             match effect {
                 Effect::Deliver(dispatch) => {
-                    if dispatch.settled {
+                    if dispatch.no_ack {
                         self.output.removed.push(dispatch.seq);
                     }
                     self.output.delivered.push(dispatch);

@@ -141,7 +141,7 @@ impl QuorumLeader {
         // A nack is replicated too, so that a repeat gets the same confirm from the next leader. A
         // refused message is put in the entry only if it is to be dead-lettered. An empty payload
         // tells replicas to keep nothing.
-        let is_kept = accepted || def.settings.overflow != Overflow::RejectPublish;
+        let is_kept = accepted || def.settings.overflow == Overflow::RejectPublishDlx;
         let command = LogCommand::Publish {
             node,
             number: header.number,

@@ -13,7 +13,7 @@ use crate::storage::{Recovered, Store};
 /// Reads a log at start-up, as fast as the store loads its records. Call
 /// [`advance`](Self::advance) until it returns `true`, and then start the replica with it.
 pub(crate) struct Loader {
-    /// The hidden queue.
+    /// The id under which the store keeps the records.
     id: QueueId,
     unread: SeqSet,
     whole: Vec<(Seq, Bytes)>,

@@ -1,8 +1,8 @@
 //! A replica's Raft log.
 //!
-//! Its entries are in memory. On disk they are records of a hidden queue in the partition's store,
-//! so one sync covers every group of that partition. That relies on durable appends reaching the
-//! disk in order.
+//! Its entries are in memory. On disk they are records in the partition's store, under a queue id
+//! of their own, so one sync covers every group of that partition. That relies on durable appends
+//! reaching the disk in order.
 //!
 //! A record must stay on disk until a checkpoint that makes it obsolete is synced.
 
@@ -26,21 +26,21 @@ use crate::raft::{Entry, HardState, InitialState, Log, RaftGroup, Snapshot};
 use crate::runtime::disk::Disk;
 use crate::storage::{Lsn, Store, Target};
 
-/// Set in the id of each hidden queue.
-const HIDDEN_BIT: u64 = 1 << 63;
+/// Marks the id under which the store keeps a queue's Raft log.
+const RAFT_LOG_BIT: u64 = 1 << 63;
 /// What an entry costs in memory and on disk beside its data.
 const ENTRY_OVERHEAD_BYTES: usize = 256;
 
 pub(super) type QueueRaft = RaftGroup<RaftLog>;
 
-/// The hidden queue that holds a queue's Raft log.
+/// The id under which the store keeps a queue's Raft log.
 pub(crate) fn raft_log_queue_id(queue: QueueId) -> QueueId {
-    QueueId(queue.0 | HIDDEN_BIT)
+    QueueId(queue.0 | RAFT_LOG_BIT)
 }
 
 /// The queue that the store's records under `id` belong to.
 pub(crate) fn owner_of(id: QueueId) -> QueueId {
-    QueueId(id.0 & !HIDDEN_BIT)
+    QueueId(id.0 & !RAFT_LOG_BIT)
 }
 
 /// What an entry counts for against the bounds on memory.
@@ -50,7 +50,7 @@ pub(super) fn cost_bytes(entry: &Entry) -> usize {
 
 /// Every method that takes the store hands its change to the store, and none waits for a sync.
 pub(crate) struct RaftLog {
-    /// The hidden queue.
+    /// The id under which the store keeps the records.
     id: QueueId,
     hard_state: HardState,
     /// The last one that was saved.
@@ -66,7 +66,7 @@ pub(crate) struct RaftLog {
     records: SeqSet,
     next_record: Seq,
     /// Once this is synced, the records before the checkpoint can go. `None` when they are gone.
-    purge_after: Option<Lsn>,
+    remove_after: Option<Lsn>,
 }
 
 struct HeldEntry {
@@ -92,7 +92,7 @@ impl RaftLog {
             held_bytes: 0,
             records: SeqSet::default(),
             next_record,
-            purge_after: Some(Lsn::default()),
+            remove_after: Some(Lsn::default()),
         }
     }
 
@@ -181,7 +181,7 @@ impl RaftLog {
     pub(super) fn save_checkpoint<D: Disk>(&mut self, checkpoint: Checkpoint, store: &Store<D>) {
         self.checkpoint = checkpoint;
         self.write_state(store);
-        self.purge_after = Some(store.request_sync());
+        self.remove_after = Some(store.request_sync());
     }
 
     /// Drops every entry, and starts again after `applied_state`.
@@ -235,11 +235,11 @@ impl RaftLog {
     }
 
     /// Removes the records before the checkpoint from the store, if that checkpoint is synced.
-    pub(super) fn purge_obsolete_records<D: Disk>(&mut self, store: &Store<D>) {
-        if self.purge_after.is_none_or(|lsn| lsn > store.synced()) {
+    pub(super) fn remove_obsolete_records<D: Disk>(&mut self, store: &Store<D>) {
+        if self.remove_after.is_none_or(|lsn| lsn > store.synced()) {
             return;
         }
-        self.purge_after = None;
+        self.remove_after = None;
         while let Some(record) = self.records.first()
             && record < self.checkpoint.first_record
         {
@@ -248,9 +248,10 @@ impl RaftLog {
         }
     }
 
-    /// Whether the last checkpoint has yet to be found synced by a purge.
-    pub(super) fn awaits_purge(&self) -> bool {
-        self.purge_after.is_some()
+    /// Whether the records before the last checkpoint have yet to be removed. That waits for its
+    /// sync.
+    pub(super) fn has_obsolete_records(&self) -> bool {
+        self.remove_after.is_some()
     }
 
     /// Frees the entries up to `index`, as far as the checkpoint covers them. A follower that lacks

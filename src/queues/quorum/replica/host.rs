@@ -1,6 +1,6 @@
 //! Stores, sends and applies what a replica's Raft group produces. It never waits for the disk.
 
-use super::{Replica, followers_needing_snapshots, generations, is_serving};
+use super::{Replica, followers_needing_snapshots, generations, is_established_leader};
 use crate::base::QueueId;
 use crate::cluster::links::Priority;
 use crate::message::GroupMembers;
@@ -129,7 +129,7 @@ impl<D: Disk> GroupHost<RaftLog> for ReplicaHost<'_, '_, D> {
             self.checkpoints.record_membership_change(entry.index);
         } else if let Some(commands) = entry.proposal() {
             // A serving leader proposed the entry itself, and has confirms that wait for it.
-            let is_own_entry = is_serving(raft, self.state);
+            let is_own_entry = is_established_leader(raft, self.state);
             self.state.apply(commands, self.context.store, |applied| {
                 if is_own_entry {
                     self.applied.push(applied);

@@ -180,7 +180,7 @@ impl Replica {
     /// The term in which this replica leads, once it has applied all that earlier leaders
     /// committed.
     pub(crate) fn established_term(&self) -> Option<u64> {
-        is_serving(&self.raft, &self.state).then(|| self.raft.term())
+        is_established_leader(&self.raft, &self.state).then(|| self.raft.term())
     }
 
     /// How many entries are on their way to being applied, or `None` while nothing may be proposed.
@@ -302,8 +302,8 @@ impl Replica {
         }
     }
 
-    /// Does all that is due. What the replica applies while it serves the queue is added to
-    /// `applied`.
+    /// Does all that is due. What the replica applies while it is the established leader is added
+    /// to `applied`.
     pub(crate) fn advance<D: Disk>(
         &mut self,
         applied: &mut Vec<Applied>,
@@ -367,8 +367,8 @@ impl Replica {
 
         // While there is room, a leader keeps the entries that spare a follower a snapshot.
         let mut trim_index = u64::MAX;
-        let has_room =
-            self.held_bytes() <= context.limits.held_bytes / 2 && !context.is_over_hard_limit();
+        let has_room = self.held_bytes() <= context.limits.soft_limit_bytes / 2
+            && !context.is_over_hard_limit();
         if self.raft.is_leader() && has_room {
             for (node, progress) in self.raft.all_progress() {
                 if progress.replication == Replication::Streaming && context.peers.reaches(node) {
@@ -424,7 +424,7 @@ fn start_raft(me: NodeId, log: RaftLog) -> QueueRaft {
 
 /// A leader that has applied an entry of its own term has applied all that earlier ones committed.
 #[inline]
-fn is_serving(raft: &QueueRaft, state: &ReplicaState) -> bool {
+fn is_established_leader(raft: &QueueRaft, state: &ReplicaState) -> bool {
     raft.is_leader() && state.applied.term == raft.term()
 }
 

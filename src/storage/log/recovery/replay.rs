@@ -11,7 +11,7 @@ use crate::storage::format::segment::Slot;
 use crate::storage::log::Recovered;
 use crate::storage::log::location::{Location, QueueIndex, QueueIndexes};
 use crate::storage::log::segments::Segments;
-use crate::storage::log::tombstones::TombstoneKey;
+use crate::storage::log::tombstones::ChangeKey;
 
 pub(super) struct Replayed {
     pub(super) indexes: QueueIndexes,
@@ -94,7 +94,7 @@ impl Replay {
                     if let Some(&slot) = slots_by_number.get(&segment) {
                         let tombstones = &mut self.segments.get_mut(slot).tombstones;
                         tombstones.merge_word(word, bits);
-                        let key = TombstoneKey::Word(word);
+                        let key = ChangeKey::Word(word);
                         self.segments.add_change_record(source.slot, slot, key);
                     }
                 }
@@ -106,7 +106,7 @@ impl Replay {
                     if let Some(&slot) = slots_by_number.get(&segment) {
                         let tombstones = &mut self.segments.get_mut(slot).tombstones;
                         tombstones.set_delivery_state(entry, state);
-                        let key = TombstoneKey::DeliveryState(entry);
+                        let key = ChangeKey::DeliveryState(entry);
                         self.segments.add_change_record(source.slot, slot, key);
                     }
                 }
@@ -168,7 +168,7 @@ impl Replay {
                 slot,
                 entry,
                 offset: message.offset,
-                body_bytes: message.body_bytes,
+                message_bytes: message.body_bytes,
             };
             let earlier = index.locations.insert(target.seq, location.pack());
             if earlier.is_some() {

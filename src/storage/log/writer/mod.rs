@@ -1,9 +1,9 @@
 //! The driver's loop that writes commits, one at a time. Whatever arrives during one write goes
 //! into the next, so the slower the disk, the larger the commits.
 //!
-//! Recovery relies on two rules that this module must never break. A frame is written only when
-//! everything before it is synced. A block that holds a synced commit is never written again while
-//! its segment lives.
+//! Recovery relies on two rules that this module must never break. A commit or its marker is
+//! written only when everything before it is synced. A block that holds a synced commit is never
+//! written again while its segment lives.
 
 mod space;
 mod timer;
@@ -129,7 +129,7 @@ impl<'a, D: Disk> Writer<'a, D> {
         let state = &mut *log.state.borrow_mut();
         // No commit is in flight. So a change that no longer waits for one is either synced, or was
         // removed before it had to be written.
-        state.synced = state.batched_lsn();
+        state.synced = state.lsn_taken_into_commits();
         if !state.must_spill() {
             state.spills_all = false;
         }
@@ -334,7 +334,8 @@ impl<'a, D: Disk> Writer<'a, D> {
         self.log.state.borrow().spares.version()
     }
 
-    /// Marks the last commit as synced, and gives back the space that a burst left behind.
+    /// Writes a commit marker, which proves to recovery that the last commit was complete, and
+    /// gives back the space that a burst left behind.
     async fn become_idle(&mut self) -> Result<(), Error> {
         self.write_commit_marker().await?;
         self.log.update(|state| {
@@ -361,7 +362,7 @@ impl<'a, D: Disk> Writer<'a, D> {
         self.flush().await?;
         self.write_commit_marker().await?;
         self.log.update(|state| {
-            state.synced = state.batched_lsn();
+            state.synced = state.lsn_taken_into_commits();
             state.is_closed = true;
         });
 
