@@ -24,7 +24,7 @@ pub(crate) struct MessageRouter<'a> {
 }
 
 impl MessageRouter<'_> {
-    /// Finds the queues of `message`, counts it, and returns its index entry.
+    /// Finds the queues of `message`, counts it, and returns its `Meta`.
     ///
     /// `check_keys` is shown the routing key and the keys of `CC` and `BCC`, and may refuse the
     /// message. A message that is refused or invalid is neither routed nor counted.

@@ -100,12 +100,12 @@ impl PeerOutbox {
         message: PeerMessage,
         write: impl FnOnce(&mut Vec<u8>),
     ) {
-        self.send_at(Priority::Bulk, to, queue, message, write);
+        self.send_with_priority(Priority::Bulk, to, queue, message, write);
     }
 
     /// As [`send_with`](Self::send_with). Only messages of one priority keep their order.
     #[inline]
-    pub(crate) fn send_at(
+    pub(crate) fn send_with_priority(
         &mut self,
         priority: Priority,
         to: NodeId,

@@ -106,6 +106,9 @@ pub enum ReplicaMessage {
 impl ReplicaMessage {
     /// Each message names the term, index or offer that it is valid for, so any of them is safe to
     /// overtake. The parts of a snapshot keep their order only so that none has to be sent twice.
+    ///
+    /// This is not used for `Raft`. The replica sends Raft's appends as bulk, and its other
+    /// messages as control.
     pub(crate) fn priority(self) -> Priority {
         match self {
             // `Quiesce` stands in for heartbeats, so if it were late there would be an election.
@@ -205,8 +208,8 @@ pub(crate) fn encode(buffer: &mut Vec<u8>, value: &impl Serialize) {
     postcard::to_io(value, buffer).expect("plain data can be written to memory");
 }
 
-/// Each frame's trailer and payload. It panics on bytes that are not frames, so they must have passed
-/// the store's checksums or a link's authentication.
+/// Each frame's trailer and payload. It panics on bytes that are not frames, so they must have
+/// passed the store's checksums or a link's authentication.
 pub fn frames<T: DeserializeOwned>(mut rest: &[u8]) -> impl Iterator<Item = (T, &[u8])> {
     std::iter::from_fn(move || {
         let (length, after) = rest.split_first_chunk()?;

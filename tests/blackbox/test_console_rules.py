@@ -1,4 +1,5 @@
-"""The console refuses a page or a posted form to a user without the tag, as the API does. No browser is needed."""
+"""The console refuses a page or a posted form to a user without the tag, as the API does, and holds a form
+to the API's limit on size. No browser is needed."""
 
 import re
 
@@ -50,3 +51,18 @@ def test_pages_and_forms_need_their_tag(broker, needed, held):
 
     assert [name for name, reply in replies.items() if not is_refused(reply)] == []
     assert broker.api.get("definitions") == definitions
+
+
+def test_form_field_over_the_limit_on_bodies_is_refused(new_broker):
+    broker = new_broker("management.http.max_body_size = 1000").start()
+    with requests.Session() as session:
+        session.trust_env = False
+
+        def post(form):
+            return session.post(f"{broker.management_url}/", data=form, timeout=DEADLINE)
+
+        overview = post({"action": "Log in", "user": "guest", "password": "guest"})
+        token = re.search(r'name="token" value="(.*?)"', overview.text)[1]
+        reply = post({"action": "Add vhost", "token": token, "name": "v", "description": "x" * 1001})
+    assert "max_body_size" in reply.text
+    assert [vhost["name"] for vhost in broker.api.get("vhosts")] == ["/"]

@@ -89,8 +89,10 @@ impl Publisher {
         }
     }
 
+    /// Makes a publish wait for the lease, unless its route cannot be stale. It is also called with
+    /// a lease, while earlier publishes wait.
     #[cold]
-    pub(super) fn publish_without_lease(
+    pub(super) fn send_or_wait_for_lease(
         &mut self,
         message: Message,
         if_unroutable: IfUnroutable,
@@ -120,9 +122,9 @@ impl Publisher {
         Ok(())
     }
 
-    /// A log accepts a publish to a queue that has been deleted, as if it had come just before the
-    /// deletion. One sent without a lease may have come long after, when another queue had the
-    /// name. So it counts as accepted only if its queue is still the one in the catalog.
+    /// A partition acks a publish to a deleted queue without storing it, as if it had come just
+    /// before the deletion. One sent without a lease may have come long after, when another queue
+    /// had the name. So it counts as accepted only if its queue is still the one in the catalog.
     pub(super) fn handle_confirmed_without_lease(
         &mut self,
         first: u64,

@@ -99,7 +99,7 @@ impl Publisher {
     ) -> Result<(), Error> {
         // `|` and not `||`, so that this is a single branch.
         if !context.has_lease | self.awaits_lease() {
-            return self.publish_without_lease(message, if_unroutable, context, sink);
+            return self.send_or_wait_for_lease(message, if_unroutable, context, sink);
         }
         self.route_and_send(message, if_unroutable, context, sink)
     }

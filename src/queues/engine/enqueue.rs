@@ -25,7 +25,7 @@ impl Queue {
                 seq: None,
             };
         }
-        let accepted = self.deliver_then_check_limits(meta, Incoming::NONE, now, effects);
+        let accepted = self.make_room_and_check_limits(meta, Incoming::NONE, now, effects);
         if !accepted && self.states.settings.overflow == Overflow::RejectPublish {
             return Admission {
                 accepted,
@@ -53,13 +53,13 @@ impl Queue {
         Some(self.deliver_directly(seq, meta.with_enqueued_at(now.wall), now))
     }
 
-    /// Returns whether the length limits let the queue accept a message. It first delivers what it
-    /// can, since that makes room.
+    /// Returns whether the length limits let the queue accept a message. To make room, it first
+    /// delivers messages that are already ready. It never delivers this one.
     ///
     /// `incoming` counts the publishes that have been accepted and not yet
     /// [inserted](Self::insert), such as those that Raft has yet to commit.
     #[inline]
-    pub(crate) fn deliver_then_check_limits(
+    pub(crate) fn make_room_and_check_limits(
         &mut self,
         meta: Meta,
         incoming: Incoming,
@@ -73,8 +73,8 @@ impl Queue {
     }
 
     /// Adds a message that has its enqueue time, and returns its sequence number. `accepted` is the
-    /// result of [`deliver_then_check_limits`](Self::deliver_then_check_limits). A message that was
-    /// not accepted is dead-lettered.
+    /// result of [`make_room_and_check_limits`](Self::make_room_and_check_limits). A message that
+    /// was not accepted is dead-lettered.
     #[inline(always)]
     pub(crate) fn insert(
         &mut self,

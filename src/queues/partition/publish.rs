@@ -24,6 +24,8 @@ enum Offered {
     Enqueued(Enqueued),
     /// The target has been added to `proxied_targets`.
     NeedsProxy,
+    /// The queue has been deleted. A client's publish counts as accepted, and a dead letter is
+    /// routed again.
     NoQueue,
 }
 
@@ -60,14 +62,14 @@ impl<D: Disk> Partition<D> {
         }
         self.store_for_targets(payload.message, meta);
 
-        let outcome = PublishOutcome::from_accepted(is_accepted);
-        // The credit that need not wait for a proxy. Any other returns with the confirm.
-        let credit_bytes = if self.proxied_targets.is_empty() {
+        let classic_outcome = PublishOutcome::from_accepted(is_accepted);
+        // The whole cost, or 0 if the publish is proxied and early credit cannot cover it.
+        let credit_to_return_now = if self.proxied_targets.is_empty() {
             if let Some(confirm_number) = publish.confirm_number {
                 self.confirms.buffer_confirm(
                     from,
                     confirm_number.get(),
-                    outcome,
+                    classic_outcome,
                     needs_classic_sync,
                 );
             }
@@ -77,7 +79,7 @@ impl<D: Disk> Partition<D> {
                 publisher: from,
                 confirm_number: publish.confirm_number,
                 credit_bytes: publish.cost_bytes(),
-                outcome,
+                outcome: classic_outcome,
                 needs_classic_sync: needs_classic_sync,
             };
             self.publish_through_proxies(owed, meta, payload.message, now)
@@ -85,7 +87,7 @@ impl<D: Disk> Partition<D> {
 
         if needs_classic_sync {
             self.confirms
-                .return_credit_when_uncongested(from.owner, credit_bytes);
+                .return_credit_when_uncongested(from.owner, credit_to_return_now);
         } else {
             let deepest_target = || {
                 let entries = payload.targets.iter().filter_map(|&id| self.queues.get(id));
@@ -95,7 +97,7 @@ impl<D: Disk> Partition<D> {
             };
             self.confirms.return_credit_when_memory_allows(
                 from.owner,
-                credit_bytes,
+                credit_to_return_now,
                 deepest_target,
             );
         }

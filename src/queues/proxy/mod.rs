@@ -132,7 +132,9 @@ impl QueueProxy {
         }
     }
 
-    /// Sends a message, or keeps it for the next session. Its confirm goes to `awaiting_proxies`.
+    /// Keeps a message until it is confirmed, and sends it now if there is a session. It is nacked
+    /// if there has long been none and too much waits already. Its confirm goes to
+    /// `awaiting_proxies`.
     pub(crate) fn publish(
         &mut self,
         publish: ProxiedPublish,

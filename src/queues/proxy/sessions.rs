@@ -66,8 +66,9 @@ pub(crate) enum ClientInput {
     },
 }
 
-/// A confirm also returns a publisher's credit on the proxy's node, so withholding confirms slows
-/// every publisher that goes through a proxy, on this node too.
+/// Once a partition has used up its early credit, a publisher's credit returns only with the
+/// confirm. So withholding confirms slows every publisher that goes through a proxy, on this node
+/// too.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ConfirmGate {
     Send,
@@ -175,7 +176,7 @@ impl ProxySessions {
         session.next_status_at = SteadyTime(0);
         match event {
             Event::Confirmed { .. } => session.unsent_confirms.push(event),
-            // The proxy's node returns credit itself, with the confirm.
+            // The proxy's node returns credit itself.
             Event::Credit { .. } => {}
             // A proxy tells its clients of a deletion itself, once its own catalog shows that.
             Event::ConsumerCancelled => {}

@@ -59,7 +59,7 @@ impl<D: Disk> ReplicaContext<'_, D> {
         let trailer = PeerMessage::Replica(self.generation.number, message);
         let write = |buffer: &mut Vec<u8>| wire::extend(buffer, payload);
         self.peers
-            .send_at(message.priority(), to, queue, trailer, write);
+            .send_with_priority(message.priority(), to, queue, trailer, write);
     }
 
     /// Sends a message to every other node that can be reached, member or not.

@@ -28,7 +28,7 @@ use crate::runtime::disk::Disk;
 use crate::storage::Recovered;
 
 /// After any input, and at its [`wakeup`](Self::wakeup), advance its proxy, and then call
-/// [`advance`](Self::advance) and [`send_confirms_and_status`](Self::send_confirms_and_status).
+/// [`advance`](Self::advance) and [`flush_sessions`](Self::flush_sessions).
 pub(crate) struct QuorumQueue {
     proxy: QueueProxy,
     /// The sessions of all proxies, this node's too. They are opened only while it serves.
@@ -263,6 +263,7 @@ impl QuorumQueue {
     pub(crate) fn wakeup(&self, peers: &PeerOutbox) -> Wakeup {
         let mut wakeup = Wakeup {
             deadline: Deadline::steady(self.proxy.next_timeout(peers)),
+            // Confirms are left unsent only while the store is congested.
             awaits_disk: self.sessions.has_unsent_confirms(),
         };
         wakeup.add_deadline(Deadline::steady(self.sessions.next_timeout()));

@@ -131,7 +131,8 @@ impl QuorumLeader {
         if def.settings.kind == QueueKind::Delay {
             meta = with_delay_as_ttl(meta, message);
         }
-        let accepted = queue.deliver_then_check_limits(meta, self.accepted_unapplied, now, effects);
+        let accepted =
+            queue.make_room_and_check_limits(meta, self.accepted_unapplied, now, effects);
         if accepted {
             self.accepted_unapplied.count += 1;
             self.accepted_unapplied.body_bytes += meta.body_bytes();

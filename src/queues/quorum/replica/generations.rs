@@ -18,23 +18,28 @@ use crate::runtime::disk::Disk;
 /// another.
 pub(super) const SEQ_GAP: u64 = 1 << 32;
 
-/// A fenced replica takes no part in Raft: it does not vote, lead, store entries or answer.
+/// A replica is barred if its generation is sealed or is not the catalog's, or if its Raft log is
+/// damaged. It then does not vote, lead, store entries or answer.
 #[inline]
-pub(super) fn is_fenced(applied: &AppliedState, current: Generation, is_log_damaged: bool) -> bool {
+pub(super) fn is_barred_from_raft(
+    applied: &AppliedState,
+    current: Generation,
+    is_log_damaged: bool,
+) -> bool {
     current.is_sealed || current.number != applied.generation || is_log_damaged
 }
 
 impl Replica {
-    pub(super) fn is_fenced<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
-        is_fenced(
+    pub(super) fn is_barred_from_raft<D: Disk>(&self, context: &ReplicaContext<D>) -> bool {
+        is_barred_from_raft(
             &self.state.applied,
             context.generation,
             self.log_repair.is_some(),
         )
     }
 
-    /// A fenced replica only takes note that the catalog's generation is at work.
-    pub(super) fn handle_message_while_fenced<D: Disk>(
+    /// A barred replica only takes note that the catalog's generation is at work.
+    pub(super) fn handle_message_while_barred<D: Disk>(
         &mut self,
         message: ReplicaMessage,
         context: &ReplicaContext<D>,
@@ -98,7 +103,7 @@ impl Replica {
             legacy_change_term: 0,
         };
         self.begin_generation(applied_state, context);
-        if !self.is_fenced(context) {
+        if !self.is_barred_from_raft(context) {
             self.raft.campaign();
         }
     }

@@ -24,7 +24,7 @@ struct ReplicaHost<'a, 'context, D: Disk> {
     /// The metadata of the snapshot that is being installed. Raft sees only its position and
     /// members.
     incoming_snapshot: Option<Box<AppliedState>>,
-    applied: &'a mut Vec<Applied>,
+    changes_for_leader: &'a mut Vec<Applied>,
     context: &'a mut ReplicaContext<'context, D>,
 }
 
@@ -32,7 +32,7 @@ impl Replica {
     pub(super) fn advance_raft<D: Disk>(
         &mut self,
         incoming_snapshot: Option<Box<AppliedState>>,
-        applied: &mut Vec<Applied>,
+        changes_for_leader: &mut Vec<Applied>,
         context: &mut ReplicaContext<D>,
     ) {
         let mut host = ReplicaHost {
@@ -43,7 +43,7 @@ impl Replica {
             snapshot_sender: &mut self.snapshot_sender,
             is_log_damaged: self.log_repair.is_some(),
             incoming_snapshot,
-            applied,
+            changes_for_leader,
             context,
         };
         self.raft
@@ -91,7 +91,7 @@ impl<D: Disk> GroupHost<RaftLog> for ReplicaHost<'_, '_, D> {
 
     fn send(&mut self, raft: &mut QueueRaft, mut message: Message) {
         let generation = self.context.generation;
-        if generations::is_fenced(&self.state.applied, generation, self.is_log_damaged) {
+        if generations::is_barred_from_raft(&self.state.applied, generation, self.is_log_damaged) {
             return;
         }
         // Entries travel in order, and everything else may overtake them.
@@ -110,9 +110,13 @@ impl<D: Disk> GroupHost<RaftLog> for ReplicaHost<'_, '_, D> {
         }
         let trailer = PeerMessage::Replica(generation.number, ReplicaMessage::Raft);
         let write = |payload: &mut Vec<u8>| message.encode_into(payload);
-        self.context
-            .peers
-            .send_at(priority, message.recipient(), self.queue, trailer, write);
+        self.context.peers.send_with_priority(
+            priority,
+            message.recipient(),
+            self.queue,
+            trailer,
+            write,
+        );
     }
 
     fn apply(
@@ -132,7 +136,7 @@ impl<D: Disk> GroupHost<RaftLog> for ReplicaHost<'_, '_, D> {
             let is_own_entry = is_established_leader(raft, self.state);
             self.state.apply(commands, self.context.store, |applied| {
                 if is_own_entry {
-                    self.applied.push(applied);
+                    self.changes_for_leader.push(applied);
                 }
             });
         }

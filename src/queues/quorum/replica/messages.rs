@@ -33,7 +33,9 @@ impl Replica {
             ReplicaMessage::LogStatus => {
                 self.handle_log_status(from, wire::decode(&payload), context.generation.number);
             }
-            _ if self.is_fenced(context) => self.handle_message_while_fenced(message, context),
+            _ if self.is_barred_from_raft(context) => {
+                self.handle_message_while_barred(message, context)
+            }
             _ if self.pause.is_some() => {}
             _ => self.handle_group_message(from, message, &payload, context),
         }

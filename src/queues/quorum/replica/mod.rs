@@ -161,7 +161,7 @@ impl Replica {
         replica.wake(context);
         // Where nobody else can be leading, there is no need to wait for an election timeout.
         let is_sole_voter = replica.members().all_voters().eq([me]);
-        let may_lead = !replica.is_fenced(context) && !replica.has_forgotten_entries();
+        let may_lead = !replica.is_barred_from_raft(context) && !replica.has_forgotten_entries();
         if (is_first_leader || is_sole_voter) && may_lead {
             replica.raft.campaign();
         }
@@ -309,7 +309,7 @@ impl Replica {
         applied: &mut Vec<Applied>,
         context: &mut ReplicaContext<D>,
     ) {
-        if self.is_fenced(context) {
+        if self.is_barred_from_raft(context) {
             self.raft.step_down();
         }
         let mut incoming_snapshot = None;

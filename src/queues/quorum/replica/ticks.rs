@@ -26,10 +26,10 @@ impl Replica {
     /// Also for a candidate, a learner, and a replica that is no member.
     fn tick_follower<D: Disk>(&mut self, context: &mut ReplicaContext<D>) {
         let is_wanted = context.is_wanted_here();
-        let is_fenced = self.is_fenced(context);
+        let is_barred_from_raft = self.is_barred_from_raft(context);
         let has_log = self.state.applied.has_log();
         let has_messages = !self.state.messages().is_empty();
-        if !has_log && !is_fenced {
+        if !has_log && !is_barred_from_raft {
             // It cannot stand for election, and a leader's snapshot will wake it.
             self.ticker.quiesce();
             if !is_wanted && has_messages {
@@ -41,7 +41,7 @@ impl Replica {
         if is_to_be_erased && context.random.usize(..UNWANTED_INTERVAL_TICKS) == 0 {
             context.broadcast(self.queue, ReplicaMessage::Unwanted, &[]);
         }
-        if is_fenced {
+        if is_barred_from_raft {
             if !is_to_be_erased {
                 self.ticker.quiesce();
             }
