@@ -6,7 +6,7 @@ use super::id::{ChannelId, ConnectionId, ConsumerId, LogId, QueueId, ShardId};
 
 /// One of the parties on this node that can use a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Address {
+pub(crate) enum Address {
     /// The fields of a [`ConnectionId`]. Nesting that type would make every event 8 bytes larger.
     Connection { shard: ShardId, serial: u64 },
     /// The shard's publisher of dead letters and delayed messages.
@@ -22,14 +22,14 @@ pub enum Address {
 /// A consumer at an address. A channel's own requests use reserved consumer serials.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ClientAddress {
-    pub owner: Address,
-    pub consumer: ConsumerId,
+    pub(crate) owner: Address,
+    pub(crate) consumer: ConsumerId,
 }
 
 /// The channel that waits for the catalog's answer to a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChannelAddress {
-    pub connection: ConnectionId,
+    pub(crate) connection: ConnectionId,
     pub channel: ChannelId,
 }
 

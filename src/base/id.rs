@@ -77,7 +77,7 @@ pub struct ChannelId {
 
 /// A holder of deliveries, within its connection: a consumer, or a channel's gets from one queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConsumerId {
-    pub channel: ChannelId,
+pub(crate) struct ConsumerId {
+    pub(crate) channel: ChannelId,
     pub(crate) serial: u32,
 }

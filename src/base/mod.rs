@@ -14,7 +14,8 @@ mod seq_set;
 mod time;
 mod timers;
 
-pub use self::address::{Address, ChannelAddress, ClientAddress};
+pub(crate) use self::address::Address;
+pub use self::address::{ChannelAddress, ClientAddress};
 pub use self::alarm::Alarm;
 pub use self::clock::Clock;
 pub(crate) use self::clock::SystemClock;
@@ -22,10 +23,11 @@ pub use self::counters::{AtomicCounter, Gauge};
 pub(crate) use self::counters::{Counter, LocalCounters, SharedCounters};
 pub use self::error::Error;
 pub(crate) use self::error::ErrorKind;
+pub(crate) use self::id::ConsumerId;
 pub use self::id::{
-    BootEpoch, ChannelId, ConnectionId, ConsumerId, LogId, Name, NodeId, QueueId, QueueRef, Seq,
-    ShardId,
+    BootEpoch, ChannelId, ConnectionId, LogId, Name, NodeId, QueueId, QueueRef, Seq, ShardId,
 };
+
 pub(crate) use self::last_key_map::LastKeyMap;
 pub(crate) use self::quota::Permit;
 pub use self::quota::Quota;

@@ -33,6 +33,7 @@ mod window;
 pub(crate) use self::call::{
     Answer, BindingRequest, Call, ConsumeRequest, ExchangeDeclaration, QueueDeclaration,
 };
+
 pub(crate) use self::channel::ClientChannel;
 pub(crate) use self::client_context::ClientContext;
 pub(crate) use self::lease::no_lease;

@@ -162,7 +162,7 @@ impl<'a> EventRun<'a> {
 
 /// The message that travels with an event, in its stored form. It is empty if there is none.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Payload<'a> {
+pub(crate) struct Payload<'a> {
     pub(crate) bytes: &'a [u8],
     /// The owner of `bytes`, if the message is large.
     pub(crate) shared: Option<&'a SharedMessage>,
@@ -187,7 +187,9 @@ impl Events {
 
     /// As [`iter`](Self::iter), for a reader that keeps large messages without copying them.
     #[inline]
-    pub fn with_payloads(&self) -> impl Iterator<Item = (ClientAddress, Event, Payload<'_>)> {
+    pub(crate) fn with_payloads(
+        &self,
+    ) -> impl Iterator<Item = (ClientAddress, Event, Payload<'_>)> {
         self.items.iter().map(|item| self.resolve(item))
     }
 

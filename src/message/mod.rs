@@ -27,12 +27,14 @@ pub(crate) use self::delivery_budget::{
 pub(crate) use self::drops::{DropReason, Dropped, Drops};
 pub use self::envelope::Message;
 pub(crate) use self::envelope::header_keys;
-pub use self::event::{Delivery, Event, EventRun, Events, Payload, Refusal, Reply};
+pub(crate) use self::event::Payload;
+pub use self::event::{Delivery, Event, EventRun, Events, Refusal, Reply};
 #[cfg(test)]
 pub(crate) use self::fields::MAX_TABLE_DEPTH;
 pub use self::fields::{
     ArrayView, EncodedTable, MAX_SHORT_STRING_BYTES, Table, TableView, Value, ValueView,
 };
+
 pub(crate) use self::fields::{Fault, Reader, Writer};
 
 pub use self::meta::{DeliveryState, Meta};

@@ -12,7 +12,7 @@ const SPARE_BYTES: usize = 256;
 
 /// Raft allows any message to be lost, repeated or reordered.
 #[derive(Debug)]
-pub(crate) struct Message(pub(super) proto::Message);
+pub struct Message(pub(super) proto::Message);
 
 /// The kinds of message that a group's user may need to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,5 +22,6 @@ pub(crate) use self::election::{ELECTION_TICKS, ElectionBackoff, ElectionTimer};
 pub(crate) use self::group::{GroupConfig, RaftGroup, Replication, Stepped};
 pub(crate) use self::log::{Entry, EntryKind, HardState, InitialState, Log, Snapshot};
 pub(crate) use self::membership::MembershipChange;
-pub(crate) use self::message::{Message, MessageKind};
+pub use self::message::Message;
+pub(crate) use self::message::MessageKind;
 pub(crate) use self::ready::{GroupHost, SyncMode, Writes, Written};

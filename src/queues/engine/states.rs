@@ -123,7 +123,7 @@ impl MessageStates {
         no_ack: bool,
     ) -> Dispatch {
         let dispatch = Dispatch {
-            no_ack: no_ack,
+            no_ack,
             ..self.describe_delivery(to, seq, meta)
         };
         self.counters
@@ -161,7 +161,7 @@ impl MessageStates {
             delivery_count: 0,
             remaining: None,
             is_peek: false,
-            no_ack: no_ack,
+            no_ack,
         }
     }
 

@@ -80,7 +80,7 @@ impl<D: Disk> Partition<D> {
                 confirm_number: publish.confirm_number,
                 credit_bytes: publish.cost_bytes(),
                 outcome: classic_outcome,
-                needs_classic_sync: needs_classic_sync,
+                needs_classic_sync,
             };
             self.publish_through_proxies(owed, meta, payload.message, now)
         };

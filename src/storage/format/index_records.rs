@@ -105,10 +105,10 @@ impl EntryWriter {
 
 /// Describes one stored body. It has one entry for each target, numbered from `first_entry`.
 pub struct MessageRecord<'a> {
-    pub offset: usize,
-    pub body_bytes: usize,
-    pub meta: Meta,
-    pub first_entry: u32,
+    pub(crate) offset: usize,
+    pub(crate) body_bytes: usize,
+    pub(crate) meta: Meta,
+    pub(crate) first_entry: u32,
     pub targets: &'a [Target],
 }
 

@@ -37,7 +37,7 @@ pub struct Start {
     pub salt: u64,
     pub number: u64,
     /// Where the commits of the segment before this one end.
-    pub previous_end: usize,
+    pub(crate) previous_end: usize,
     /// A bit for each slot that held a needed segment when this one began.
     in_use: Vec<u8>,
 }
