@@ -51,7 +51,7 @@ impl<T: Copy> SeqMap<T> {
         self.len
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
