@@ -13,8 +13,9 @@ pub(crate) enum Address {
     DeadLetters(ShardId),
     /// One request to the management API.
     Management { session: u64 },
-    /// The proxies of this queue, including this node's own for a quorum queue.
-    Proxy { log: LogId, queue: QueueId },
+    /// On the node that serves this queue, a client that comes through any node's proxy. The
+    /// consumer's id names the session and the client.
+    ProxiedClient { log: LogId, queue: QueueId },
     /// A sender that wants no events.
     Nobody,
 }
@@ -62,7 +63,7 @@ impl Hash for ClientAddress {
         let owner = match self.owner {
             Address::Connection { shard, serial } => serial ^ (u64::from(shard.0) << 48),
             Address::Management { session } => session,
-            Address::DeadLetters(_) | Address::Proxy { .. } | Address::Nobody => 0,
+            Address::DeadLetters(_) | Address::ProxiedClient { .. } | Address::Nobody => 0,
         };
         let opening = u64::from(self.consumer.channel.opening);
         let consumer = (opening << 32) | u64::from(self.consumer.serial);

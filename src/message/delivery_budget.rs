@@ -198,7 +198,7 @@ impl DeliveryBudget {
         to: ClientAddress,
     ) -> SharedMessage {
         let mut reference = message.clone();
-        if matches!(to.owner, Address::Proxy { .. }) {
+        if matches!(to.owner, Address::ProxiedClient { .. }) {
             let bytes = message.bytes().len();
             self.usage.in_transit_bytes.fetch_add(bytes, Relaxed);
             let usage = self.usage.clone();

@@ -77,7 +77,7 @@ impl EventBatches {
                 get_or_grow(&mut self.by_shard, shard.0)
             }
             Address::Management { .. } => &mut self.management,
-            Address::Proxy { log, .. } => get_or_grow(&mut self.by_proxied_log, log.0),
+            Address::ProxiedClient { log, .. } => get_or_grow(&mut self.by_proxied_log, log.0),
             Address::Nobody => unreachable!("nobody subscribes without an address"),
         }
     }
@@ -220,7 +220,7 @@ impl Outbox {
             return true;
         }
         // One more reference to a shared message costs nothing, but another node needs a copy.
-        let is_local = !matches!(to.owner, Address::Proxy { .. });
+        let is_local = !matches!(to.owner, Address::ProxiedClient { .. });
         let costs_nothing = is_local && self.current_large_fan_out().is_some();
         costs_nothing || self.budget.has_room()
     }

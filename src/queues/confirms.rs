@@ -78,8 +78,9 @@ pub(crate) struct ConfirmsAndCredit {
     syncing: VecDeque<(Lsn, Batch)>,
     /// The credit that waits for nothing.
     ready_credit: Vec<Credit>,
-    /// The credit for publishes that need a sync. It waits while the store is congested.
-    durable_credit: Vec<Credit>,
+    /// The credit for publishes that a durable classic queue of this log has stored. It waits while
+    /// the store is congested.
+    classic_sync_credit: Vec<Credit>,
     /// The credit for other publishes that came while memory was short.
     withheld_credit: Vec<WithheldCredit>,
     /// As of the last [`send`](Self::send).
@@ -129,7 +130,7 @@ impl ConfirmsAndCredit {
     /// Returns the credit for a publish that a durable classic queue of this log has stored.
     #[inline]
     pub(super) fn return_credit_when_uncongested(&mut self, to: Address, bytes: u64) {
-        add_credit(&mut self.durable_credit, Credit { to, bytes });
+        add_credit(&mut self.classic_sync_credit, Credit { to, bytes });
     }
 
     /// Returns the credit for a publish that is transient or goes only through proxies, so that a
@@ -187,8 +188,8 @@ impl ConfirmsAndCredit {
         for withheld in self.withheld_credit.extract_if(.., is_due) {
             add_credit(&mut self.ready_credit, withheld.credit);
         }
-        if !self.durable_credit.is_empty() && !store.is_congested() {
-            self.ready_credit.append(&mut self.durable_credit);
+        if !self.classic_sync_credit.is_empty() && !store.is_congested() {
+            self.ready_credit.append(&mut self.classic_sync_credit);
         }
         for Credit { to, bytes } in self.ready_credit.drain(..) {
             outbox.send_event(to.into(), Event::Credit { bytes });

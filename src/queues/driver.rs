@@ -237,9 +237,10 @@ pub(super) fn with_delay_as_ttl(meta: Meta, message: &[u8]) -> Meta {
     meta.with_ttl(delay_of(&Message::read(message).decoded_properties()))
 }
 
-/// Call this for each message that a queue accepts.
+/// Counts a dead letter in the metrics of the queue that has received it. Call this for each
+/// message that a queue accepts.
 #[inline(always)]
-pub(super) fn count_if_dead_letter(def: &QueueDef, message: &[u8]) {
+pub(super) fn record_dead_letter_received(def: &QueueDef, message: &[u8]) {
     if Message::is_dead_letter(message) {
         def.metrics.counters.add(Counter::DeadLettersReceived, 1);
     }

@@ -206,7 +206,7 @@ impl<R: Runtime> Shard<R> {
     /// Dispatches the outbox, handles the inbox, and only then writes to the sockets.
     ///
     /// By that order, the requests behind any reply are in their inboxes before a client can read
-    /// the reply. So whatever any client does next reaches a queue after them.
+    /// the reply. So whatever any client of this node does next reaches a queue after them.
     fn process_and_flush(&mut self, node_state: &NodeState) {
         for _ in 0..INBOX_ROUNDS {
             self.dispatch(node_state);

@@ -25,7 +25,7 @@ impl Queue {
                 seq: None,
             };
         }
-        let accepted = self.make_room_and_check_limits(meta, Incoming::NONE, now, effects);
+        let accepted = self.deliver_ready_then_check_limits(meta, Incoming::NONE, now, effects);
         if !accepted && self.states.settings.overflow == Overflow::RejectPublish {
             return Admission {
                 accepted,
@@ -59,7 +59,7 @@ impl Queue {
     /// `incoming` counts the publishes that have been accepted and not yet
     /// [inserted](Self::insert), such as those that Raft has yet to commit.
     #[inline]
-    pub(crate) fn make_room_and_check_limits(
+    pub(crate) fn deliver_ready_then_check_limits(
         &mut self,
         meta: Meta,
         incoming: Incoming,
@@ -73,8 +73,8 @@ impl Queue {
     }
 
     /// Adds a message that has its enqueue time, and returns its sequence number. `accepted` is the
-    /// result of [`make_room_and_check_limits`](Self::make_room_and_check_limits). A message that
-    /// was not accepted is dead-lettered.
+    /// result of [`deliver_ready_then_check_limits`](Self::deliver_ready_then_check_limits). A
+    /// message that was not accepted is dead-lettered.
     #[inline(always)]
     pub(crate) fn insert(
         &mut self,

@@ -79,8 +79,8 @@ use crate::message::{
 ///    by [`next_timeout`](Self::next_timeout).
 ///
 /// A quorum queue's leader splits `enqueue` in two:
-/// [`make_room_and_check_limits`](Self::make_room_and_check_limits) when it proposes a publish, and
-/// [`insert`](Self::insert) when Raft has committed it.
+/// [`deliver_ready_then_check_limits`](Self::deliver_ready_then_check_limits) when it proposes a
+/// publish, and [`insert`](Self::insert) when Raft has committed it.
 ///
 /// # Deletion
 ///

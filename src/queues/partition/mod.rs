@@ -280,7 +280,8 @@ impl<D: Disk> Partition<D> {
         );
     }
 
-    /// Leaves dirty only the queues that `flush_to_proxies` must see, which on a lone node is none.
+    /// Runs Raft and carries out effects. It leaves dirty only the queues that `flush_to_proxies`
+    /// must see, which on a lone node is none.
     fn advance_dirty_queues(
         &mut self,
         dead_letter_publisher: Option<&mut DeadLetterPublisher>,
@@ -320,7 +321,7 @@ impl<D: Disk> Partition<D> {
         };
         if let Some(events) = context.outbox.take_proxy_events(self.log) {
             for (to, event, payload) in events.with_payloads() {
-                if let Address::Proxy { queue, .. } = to.owner
+                if let Address::ProxiedClient { queue, .. } = to.owner
                     && let Some(entry) = self.queues.mark_dirty(queue)
                     && let Some(sessions) = entry.slot.sessions()
                 {

@@ -14,7 +14,7 @@ use crate::base::{Address, ClientAddress, Now, QueueId};
 use crate::message::{Event, Meta, Outbox, Overflow, Publish, PublishPayload, QueueKind};
 use crate::queues::classic::Enqueued;
 use crate::queues::confirms::{PublishOutcome, depth_bytes, is_held_back};
-use crate::queues::driver::{count_if_dead_letter, with_delay_as_ttl};
+use crate::queues::driver::{record_dead_letter_received, with_delay_as_ttl};
 use crate::queues::proxy::{OwedConfirm, ProxiedPublish};
 use crate::queues::slot::{QueueSlot, expect_cluster};
 use crate::runtime::disk::Disk;
@@ -249,7 +249,7 @@ impl<D: Disk> Partition<D> {
         };
         let enqueued = classic.enqueue(def, message, meta, now, outbox);
         if enqueued.is_accepted {
-            count_if_dead_letter(def, message);
+            record_dead_letter_received(def, message);
         }
         match enqueued.target {
             // Its TTL differs from that in the other targets, so it cannot share their record.

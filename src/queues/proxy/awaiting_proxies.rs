@@ -17,6 +17,8 @@ pub(crate) struct OwedConfirm {
     pub(crate) publisher: ClientAddress,
     /// `None` if the publisher wants no confirm.
     pub(crate) confirm_number: Option<NonZeroU64>,
+    /// The credit that is still to be returned with the confirm. It becomes 0 if the publish is
+    /// given early credit.
     pub(crate) credit_bytes: u64,
     /// The worst outcome among the targets that have answered so far.
     pub(crate) outcome: PublishOutcome,

@@ -1,7 +1,8 @@
 //! The serving end of a queue's proxies.
 //!
-//! To the queue, the clients of one session are consumers on one channel of [`Address::Proxy`].
-//! Each session gets a new channel, so an event for an earlier session can never reach a later one.
+//! To the queue, the clients of one session are consumers on one channel of
+//! [`Address::ProxiedClient`]. Each session gets a new channel, so an event for an earlier session
+//! can never reach a later one.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -304,7 +305,7 @@ impl Session {
             opening: self.channel,
         };
         ClientAddress {
-            owner: Address::Proxy {
+            owner: Address::ProxiedClient {
                 log: queue.log,
                 queue: queue.id,
             },

@@ -2,7 +2,8 @@
 //!
 //! Only the leader runs the queue's state machine. It proposes publishes and removals as
 //! [`LogCommand`]s, and a publish is confirmed once a majority has synced its entry and the leader
-//! has applied it. Every replica keeps just the live messages, which are also its snapshot.
+//! has applied it. Every replica keeps the live messages, their delivery states, and what it needs
+//! to recognise a repeated publish. Those are also its snapshot.
 //!
 //! | Module | Job |
 //! |---|---|

@@ -18,7 +18,9 @@ use crate::catalog::QueueDef;
 use crate::message::{Overflow, QueueKind, QueueRequest};
 use crate::queues::confirms::PublishOutcome;
 use crate::queues::dead_letter::Notice;
-use crate::queues::driver::{EffectContext, QueueDriver, count_if_dead_letter, with_delay_as_ttl};
+use crate::queues::driver::{
+    EffectContext, QueueDriver, record_dead_letter_received, with_delay_as_ttl,
+};
 use crate::queues::engine::{Incoming, Queue, Stored};
 use crate::queues::proxy::ProxySessions;
 use crate::queues::wire::PublishHeader;
@@ -132,11 +134,11 @@ impl QuorumLeader {
             meta = with_delay_as_ttl(meta, message);
         }
         let accepted =
-            queue.make_room_and_check_limits(meta, self.accepted_unapplied, now, effects);
+            queue.deliver_ready_then_check_limits(meta, self.accepted_unapplied, now, effects);
         if accepted {
             self.accepted_unapplied.count += 1;
             self.accepted_unapplied.body_bytes += meta.body_bytes();
-            count_if_dead_letter(def, message);
+            record_dead_letter_received(def, message);
         }
 
         // A nack is replicated too, so that a repeat gets the same confirm from the next leader. A

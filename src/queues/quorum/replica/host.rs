@@ -132,7 +132,8 @@ impl<D: Disk> GroupHost<RaftLog> for ReplicaHost<'_, '_, D> {
             }
             self.checkpoints.record_membership_change(entry.index);
         } else if let Some(commands) = entry.proposal() {
-            // A serving leader proposed the entry itself, and has confirms that wait for it.
+            // Once a leader has applied an entry of its own term, every later entry is its own, and
+            // has confirms that wait for it.
             let is_own_entry = is_established_leader(raft, self.state);
             self.state.apply(commands, self.context.store, |applied| {
                 if is_own_entry {
