@@ -7,6 +7,7 @@ mod counters;
 mod error;
 mod id;
 mod last_key_map;
+mod paged_map;
 pub mod pages;
 mod quota;
 mod seq_map;
@@ -29,9 +30,10 @@ pub use self::id::{
 };
 
 pub(crate) use self::last_key_map::LastKeyMap;
+pub(crate) use self::paged_map::PagedMap;
 pub(crate) use self::quota::Permit;
 pub use self::quota::Quota;
-pub use self::seq_map::SeqMap;
-pub(crate) use self::seq_set::SeqSet;
+pub use self::seq_map::{Columnar, DuplicateSeq, SeqMap, SeqMapBuilder};
+pub use self::seq_set::SeqSet;
 pub use self::time::{Deadline, Now, SteadyTime, Timestamp};
 pub(crate) use self::timers::{TimerHandle, Timers};

@@ -1,20 +1,26 @@
 //! The storage behind `SeqMap` and `SeqSet`: numbered pages, each for 64 neighbouring sequence
-//! numbers.
+//! numbers or for a block of those.
 //!
 //! The newest pages, for as long as they lie close together, form a window in which a page is found
 //! by a subtraction. Older ones move to a tree, so that one old entry does not keep all the empty
 //! pages after it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use super::Seq;
 
+/// How many sequence numbers a page is for.
+pub(crate) const PAGE_LEN: u64 = 64;
+pub(super) const LAST_PAGE: u64 = u64::MAX / PAGE_LEN;
 /// The window may always span this many pages.
 pub(super) const MIN_SPAN: u64 = 128;
 /// The window may span more while at least one page in this many is not empty.
 const SPARSENESS: u64 = 4;
 /// A window that has emptied keeps no more room than this.
 const IDLE_PAGES: usize = 4;
+/// A window that is in use keeps this much room, so that batches do not resize it.
+const BUSY_PAGES: usize = 32;
 
 /// A default page must be empty.
 pub(super) trait Page: Default {
@@ -50,6 +56,12 @@ impl<P: Page> Pages<P> {
             .or_else(|| self.older.get_mut(&number))
     }
 
+    /// A page that is not empty. A caller that empties it must [`remove`](Self::remove) it.
+    #[inline(always)]
+    pub(crate) fn get_filled_mut(&mut self, number: u64) -> Option<&mut P> {
+        self.get_mut(number).filter(|page| !page.is_empty())
+    }
+
     /// The caller must not leave the page empty.
     #[inline(always)]
     pub(crate) fn get_or_insert(&mut self, number: u64) -> &mut P {
@@ -61,20 +73,22 @@ impl<P: Page> Pages<P> {
         }
     }
 
-    pub(crate) fn remove(&mut self, number: u64) {
-        match self.window.get_mut(self.window_index(number)) {
+    /// Removes a page that was filled, although the caller may just have emptied it.
+    pub(crate) fn remove(&mut self, number: u64) -> P {
+        let removed = match self.window.get_mut(self.window_index(number)) {
             Some(page) => {
-                *page = P::default();
                 self.filled_count -= 1;
+                std::mem::take(page)
             }
-            None => {
-                self.older.remove(&number);
-            }
-        }
+            None => self.older.remove(&number).unwrap_or_default(),
+        };
         self.narrow_to(self.end());
-        if self.window.capacity() > 4 * self.window.len() {
-            self.window.shrink_to(IDLE_PAGES.max(2 * self.window.len()));
+        if self.window.is_empty() {
+            self.window.shrink_to(IDLE_PAGES);
+        } else if self.window.capacity() > 4 * self.window.len() {
+            self.window.shrink_to(BUSY_PAGES.max(2 * self.window.len()));
         }
+        removed
     }
 
     #[inline]
@@ -85,16 +99,23 @@ impl<P: Page> Pages<P> {
         }
     }
 
-    /// The pages at and after `first`, some of which may be empty.
-    pub(crate) fn iter_from(&self, first: u64) -> impl Iterator<Item = (u64, &P)> {
-        let skipped = first
-            .saturating_sub(self.start)
-            .min(self.window.len() as u64);
-        let window = (self.start + skipped..).zip(self.window.range(skipped as usize..));
+    /// The pages from `first` to `last` that are not empty. `first` must not be after `last`.
+    pub(crate) fn filled(&self, first: u64, last: u64) -> impl Iterator<Item = (u64, &P)> {
+        let index_of = |number: u64| number.clamp(self.start, self.end()) - self.start;
+        let indexes = index_of(first) as usize..index_of(last + 1) as usize;
+        let window = (self.start + indexes.start as u64..).zip(self.window.range(indexes));
         self.older
-            .range(first..)
+            .range(first..=last)
             .map(|(&number, page)| (number, page))
-            .chain(window)
+            .chain(window.filter(|(_, page)| !page.is_empty()))
+    }
+
+    /// About how much memory is allocated. `bytes_of` gives what a page has allocated itself.
+    #[cfg(test)]
+    pub(crate) fn heap_bytes(&self, bytes_of: impl Fn(&P) -> usize) -> usize {
+        let slot_count = self.window.capacity() + 2 * self.older.len();
+        let pages = self.older.values().chain(&self.window);
+        slot_count * size_of::<P>() + pages.map(bytes_of).sum::<usize>()
     }
 
     /// The index is out of bounds if the page lies on either side of the window.
@@ -170,5 +191,55 @@ pub(crate) fn members(page: u64, mut bits: u64) -> impl Iterator<Item = Seq> {
         // Clears the lowest bit.
         bits &= bits - 1;
         Some(seq)
+    })
+}
+
+/// The bits of a page that stand for `start` and later numbers. It must not be an earlier page.
+#[inline(always)]
+pub(crate) fn mask_from(page: u64, start: Seq) -> u64 {
+    let (first_page, bit) = locate(start);
+    if page == first_page {
+        !(bit - 1)
+    } else {
+        u64::MAX
+    }
+}
+
+/// The bits of a page that stand for `seqs`, of which it must have some.
+#[inline(always)]
+pub(super) fn range_mask(page: u64, seqs: &Range<Seq>) -> u64 {
+    let (end_page, end_bit) = locate(seqs.end);
+    let before_end = if page == end_page {
+        end_bit - 1
+    } else {
+        u64::MAX
+    };
+    mask_from(page, seqs.start) & before_end
+}
+
+/// Each page that has some of `seqs`, with the bits that stand for those.
+#[inline(always)]
+pub(crate) fn page_masks(seqs: Range<Seq>) -> impl Iterator<Item = (u64, u64)> {
+    let (first, _) = locate(seqs.start);
+    let end = if seqs.is_empty() {
+        first
+    } else {
+        seqs.end.0.div_ceil(PAGE_LEN)
+    };
+    (first..end).map(move |page| (page, range_mask(page, &seqs)))
+}
+
+/// The numbers of two rising sequences, in order and each once.
+pub(super) fn union(
+    left: impl Iterator<Item = u64>,
+    right: impl Iterator<Item = u64>,
+) -> impl Iterator<Item = u64> {
+    let mut left = left.peekable();
+    let mut right = right.peekable();
+    std::iter::from_fn(move || {
+        let next = *left.peek().into_iter().chain(right.peek()).min()?;
+        left.next_if_eq(&next);
+        right.next_if_eq(&next);
+        Some(next)
     })
 }

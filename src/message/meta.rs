@@ -1,13 +1,14 @@
 //! What a queue knows of a message without its body. The values are as they were published, since a
 //! policy can change what they mean.
 
+use std::num::NonZeroU8;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::Timestamp;
+use crate::base::{Columnar, Timestamp};
 
-/// A message's index entry, packed into 16 bytes because a deep queue keeps one for each message.
+/// A message's index entry, packed into 16 bytes because it is copied and stored for each message.
 /// The layout is part of the data format.
 ///
 /// | Word | Bits | Field |
@@ -32,6 +33,7 @@ const HAS_PRIORITY: u64 = 1 << 51;
 const PERSISTENT: u64 = 1 << 52;
 const ENVELOPE_SHIFT: u32 = 53;
 const MAX_ENVELOPE_EXPONENT: u32 = 31;
+const FLAGS_SHIFT: u32 = 52;
 const TTL_HIGH_SHIFT: u32 = 58;
 const TTL_HIGH_MASK: u64 = u64::MAX << TTL_HIGH_SHIFT;
 const BODY_BITS: u32 = 30;
@@ -94,10 +96,7 @@ impl Meta {
 
     /// The message's own `expiration`, or its delay while it waits in a delayed exchange.
     pub(crate) fn ttl(self) -> Option<Duration> {
-        let high = self.0[0] >> TTL_HIGH_SHIFT;
-        let low = self.0[1] >> BODY_BITS;
-        let stored = (high << TTL_LOW_BITS) | low;
-        stored.checked_sub(1).map(Duration::from_millis)
+        self.stored_ttl().checked_sub(1).map(Duration::from_millis)
     }
 
     pub(crate) fn body_bytes(self) -> u64 {
@@ -120,11 +119,43 @@ impl Meta {
         Self(words)
     }
 
+    #[inline(always)]
+    fn stored_ttl(self) -> u64 {
+        let high = self.0[0] >> TTL_HIGH_SHIFT;
+        let low = self.0[1] >> BODY_BITS;
+        (high << TTL_LOW_BITS) | low
+    }
+
     /// Replaces the bits of `mask` in the first word.
     #[inline(always)]
     fn with_bits(mut self, mask: u64, bits: u64) -> Self {
         self.0[0] = (self.0[0] & !mask) | bits;
         self
+    }
+}
+
+/// The enqueue time, the body's size, the priority, the TTL, and the remaining bits.
+impl Columnar for Meta {
+    type Columns = [u64; 5];
+
+    #[inline(always)]
+    fn to_columns(self) -> [u64; 5] {
+        [
+            self.enqueued_at().0,
+            self.body_bytes(),
+            (self.0[0] & (PRIORITY_MASK | HAS_PRIORITY)) >> PRIORITY_SHIFT,
+            self.stored_ttl(),
+            (self.0[0] & !TTL_HIGH_MASK) >> FLAGS_SHIFT,
+        ]
+    }
+
+    #[inline(always)]
+    fn from_columns([time, body_bytes, priority, ttl, flags]: [u64; 5]) -> Self {
+        let ttl_high = (ttl >> TTL_LOW_BITS) << TTL_HIGH_SHIFT;
+        Self([
+            time | (priority << PRIORITY_SHIFT) | (flags << FLAGS_SHIFT) | ttl_high,
+            body_bytes | (ttl << BODY_BITS),
+        ])
     }
 }
 
@@ -137,7 +168,26 @@ pub struct DeliveryState {
     /// The end of its retry delay.
     pub not_before: Timestamp,
     /// If the message has died, the number of the reason. It then waits only to be dead-lettered.
-    pub death: Option<std::num::NonZeroU8>,
+    pub death: Option<NonZeroU8>,
+}
+
+impl Columnar for DeliveryState {
+    type Columns = [u64; 3];
+
+    #[inline]
+    fn to_columns(self) -> [u64; 3] {
+        let death = self.death.map_or(0, NonZeroU8::get);
+        [self.count.into(), self.not_before.0, death.into()]
+    }
+
+    #[inline]
+    fn from_columns([count, not_before, death]: [u64; 3]) -> Self {
+        Self {
+            count: count as u32,
+            not_before: Timestamp(not_before),
+            death: NonZeroU8::new(death as u8),
+        }
+    }
 }
 
 #[cfg(test)]
@@ -147,6 +197,12 @@ mod tests {
     use super::*;
 
     proptest! {
+        #[test]
+        fn columns_keep_every_bit(words: [u64; 2]) {
+            let meta = Meta::from_words(words);
+            prop_assert_eq!(Meta::from_columns(meta.to_columns()), meta);
+        }
+
         #[test]
         fn fields_do_not_disturb_each_other(
             body in 0..1usize << 30,

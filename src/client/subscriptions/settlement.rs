@@ -4,7 +4,7 @@
 //! are resolved at once, and the queues are told at the commit.
 
 use super::Subscriptions;
-use crate::base::{Counter, Error, ErrorKind, QueueRef, Seq, SeqMap, SteadyTime};
+use crate::base::{Columnar, Counter, Error, ErrorKind, QueueRef, Seq, SeqMap, SteadyTime};
 use crate::client::ClientContext;
 use crate::message::{QueueRequest, Settlement};
 
@@ -26,6 +26,28 @@ pub(super) struct Unacked {
     pub(super) consumer_serial: u32,
     /// In ticks since the connection opened.
     pub(super) delivered_at: u32,
+}
+
+impl Columnar for Unacked {
+    type Columns = [u64; 3];
+
+    #[inline]
+    fn to_columns(self) -> [u64; 3] {
+        [
+            self.seq.0,
+            self.consumer_serial.into(),
+            self.delivered_at.into(),
+        ]
+    }
+
+    #[inline]
+    fn from_columns([seq, consumer_serial, delivered_at]: [u64; 3]) -> Self {
+        Self {
+            seq: Seq(seq),
+            consumer_serial: consumer_serial as u32,
+            delivered_at: delivered_at as u32,
+        }
+    }
 }
 
 /// A delivery that the client has settled, and whose queue has not yet been told.

@@ -7,7 +7,7 @@ use std::num::NonZeroU8;
 
 use super::parked::Parked;
 use super::{Blockage, WorkBudget};
-use crate::base::{Counter, QueueId, Seq, SteadyTime};
+use crate::base::{Columnar, Counter, QueueId, Seq, SteadyTime};
 use crate::message::Meta;
 
 /// Why a message died. The numbers are part of the data format.
@@ -43,11 +43,23 @@ impl Reason {
         NonZeroU8::new(self as u8)
     }
 
-    /// An unknown number counts as a rejection.
     pub(super) fn from_stored(number: NonZeroU8) -> Self {
+        Self::from_columns([number.get().into()])
+    }
+}
+
+impl Columnar for Reason {
+    type Columns = [u64; 1];
+
+    fn to_columns(self) -> [u64; 1] {
+        [self as u64]
+    }
+
+    /// An unknown number counts as a rejection.
+    fn from_columns([number]: [u64; 1]) -> Self {
         [Self::Expired, Self::Maxlen, Self::DeliveryLimit]
             .into_iter()
-            .find(|&reason| reason as u8 == number.get())
+            .find(|&reason| reason as u64 == number)
             .unwrap_or(Self::Rejected)
     }
 }

@@ -3,7 +3,7 @@
 
 use std::num::NonZeroU64;
 
-use crate::base::{ClientAddress, Seq, SeqMap};
+use crate::base::{ClientAddress, PagedMap, Seq};
 use crate::queues::confirms::PublishOutcome;
 
 /// How much credit a log returns ahead of the confirms. A connection's credit is sized for a hop
@@ -27,7 +27,7 @@ pub(crate) struct OwedConfirm {
 }
 
 /// Names one publish among the [`PublishesAwaitingProxies`] of a partition. It is a `Seq` only to
-/// serve as a `SeqMap` key, and is no number of a message in a queue.
+/// serve as a `PagedMap` key, and is no number of a message in a queue.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PendingId(Seq);
 
@@ -39,7 +39,7 @@ pub(crate) struct AddedPublish {
 
 #[derive(Debug, Default)]
 pub struct PublishesAwaitingProxies {
-    waiting: SeqMap<Waiting>,
+    waiting: PagedMap<Waiting>,
     last_id: Seq,
     /// The credit that has been returned for the publishes in `waiting`.
     early_credit_bytes: u64,

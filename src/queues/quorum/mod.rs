@@ -10,7 +10,7 @@
 //! | `queue` | One node's share of a quorum queue. It joins the modules below. |
 //! | `leader` | The queue itself, while this node's replica leads |
 //! | `replica`, `ticker` | A member of the Raft group, and its ticks |
-//! | `replica_state`, `live_set` | What the applied entries add up to |
+//! | `replica_state` | What the applied entries add up to |
 //! | `raft_log`, `checkpoints` | The entries, and when they can be dropped |
 //! | `snapshot_sender` | Brings a follower up to date that lacks dropped entries |
 //! | `membership` | Adds and removes replicas |
@@ -22,7 +22,6 @@
 mod checkpoints;
 mod context;
 mod leader;
-mod live_set;
 mod membership;
 mod queue;
 mod raft_log;
@@ -35,7 +34,6 @@ mod ticker;
 
 pub(crate) use self::context::ReplicaContext;
 pub use self::context::ReplicaLimits;
-pub(crate) use self::live_set::LiveSet;
 pub(crate) use self::queue::QuorumQueue;
 pub(crate) use self::raft_log::{Loader, owner_of, raft_log_queue_id};
 pub use self::replica::BodyMessage;

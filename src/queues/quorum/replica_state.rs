@@ -12,7 +12,6 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::LiveSet;
 use super::raft_log::AppliedState;
 use crate::base::{NodeId, QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};
@@ -73,7 +72,7 @@ pub(crate) struct ReplicaState {
     queue: QueueId,
     pub(super) applied: AppliedState,
     /// It may go past `applied.next_seq`, after a crash or while a snapshot comes in.
-    messages: LiveSet,
+    messages: SeqMap<Meta>,
     delivery_states: SeqMap<DeliveryState>,
     /// One slot for each of the sequence numbers just before `applied.next_seq`. A slot is
     /// empty if its message has been removed, or the store already has it.
@@ -94,14 +93,14 @@ impl ReplicaState {
         Self {
             queue,
             applied: applied_state,
-            messages: found.messages.iter().collect(),
+            messages: found.messages,
             delivery_states: found.delivery_states,
             entry_only: VecDeque::new(),
             leader_low_water_mark: Seq(0),
         }
     }
 
-    pub(crate) fn messages(&self) -> &LiveSet {
+    pub(crate) fn messages(&self) -> &SeqMap<Meta> {
         &self.messages
     }
 
@@ -136,7 +135,7 @@ impl ReplicaState {
         seq: Seq,
         look: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
-        let slot = self.entry_only_slot(seq);
+        let slot = entry_only_slot(seq, self.applied.next_seq, self.entry_only.len());
         match slot.and_then(|slot| self.entry_only[slot].as_ref()) {
             Some(message) => Some(look(&message.bytes)),
             None => store.read(self.queue, seq, look),
@@ -173,9 +172,7 @@ impl ReplicaState {
                     });
                 }
                 LogCommand::Remove { first, count } => {
-                    for seq in first.0..first.0 + u64::from(count) {
-                        self.remove(Seq(seq), store);
-                    }
+                    self.remove_range(first..Seq(first.0 + u64::from(count)), store);
                 }
                 LogCommand::SaveDeliveryState { seq, state } => {
                     self.set_delivery_state(seq, state, store);
@@ -201,7 +198,7 @@ impl ReplicaState {
     /// Returns whether the message is new to this replica, and so has to be kept.
     #[inline]
     fn insert_unless_removed(&mut self, seq: Seq, meta: Meta) -> bool {
-        seq >= self.leader_low_water_mark && self.messages.insert(seq, meta)
+        seq >= self.leader_low_water_mark && self.messages.insert(seq, meta).is_none()
     }
 
     /// Applies the end of a log that is about to be given up, and flushes every message.
@@ -261,8 +258,10 @@ impl ReplicaState {
 
     /// No message before this is live.
     pub(super) fn low_water_mark(&self) -> Seq {
-        let first = self.messages.next_from(Seq(0));
-        first.map_or(self.applied.next_seq, |seq| seq.min(self.applied.next_seq))
+        let first = self.messages.first();
+        first.map_or(self.applied.next_seq, |(seq, _)| {
+            seq.min(self.applied.next_seq)
+        })
     }
 
     /// Drops the messages before the leader's low-water mark, ahead of the entries that remove
@@ -332,24 +331,16 @@ impl ReplicaState {
     }
 
     fn remove_range<D: Disk>(&mut self, seqs: Range<Seq>, store: &Store<D>) {
-        while let Some(seq) = self.messages.next_from(seqs.start)
-            && seq < seqs.end
-        {
-            self.remove(seq, store);
-        }
-    }
-
-    #[inline]
-    fn remove<D: Disk>(&mut self, seq: Seq, store: &Store<D>) {
-        self.messages.remove(seq);
         if !self.delivery_states.is_empty() {
-            self.delivery_states.remove(seq);
+            self.delivery_states.remove_range(seqs.clone(), |_, _| {});
         }
-        let slot = self.entry_only_slot(seq);
-        let entry_only = slot.and_then(|slot| self.entry_only[slot].take());
-        if entry_only.is_none() {
-            store.remove(self.queue, seq);
-        }
+        self.messages.remove_range(seqs, |seq, _| {
+            let slot = entry_only_slot(seq, self.applied.next_seq, self.entry_only.len());
+            let entry_only = slot.and_then(|slot| self.entry_only[slot].take());
+            if entry_only.is_none() {
+                store.remove(self.queue, seq);
+            }
+        });
     }
 
     fn set_delivery_state<D: Disk>(&mut self, seq: Seq, state: DeliveryState, store: &Store<D>) {
@@ -361,18 +352,15 @@ impl ReplicaState {
             store.save_delivery_state(self.queue, seq, state);
         }
     }
+}
 
-    /// The index in `entry_only` of the slot for `seq`, if it has one.
-    #[inline]
-    fn entry_only_slot(&self, seq: Seq) -> Option<usize> {
-        if seq >= self.applied.next_seq {
-            return None;
-        }
-        let distance_from_end = self.applied.next_seq.0 - seq.0;
-        self.entry_only
-            .len()
-            .checked_sub(distance_from_end as usize)
+/// The index of the slot for `seq`, if it has one, among `slot_count` that end before `next_seq`.
+#[inline]
+fn entry_only_slot(seq: Seq, next_seq: Seq, slot_count: usize) -> Option<usize> {
+    if seq >= next_seq {
+        return None;
     }
+    slot_count.checked_sub((next_seq.0 - seq.0) as usize)
 }
 
 #[inline]

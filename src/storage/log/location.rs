@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::base::{LastKeyMap, QueueId, Seq, SeqMap};
+use crate::base::{Columnar, LastKeyMap, QueueId, Seq, SeqMap};
 use crate::storage::Target;
 use crate::storage::format::frame::CHECKSUM_BYTES;
 use crate::storage::format::segment::Slot;
@@ -100,6 +100,32 @@ impl PackedLocation {
             offset: position as usize & ((1 << OFFSET_BITS) - 1),
             message_bytes: size_and_flags as usize & ((1 << BODY_BITS) - 1),
         }
+    }
+}
+
+/// The offset, the entry, the slot, and the size with the flags.
+impl Columnar for PackedLocation {
+    type Columns = [u64; 4];
+
+    #[inline]
+    fn to_columns(self) -> [u64; 4] {
+        let location = self.unpack();
+        [
+            location.offset as u64,
+            location.entry.into(),
+            location.slot.into(),
+            self.0[2].into(),
+        ]
+    }
+
+    #[inline]
+    fn from_columns([offset, entry, slot, size_and_flags]: [u64; 4]) -> Self {
+        let position = (slot << SLOT_SHIFT) | (entry << OFFSET_BITS) | offset;
+        Self([
+            position as u32,
+            (position >> 32) as u32,
+            size_and_flags as u32,
+        ])
     }
 }
 
