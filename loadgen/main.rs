@@ -3,11 +3,15 @@
 
 mod client;
 mod compare;
+mod cpus;
 mod engine;
 mod flags;
+mod floor;
+mod medians;
 mod report;
 mod scenario;
 mod session;
+mod spread;
 mod sweep;
 
 use std::io::{self, Write};
@@ -19,6 +23,9 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Parser, value_parser};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::client::{Broker, BrokerOptions};
+use crate::compare::Comparison;
+use crate::floor::{Floor, FloorOptions};
 use crate::report::HdrLog;
 use crate::scenario::{STANDARD_COUNT, Scenario};
 use crate::session::{Options, Session, Status, Usage};
@@ -48,13 +55,24 @@ enum Command {
     Run(Run),
     /// Run scenarios against several brokers in turn, and print each one's ratio to the first
     Compare {
-        /// The scenarios [default: tiny to latency]
-        #[arg(long = "scenario", value_name = "NAME", value_delimiter = ',', value_parser = scenario())]
-        #[arg(hide_possible_values = true)]
-        scenarios: Vec<Scenario>,
-        /// Runs of each scenario on each broker, to take the median of
-        #[arg(long, value_name = "N", default_value = "3", value_parser = value_parser!(u16).range(1..))]
-        rounds: u16,
+        #[command(flatten)]
+        selection: Selection,
+        /// Let the floor take its turn too, as any of its options does
+        #[arg(long)]
+        floor: bool,
+        #[command(flatten)]
+        floor_options: FloorOptions,
+        #[command(flatten)]
+        brokers: BrokerOptions,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Measure what a bare TCP relay and the disk alone do with the scenarios' traffic
+    Floor {
+        #[command(flatten)]
+        selection: Selection,
+        #[command(flatten)]
+        floor_options: FloorOptions,
         #[command(flatten)]
         options: Options,
     },
@@ -66,6 +84,8 @@ enum Command {
         scenario: Scenario,
         #[command(flatten)]
         steps: sweep::Steps,
+        #[command(flatten)]
+        brokers: BrokerOptions,
         #[command(flatten)]
         options: Options,
     },
@@ -82,7 +102,30 @@ struct Run {
     #[arg(long, value_name = "FILE")]
     hdr_log: Option<PathBuf>,
     #[command(flatten)]
+    brokers: BrokerOptions,
+    #[command(flatten)]
     options: Options,
+}
+
+#[derive(clap::Args)]
+struct Selection {
+    /// The scenarios [default: chatty to latency]
+    #[arg(long = "scenario", value_name = "NAME", value_delimiter = ',', value_parser = scenario())]
+    #[arg(hide_possible_values = true)]
+    scenarios: Vec<Scenario>,
+    /// Runs of each scenario, to take the median of
+    #[arg(long, value_name = "N", default_value = "3", value_parser = value_parser!(u16).range(1..))]
+    rounds: u16,
+}
+
+impl Selection {
+    fn scenarios(&self) -> Vec<Scenario> {
+        if self.scenarios.is_empty() {
+            Scenario::all().into_iter().take(STANDARD_COUNT).collect()
+        } else {
+            self.scenarios.clone()
+        }
+    }
 }
 
 fn main() -> ExitCode {
@@ -115,27 +158,54 @@ fn execute(command: Command) -> Result<Status> {
         Command::Run(Run {
             scenario,
             hdr_log,
+            brokers,
             options,
-        }) => run(
-            &Session::new(options)?,
-            &scenario.unwrap_or_else(Scenario::custom),
-            hdr_log.as_deref(),
-        ),
+        }) => {
+            let session = Session::new(options)?;
+            let scenario = scenario.unwrap_or_else(Scenario::custom);
+            run(
+                &session,
+                &session.brokers(&brokers)?,
+                &scenario,
+                hdr_log.as_deref(),
+            )
+        }
         Command::Compare {
-            mut scenarios,
-            rounds,
+            selection,
+            floor,
+            floor_options,
+            brokers,
             options,
         } => {
-            if scenarios.is_empty() {
-                scenarios.extend(Scenario::all().into_iter().take(STANDARD_COUNT));
-            }
-            compare::compare(&Session::new(options)?, &scenarios, rounds)
+            let session = Session::new(options)?;
+            let has_floor = floor || floor_options.is_given();
+            let comparison = Comparison {
+                session: &session,
+                brokers: &session.brokers(&brokers)?,
+                floor: has_floor.then(|| Floor::new(&floor_options)).transpose()?,
+                rounds: selection.rounds,
+            };
+            comparison.run(&selection.scenarios())
         }
+        Command::Floor {
+            selection,
+            floor_options,
+            options,
+        } => floor::floor(
+            &Session::new(options)?,
+            &Floor::new(&floor_options)?,
+            &selection.scenarios(),
+            selection.rounds,
+        ),
         Command::Sweep {
             scenario,
             steps,
+            brokers,
             options,
-        } => sweep::sweep(&Session::new(options)?, &scenario, &steps),
+        } => {
+            let session = Session::new(options)?;
+            sweep::sweep(&session, &session.brokers(&brokers)?, &scenario, &steps)
+        }
         Command::Scenarios => {
             let line = |scenario: &Scenario| format!("{:<18}{}\n", scenario.name, scenario.summary);
             session::write(
@@ -147,8 +217,13 @@ fn execute(command: Command) -> Result<Status> {
     }
 }
 
-fn run(session: &Session, scenario: &Scenario, hdr_log: Option<&Path>) -> Result<Status> {
-    let [broker] = &session.brokers[..] else {
+fn run(
+    session: &Session,
+    brokers: &[Broker],
+    scenario: &Scenario,
+    hdr_log: Option<&Path>,
+) -> Result<Status> {
+    let [broker] = brokers else {
         return Err(anyhow!("a run takes one --uri; use `compare` for several").context(Usage));
     };
     let plan = session.plan(scenario)?;
@@ -163,7 +238,7 @@ fn run(session: &Session, scenario: &Scenario, hdr_log: Option<&Path>) -> Result
         return Ok(Status::Interrupted);
     }
     let outcome = result?;
-    session.publish(&report::summarise(&outcome), &outcome)?;
+    session.publish(report::summarise(&outcome), &session.stamp(&outcome))?;
     hdr_log_error.map_or(Ok(Status::of(&outcome)), |error| {
         Err(error.context("cannot write the HdrHistogram log"))
     })

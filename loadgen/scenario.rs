@@ -48,6 +48,10 @@ pub enum Routing {
 }
 
 impl Load {
+    pub fn is_paced(&self) -> bool {
+        self.rate.is_some()
+    }
+
     /// The queues that a publisher's messages reach.
     pub fn queues_of(&self, publisher: usize) -> Range<usize> {
         match self.routing {
@@ -124,7 +128,7 @@ pub struct Scenario {
 }
 
 /// `compare` runs this many of the scenarios unless it is told which.
-pub const STANDARD_COUNT: usize = 12;
+pub const STANDARD_COUNT: usize = 14;
 
 impl Scenario {
     pub fn all() -> Vec<Self> {
@@ -170,7 +174,26 @@ impl Scenario {
             rate: Some(rate),
             ..kib()
         };
+        let chatty = Load {
+            in_flight: Some(1),
+            ..small().on_queues(64)
+        };
+        let jobs = Load {
+            prefetch: 1,
+            ack_every: Some(1),
+            ..Load::of(512).confirmed(1).on_queues(64)
+        };
         vec![
+            new(
+                "chatty",
+                "256 B, 64 queues, one message in flight on each",
+                chatty,
+            ),
+            new(
+                "jobs",
+                "512 B persistent, 64 queues, waiting for each confirm, prefetch 1",
+                jobs,
+            ),
             new("tiny", "24 B", tiny()),
             new("acked", "1 KiB, prefetch 1,000, each acked singly", acked),
             new(

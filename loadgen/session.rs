@@ -1,5 +1,4 @@
-//! What every command shares: the brokers, the timing of a run, the output files and the exit
-//! status.
+//! What every command shares: the timing of a run, the output files and the exit status.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
@@ -8,32 +7,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::value_parser;
 use serde::Serialize;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::client::{Address, Broker, TlsOptions};
-use crate::engine::{Outcome, Plan};
+use crate::client::{Broker, BrokerOptions};
+use crate::engine::{Observer, Outcome, Plan};
 use crate::flags::Flags;
-use crate::report::{Document, Progress};
+use crate::report::{Document, Origin, Progress};
 use crate::scenario::Scenario;
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Run")]
 pub struct Options {
-    /// The broker, as [LABEL=]amqp[s]://USER:PASSWORD@HOST:PORT/VHOST; compare and sweep take
-    /// several
-    #[arg(
-        long = "uri",
-        value_name = "URI",
-        default_value = "amqp://localhost",
-        env = "LEPUS_LOADGEN_URI"
-    )]
-    #[arg(hide_env_values = true)]
-    uris: Vec<String>,
-    /// The process of a broker on this host, to report its CPU and memory; one for each URI
-    #[arg(long = "broker-pid", value_name = "PID", value_parser = value_parser!(i32).range(1..))]
-    pids: Vec<i32>,
     /// Seconds to measure for, after the warm-up; 0 is until Ctrl-C [default: 10, or no limit with
     /// -C or -D]
     #[arg(short = 'z', long, visible_alias = "duration", value_name = "SECONDS", value_parser = seconds)]
@@ -59,8 +46,6 @@ pub struct Options {
     #[command(flatten)]
     flags: Flags,
     #[command(flatten)]
-    tls: TlsOptions,
-    #[command(flatten)]
     outputs: Outputs,
 }
 
@@ -85,8 +70,9 @@ struct Outputs {
 }
 
 /// How the program ends, from best to worst.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
+    #[default]
     Success,
     Interrupted,
     Failure,
@@ -124,15 +110,53 @@ impl Status {
 #[error("invalid options")]
 pub struct Usage;
 
+/// What the runs of a command come to: the worst status, and every warning and error.
+#[derive(Default)]
+pub struct Verdict {
+    pub status: Status,
+    pub problems: Vec<String>,
+}
+
+impl Verdict {
+    /// Takes in the run that `progress` showed, and returns its error if it went wrong.
+    pub fn add(&mut self, result: &Result<Outcome>, progress: &Progress) -> Option<String> {
+        let (status, mut problems) = match result {
+            Ok(outcome) => (Status::of(outcome), outcome.problems().collect()),
+            Err(_) if progress.is_interrupted() => (Status::Interrupted, Vec::new()),
+            Err(error) => (Status::Failure, vec![format!("error: {error:#}")]),
+        };
+        self.status = self.status.max(status);
+        for problem in &problems {
+            self.problems.push(format!("{}: {problem}", progress.label));
+        }
+        problems.pop().filter(|_| status > Status::Interrupted)
+    }
+
+    pub fn fail(&mut self, label: &str, error: &anyhow::Error) {
+        self.status = self.status.max(Status::Failure);
+        self.problems.push(format!("{label}: error: {error:#}"));
+    }
+}
+
+/// Figures for JSON, with the fields of their origin before them.
+#[derive(Serialize)]
+pub struct Stamped<'a, T> {
+    #[serde(flatten)]
+    origin: &'a Origin,
+    #[serde(flatten)]
+    figures: &'a T,
+}
+
+/// A command asks it for a `plan` of each scenario and a `progress` for each run, and ends with
+/// `publish`.
 pub struct Session {
-    pub brokers: Vec<Broker>,
+    origin: Origin,
     options: Options,
     interrupted: Arc<AtomicBool>,
 }
 
 impl Session {
     pub fn new(options: Options) -> Result<Self> {
-        let brokers = options.brokers().context(Usage)?;
         options
             .outputs
             .paths()
@@ -146,10 +170,14 @@ impl Session {
             signal_hook::flag::register(signal, interrupted.clone())?;
         }
         Ok(Self {
-            brokers,
+            origin: Origin::now(),
             options,
             interrupted,
         })
+    }
+
+    pub fn brokers(&self, options: &BrokerOptions) -> Result<Vec<Broker>> {
+        options.brokers(self.options.timeout).context(Usage)
     }
 
     pub fn plan(&self, scenario: &Scenario) -> Result<Plan> {
@@ -181,22 +209,38 @@ impl Session {
         Progress::new(label, self.options.outputs.quiet, self.interrupted.clone())
     }
 
+    /// Shows what is being measured, for as long as the result is kept.
+    pub fn announce(&self, label: String) -> Progress {
+        let progress = self.progress(label);
+        progress.show("measuring");
+        progress
+    }
+
     pub fn is_interrupted(&self) -> bool {
         self.interrupted.load(Ordering::Relaxed)
     }
 
-    /// The exit status for a run, and its warnings and errors.
-    pub fn judge(&self, result: &Result<Outcome>) -> (Status, Vec<String>) {
-        match result {
-            Ok(outcome) => (Status::of(outcome), outcome.problems().collect()),
-            Err(_) if self.is_interrupted() => (Status::Interrupted, Vec::new()),
-            Err(error) => (Status::Failure, vec![format!("error: {error:#}")]),
+    /// The exit status of a command whose runs came to `status`.
+    pub fn worst_of(&self, status: Status) -> Status {
+        if self.is_interrupted() {
+            status.max(Status::Interrupted)
+        } else {
+            status
+        }
+    }
+
+    pub fn stamp<'a, T>(&'a self, figures: &'a T) -> Stamped<'a, T> {
+        Stamped {
+            origin: &self.origin,
+            figures,
         }
     }
 
     /// Prints the report and writes the files. One that cannot be written does not keep the others
     /// from it.
-    pub fn publish(&self, document: &Document, figures: &impl Serialize) -> Result<()> {
+    pub fn publish(&self, mut document: Document, figures: &impl Serialize) -> Result<()> {
+        document.preface.extend(self.origin.lines());
+        document.tables.retain(|table| !table.rows.is_empty());
         let outputs = &self.options.outputs;
         let text = document.to_text();
         let printed = if outputs.paths().any(|path| is_stdout(path)) {
@@ -228,29 +272,6 @@ impl Session {
             outputs.svg.as_ref().map(|path| write(path, &svg())),
         ];
         written.into_iter().flatten().chain([printed]).collect()
-    }
-}
-
-impl Options {
-    fn brokers(&self) -> Result<Vec<Broker>> {
-        ensure!(
-            self.pids.is_empty() || self.pids.len() == self.uris.len(),
-            "give one --broker-pid for each --uri"
-        );
-        let broker = |(index, uri): (usize, &String)| {
-            let address = Address::parse(uri)?;
-            let tls = address
-                .is_tls
-                .then(|| self.tls.client_config())
-                .transpose()?;
-            Ok(Broker {
-                address,
-                tls,
-                pid: self.pids.get(index).copied(),
-                timeout: self.timeout,
-            })
-        };
-        self.uris.iter().enumerate().map(broker).collect()
     }
 }
 

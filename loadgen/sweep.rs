@@ -3,11 +3,12 @@
 
 use anyhow::{Context, Result, ensure};
 
+use crate::client::Broker;
 use crate::engine::{self, Outcome};
-use crate::report::units::{compact, count, microseconds};
-use crate::report::{Axis, Chart, Document, LineChart, Series, Table};
+use crate::report::units::{compact, count, microseconds, or_dash};
+use crate::report::{Axis, Chart, Document, LineChart, Series, Table, Trend};
 use crate::scenario::{Load, Scenario};
-use crate::session::{Session, Status, Usage};
+use crate::session::{Session, Status, Usage, Verdict};
 
 /// A broker has fallen behind once this share of the messages could not be sent.
 const GIVEN_OUT: f64 = 0.05;
@@ -52,54 +53,43 @@ impl Steps {
     }
 }
 
-pub fn sweep(session: &Session, scenario: &Scenario, steps: &Steps) -> Result<Status> {
+pub fn sweep(
+    session: &Session,
+    brokers: &[Broker],
+    scenario: &Scenario,
+    steps: &Steps,
+) -> Result<Status> {
     let rates = steps.rates().context(Usage)?;
     let mut plan = session.plan(scenario)?;
     check_measurable(&plan.scenario.load).context(Usage)?;
-    let mut status = Status::Success;
-    let mut problems = Vec::new();
+    let mut verdict = Verdict::default();
     let mut runs_by_broker = Vec::new();
-    for broker in &session.brokers {
+    for broker in brokers {
         let mut runs = Vec::new();
         for &rate in rates.iter().take_while(|_| !session.is_interrupted()) {
             plan.scenario.load.rate = Some(rate / plan.scenario.load.publishers as f64);
-            let label = format!(
-                "{} on {} at {}/s",
-                scenario.name,
-                broker.address.label,
-                count(rate)
-            );
-            let result = engine::run(broker, &plan, &mut session.progress(label.clone()));
-            let (run_status, run_problems) = session.judge(&result);
-            problems.extend(
-                run_problems
-                    .iter()
-                    .map(|problem| format!("{label}: {problem}")),
-            );
-            status = status.max(run_status);
+            let label = format!("{} on {} at {}/s", scenario.name, broker.label, count(rate));
+            let mut progress = session.progress(label);
+            let result = engine::run(broker, &plan, &mut progress);
+            let has_failed = verdict.add(&result, &progress).is_some();
             let has_given_out = result
                 .as_ref()
                 .is_ok_and(|run| run.main.shortfall(run.seconds) > GIVEN_OUT);
             runs.extend(result);
-            if run_status != Status::Success || (has_given_out && steps.rates.is_empty()) {
+            if has_failed || (has_given_out && steps.rates.is_empty()) {
                 break;
             }
         }
         runs_by_broker.push(runs);
     }
-    let runs: Vec<_> = runs_by_broker.iter().flatten().collect();
-    session.publish(
-        &Document {
-            problems,
-            ..document(scenario, &runs_by_broker)
-        },
-        &runs,
-    )?;
-    Ok(status.max(if session.is_interrupted() {
-        Status::Interrupted
-    } else {
-        Status::Success
-    }))
+    let mut document = document(scenario, &runs_by_broker);
+    let timing = plan.describe_timing();
+    document.preface.push(format!("each step was {timing}"));
+    document.problems = verdict.problems;
+    let runs = runs_by_broker.iter().flatten();
+    let runs: Vec<_> = runs.map(|run| session.stamp(run)).collect();
+    session.publish(document, &runs)?;
+    Ok(session.worst_of(verdict.status))
 }
 
 fn check_measurable(load: &Load) -> Result<()> {
@@ -116,6 +106,7 @@ fn document(scenario: &Scenario, runs_by_broker: &[Vec<Outcome>]) -> Document {
         "broker",
         "offered/s",
         "throughput/s",
+        "spread",
         "p50",
         "p99",
         "p99.9",
@@ -123,9 +114,11 @@ fn document(scenario: &Scenario, runs_by_broker: &[Vec<Outcome>]) -> Document {
     ]);
     let mut preface = Vec::new();
     let mut series = Vec::new();
+    let mut over_time = Vec::new();
     for runs in runs_by_broker {
         let Some(first) = runs.first() else { continue };
         preface.push(format!("{} is {}", first.broker, first.server));
+        over_time.push(Trend::p99_of(&first.broker, runs));
         let mut points = Vec::new();
         for Outcome { broker, main, .. } in runs {
             let Some(latency) = main.furthest_latency() else {
@@ -139,12 +132,9 @@ fn document(scenario: &Scenario, runs_by_broker: &[Vec<Outcome>]) -> Document {
                 latency.max_us,
             ]
             .map(microseconds);
-            table.rows.push(
-                [broker.clone(), count(offered), count(main.throughput)]
-                    .into_iter()
-                    .chain(latencies)
-                    .collect(),
-            );
+            let spread = or_dash(main.throughput_spread, |spread| spread.range(compact));
+            let rates = [count(offered), count(main.throughput), spread];
+            table.push(broker, rates.into_iter().chain(latencies));
             points.push((main.throughput, latency.p99_us));
         }
         series.push(Series {
@@ -172,6 +162,10 @@ fn document(scenario: &Scenario, runs_by_broker: &[Vec<Outcome>]) -> Document {
         preface,
         tables: vec![table],
         charts: vec![chart],
+        trends: vec![Trend {
+            name: "step after step".into(),
+            series: over_time,
+        }],
         ..Document::default()
     }
 }

@@ -22,6 +22,8 @@ pub struct Address {
 }
 
 pub struct Broker {
+    /// What reports call it.
+    pub label: String,
     pub address: Address,
     pub tls: Option<Arc<ClientConfig>>,
     /// Its process, if it runs on this host and is to be measured.
@@ -37,6 +39,10 @@ impl Address {
             Some((label, uri)) if !label.contains("://") => (Some(label.trim()), uri),
             _ => (None, text),
         };
+        ensure!(
+            !label.is_some_and(|label| label.contains(char::is_control)),
+            "a label cannot hold control characters"
+        );
         let url = Url::parse(uri)
             .context("expected a URI such as amqp://guest:guest@localhost:5672/%2F")?;
         let (is_tls, default_port) = match url.scheme() {

@@ -345,7 +345,8 @@ fn may_retry(error: io::Error) -> Result<bool> {
     }
 }
 
-/// The platform is included because a compatible broker may give RabbitMQ as its product.
+/// Lepus gives RabbitMQ as its product, for the sake of clients, and its own name and version as the
+/// platform.
 fn describe(properties: TableView) -> String {
     let text = |name| {
         properties
@@ -353,11 +354,11 @@ fn describe(properties: TableView) -> String {
             .and_then(|value| value.as_str())
             .unwrap_or("?")
     };
-    format!(
-        "{} {} on {}",
-        text("product"),
-        text("version"),
-        text("platform")
-    )
-    .replace(char::is_control, " ")
+    let platform = text("platform");
+    let server = if platform.starts_with("Lepus ") {
+        platform.to_owned()
+    } else {
+        format!("{} {} on {platform}", text("product"), text("version"))
+    };
+    server.replace(char::is_control, " ")
 }

@@ -2,9 +2,10 @@
 
 mod broker;
 mod connection;
+mod options;
 mod tls;
 mod transport;
 
-pub use broker::{Address, Broker};
+pub use broker::Broker;
 pub use connection::{CHANNEL, Connection, Refusal};
-pub use tls::TlsOptions;
+pub use options::BrokerOptions;

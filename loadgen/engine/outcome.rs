@@ -1,14 +1,14 @@
 //! The result of a run, in the shape that the JSON output has.
 
-use std::collections::BTreeMap;
-
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
 use super::recorder::{Counts, Latencies, Sample};
 use super::shared::{Nanos, seconds};
+use super::timeline::{Moment, Timeline};
 use super::worker::ThreadTime;
 use crate::scenario::Load;
+use crate::spread::Spread;
 
 #[derive(Serialize)]
 pub struct Outcome {
@@ -35,6 +35,8 @@ pub struct LoadOutcome {
     /// Messages a second at the furthest point that the load has: received, else confirmed, else
     /// published.
     pub throughput: f64,
+    /// Among the intervals of the timeline.
+    pub throughput_spread: Option<Spread>,
     pub per_second: Rates,
     pub latency: Option<Latency>,
     pub confirm_latency: Option<Latency>,
@@ -48,14 +50,6 @@ pub struct Rates {
     pub published: f64,
     pub confirmed: f64,
     pub received: f64,
-}
-
-/// The rates in the interval that ends `seconds` after the warm-up.
-#[derive(Serialize)]
-pub struct Moment {
-    pub seconds: f64,
-    #[serde(flatten)]
-    pub per_second: Rates,
 }
 
 /// Of the whole run, with its warm-up and draining.
@@ -168,7 +162,17 @@ impl Rates {
         ]
     }
 
-    fn of(counts: Counts, length: Nanos) -> Self {
+    fn furthest(self, load: &Load) -> f64 {
+        if load.consumers > 0 {
+            self.received
+        } else if load.confirm_window.is_some() {
+            self.confirmed
+        } else {
+            self.published
+        }
+    }
+
+    pub fn of(counts: Counts, length: Nanos) -> Self {
         let rate = |count| {
             if length == 0 {
                 0.0
@@ -246,20 +250,19 @@ impl OwnUse {
 /// The samples of one load, added up.
 pub struct Measurements {
     sum: Sample,
-    /// By the start of the interval.
-    timeline: BTreeMap<Nanos, Counts>,
+    timeline: Timeline,
 }
 
 impl Measurements {
     pub fn new(priorities: u8) -> Self {
         Self {
             sum: Sample::new(0, priorities),
-            timeline: BTreeMap::new(),
+            timeline: Timeline::default(),
         }
     }
 
     pub fn add(&mut self, sample: &Sample) {
-        *self.timeline.entry(sample.start).or_default() += sample.counts;
+        self.timeline.add(sample);
         self.sum.counts += sample.counts;
         self.sum.last_counted = self.sum.last_counted.max(sample.last_counted);
         self.sum.end_to_end.add(&sample.end_to_end);
@@ -280,25 +283,14 @@ impl Measurements {
         faults: Faults,
     ) -> LoadOutcome {
         let per_second = Rates::of(self.sum.counts, length);
-        let moment = |start: Nanos| {
-            let end = length.min(start + interval);
-            let counts = self.timeline.get(&start).copied().unwrap_or_default();
-            // A very short last interval would show as a spike or a dip that did not happen.
-            (start == 0 || end - start >= interval / 4).then(|| Moment {
-                seconds: seconds(end),
-                per_second: Rates::of(counts, end - start),
-            })
-        };
+        let timeline = self.timeline.moments(length, interval);
+        let throughputs = timeline
+            .iter()
+            .map(|moment| moment.per_second.furthest(load));
         LoadOutcome {
             settings: load.clone(),
-            throughput: match load {
-                Load { consumers: 1.., .. } => per_second.received,
-                Load {
-                    confirm_window: Some(_),
-                    ..
-                } => per_second.confirmed,
-                _ => per_second.published,
-            },
+            throughput: per_second.furthest(load),
+            throughput_spread: Spread::of(throughputs),
             per_second,
             latency: Latency::of(&self.sum.end_to_end),
             confirm_latency: Latency::of(&self.sum.confirm),
@@ -307,10 +299,7 @@ impl Measurements {
                 ..totals
             },
             faults,
-            timeline: (0..length)
-                .step_by(interval as usize)
-                .filter_map(moment)
-                .collect(),
+            timeline,
         }
     }
 }

@@ -7,9 +7,10 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::confirms::Confirms;
+use super::pace::Pace;
 use super::payload_header::{PayloadHeader, SeriesId};
 use super::recorder::Counts;
-use super::shared::{LoadCounters, Nanos, QueueCounters};
+use super::shared::{LoadCounters, QueueCounters};
 use super::template::Template;
 use super::topology::Topology;
 use super::worker::Turn;
@@ -37,25 +38,6 @@ pub struct Publisher<'a> {
     is_done: bool,
 }
 
-/// An even schedule. The publishers of a load are spread across one period, so together they are
-/// even too.
-#[derive(Clone, Copy)]
-struct Pace {
-    period: f64,
-    phase: f64,
-}
-
-impl Pace {
-    fn due(self, index: u64) -> Nanos {
-        ((index as f64 + self.phase) * self.period) as Nanos
-    }
-
-    /// How many messages are due before `time`.
-    fn due_before(self, time: Nanos) -> u64 {
-        (time as f64 / self.period - self.phase).ceil() as u64
-    }
-}
-
 impl<'a> Publisher<'a> {
     pub fn new(
         topology: &'a Topology,
@@ -81,10 +63,7 @@ impl<'a> Publisher<'a> {
                 .min(load.in_flight.unwrap_or(u64::MAX).div_ceil(sharing)),
             template,
             unwritten: 0..0,
-            pace: load.rate.map(|rate| Pace {
-                period: 1e9 / rate,
-                phase: id as f64 / load.publishers as f64,
-            }),
+            pace: Pace::of(load, id),
             confirms: Confirms::default(),
             sent: 0,
             total: load.publish_count.unwrap_or(u64::MAX),

@@ -34,6 +34,17 @@ pub struct Plan {
     pub keep_queues: bool,
 }
 
+impl Plan {
+    /// How long a run lasts, in words.
+    pub fn describe_timing(&self) -> String {
+        let warm_up = self.warm_up.as_secs_f64();
+        match self.duration.map(|duration| duration.as_secs_f64()) {
+            Some(duration) => format!("measured for {duration} s after {warm_up} s of warm-up"),
+            None => format!("measured to its end after {warm_up} s of warm-up"),
+        }
+    }
+}
+
 /// Is told the progress of a run, and may interrupt it.
 pub trait Observer {
     fn on_status(&mut self, status: RunStatus);
@@ -206,7 +217,7 @@ fn conclude(
         .then(|| format!("the broker stopped delivering with {undelivered} messages queued"));
     let mut outcome = Outcome {
         scenario: plan.scenario.name,
-        broker: broker.address.label.clone(),
+        broker: broker.label.clone(),
         server,
         seconds: seconds(length),
         main,

@@ -23,6 +23,7 @@ pub struct LineChart {
     pub series: Vec<Series>,
 }
 
+#[derive(Clone)]
 pub struct Series {
     pub name: String,
     pub points: Vec<(f64, f64)>,

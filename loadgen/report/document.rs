@@ -2,13 +2,13 @@
 
 use maud::{DOCTYPE, PreEscaped, html};
 
-use super::Chart;
+use super::{Chart, Trend};
 
 const STYLE: &str = "
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 62rem; margin: 2rem auto;
        padding: 0 1rem }
 h1 { font-size: 1.4rem }
-p { margin: .3rem 0 }
+p { margin: .3rem 0; overflow-wrap: anywhere }
 .problem { border-left: 4px solid #c2410c; background: #fff7ed; padding: .4rem .8rem }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; margin: 1.2rem 0; font-variant-numeric: tabular-nums; white-space: nowrap }
@@ -27,6 +27,7 @@ pub struct Document {
     /// Warnings and errors.
     pub problems: Vec<String>,
     pub charts: Vec<Chart>,
+    pub trends: Vec<Trend>,
 }
 
 /// The first column names each row, and the others hold numbers.
@@ -41,9 +42,11 @@ impl Document {
         let head = [std::slice::from_ref(&self.title), &self.preface]
             .concat()
             .join("\n");
+        let trends = Trend::table(&self.trends);
         let tables = self
             .tables
             .iter()
+            .chain(&trends)
             .map(|table| table.lines(str::to_owned, "  ").join("\n"));
         paragraphs(
             [head]
@@ -54,7 +57,8 @@ impl Document {
     }
 
     pub fn to_markdown(&self) -> String {
-        let tables = self.tables.iter().map(|table| {
+        let trends = Trend::table(&self.trends);
+        let tables = self.tables.iter().chain(&trends).map(|table| {
             let mut lines = table.lines(escape_markdown, " | ");
             lines.insert(1, format!("---{}", " | --:".repeat(table.header.len() - 1)));
             lines
@@ -68,7 +72,8 @@ impl Document {
             .map(|line| format!("- {}", escape_markdown(line)))
             .collect::<Vec<_>>()
             .join("\n");
-        paragraphs(tables.chain([list]))
+        let title = format!("## {}", escape_markdown(&self.title));
+        paragraphs([title].into_iter().chain(tables).chain([list]))
     }
 
     pub fn to_html(&self) -> String {
@@ -93,6 +98,7 @@ impl Document {
                     }
                     @for line in &self.notes { p { (line) } }
                     @for chart in &self.charts { (chart.to_svg()) }
+                    @for trend in &self.trends { (trend.to_chart().to_svg()) }
                 }
             }
         };
@@ -106,6 +112,12 @@ impl Table {
             header: header.into_iter().map(Into::into).collect(),
             rows: Vec::new(),
         }
+    }
+
+    pub fn push(&mut self, name: &str, cells: impl IntoIterator<Item = String>) {
+        let row: Vec<_> = [name.to_owned()].into_iter().chain(cells).collect();
+        debug_assert_eq!(row.len(), self.header.len());
+        self.rows.push(row);
     }
 
     fn lines(&self, escape: fn(&str) -> String, separator: &str) -> Vec<String> {
@@ -144,9 +156,38 @@ fn paragraphs(parts: impl Iterator<Item = String>) -> String {
         + "\n"
 }
 
+/// Keeps text on one line, and from becoming markup.
 fn escape_markdown(text: &str) -> String {
-    let backslash = |character| "\\|*_`<>[]&~".contains(character).then_some('\\');
-    text.chars()
-        .flat_map(|character| backslash(character).into_iter().chain([character]))
-        .collect()
+    let mut escaped = String::new();
+    for character in text.replace(char::is_control, " ").trim().chars() {
+        if "\\|*_`<>[]&~#$".contains(character) {
+            escaped.push('\\');
+        }
+        escaped.push(character);
+    }
+    if let Some((first_word, _)) = escaped.split_once(' ') {
+        let after_digits = first_word.trim_start_matches(|c: char| c.is_ascii_digit());
+        let starts_list = matches!(first_word, "-" | "+") || matches!(after_digits, "." | ")");
+        if starts_list {
+            escaped.insert(first_word.len() - 1, '\\');
+        }
+    }
+    escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::escape_markdown;
+
+    #[test]
+    fn text_cannot_become_markup_in_markdown() {
+        for (text, escaped) in [
+            ("a|b\n# <i>[c]", r"a\|b \# \<i\>\[c\]"),
+            ("    - a", r"\- a"),
+            ("12. a", r"12\. a"),
+            ("1.2 ms", "1.2 ms"),
+        ] {
+            assert_eq!(escape_markdown(text), escaped);
+        }
+    }
 }

@@ -4,12 +4,16 @@
 mod chart;
 mod document;
 mod hdr_log;
+mod origin;
 mod progress;
 mod summary;
+mod trend;
 pub mod units;
 
 pub use chart::{Axis, BarChart, Chart, LineChart, Series};
 pub use document::{Document, Table};
 pub use hdr_log::HdrLog;
+pub use origin::Origin;
 pub use progress::Progress;
 pub use summary::summarise;
+pub use trend::Trend;

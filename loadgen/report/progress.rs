@@ -11,7 +11,7 @@ use super::{HdrLog, units};
 use crate::engine::{Observer, RunStatus, Sample};
 
 pub struct Progress {
-    label: String,
+    pub label: String,
     is_quiet: bool,
     live_line: Option<ProgressBar>,
     shown: RunStatus,
@@ -44,6 +44,15 @@ impl Progress {
         }
     }
 
+    pub fn show(&self, state: &str) {
+        let line = format!("{}: {state}", self.label);
+        match &self.live_line {
+            Some(live_line) => live_line.set_message(line),
+            None if self.is_quiet => {}
+            None => self.print(&line),
+        }
+    }
+
     fn print(&self, line: &str) {
         // A closed standard error is no reason to give up the run.
         let print = || writeln!(io::stderr(), "{line}").ok();
@@ -67,14 +76,9 @@ impl Observer for Progress {
             .map(|p99| format!(", p99 {}", units::microseconds(p99)))
             .unwrap_or_default();
         let RunStatus { seconds, stage, .. } = status;
-        let line = format!(
-            "{}: {seconds:.0} s {stage}, sent {sent}/s, received {received}/s{p99}",
-            self.label
-        );
-        match &self.live_line {
-            Some(live_line) => live_line.set_message(line),
-            None => self.print(&line),
-        }
+        self.show(&format!(
+            "{seconds:.0} s {stage}, sent {sent}/s, received {received}/s{p99}"
+        ));
         self.shown = status;
     }
 

@@ -1,14 +1,15 @@
 //! The report of a single run.
 
-use super::units::{bytes, compact, count, digits, microseconds};
-use super::{Axis, Chart, Document, LineChart, Series, Table};
-use crate::engine::{Latency, LoadOutcome, Outcome};
+use super::units::{bytes, compact, count, digits, microseconds, or_dash};
+use super::{Axis, Chart, Document, LineChart, Series, Table, Trend};
+use crate::engine::{Latency, LoadOutcome, Moment, Outcome, Percentiles};
 use crate::scenario::{Load, Routing};
+use crate::spread::Spread;
 
 const LOAD_PREFIXES: [&str; 2] = ["", "background "];
 
 pub fn summarise(outcome: &Outcome) -> Document {
-    let mut rates = Table::new(["throughput", "messages/s", "payload/s"]);
+    let mut rates = Table::new(["throughput", "messages/s", "spread", "payload/s"]);
     let mut latencies = Table::new(["latency", "min", "p50", "p90", "p99", "p99.9", "max"]);
     let mut preface = Vec::new();
     let mut notes = Vec::new();
@@ -21,9 +22,11 @@ pub fn summarise(outcome: &Outcome) -> Document {
             // The size of what another run published is not known.
             let payload = (load.settings.publishers > 0)
                 .then(|| bytes((rate * load.settings.body_bytes as f64).round()));
+            let spread = Spread::of(points.iter().map(|point| point.1));
             rates.rows.push(vec![
                 name.clone(),
                 count(rate),
+                or_dash(spread, |spread| spread.range(compact)),
                 payload.unwrap_or_else(|| "-".into()),
             ]);
             timelines.push(Series { name, points });
@@ -76,14 +79,41 @@ pub fn summarise(outcome: &Outcome) -> Document {
             outcome.scenario, outcome.broker, outcome.server
         ),
         preface,
-        tables: [rates, latencies]
-            .into_iter()
-            .filter(|table| !table.rows.is_empty())
-            .collect(),
+        tables: vec![rates, latencies],
         notes,
         problems: outcome.problems().collect(),
         charts,
+        trends: [
+            trend("end-to-end", &outcome.main, |moment| moment.latency),
+            trend("confirm", &outcome.main, |moment| moment.confirm_latency),
+        ]
+        .into_iter()
+        .flatten()
+        .collect(),
     }
+}
+
+fn trend(
+    name: &str,
+    load: &LoadOutcome,
+    latency_of: fn(&Moment) -> Option<Percentiles>,
+) -> Option<Trend> {
+    let series = |name: &str, figure: fn(Percentiles) -> f64| {
+        let point = |moment: &Moment| Some((moment.seconds, figure(latency_of(moment)?)));
+        Series {
+            name: name.into(),
+            points: load.timeline.iter().filter_map(point).collect(),
+        }
+    };
+    let series = vec![
+        series("p50", |latency| latency.p50_us),
+        series("p99", |latency| latency.p99_us),
+        series("max", |latency| latency.max_us),
+    ];
+    (!series[0].points.is_empty()).then(|| Trend {
+        name: name.into(),
+        series,
+    })
 }
 
 fn describe(load: &Load) -> String {

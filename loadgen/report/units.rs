@@ -33,6 +33,14 @@ pub fn bytes(value: f64) -> String {
     }
 }
 
+pub fn percent(value: f64) -> String {
+    format!("{value:.0}%")
+}
+
+pub fn or_dash<T>(value: Option<T>, format: impl FnOnce(T) -> String) -> String {
+    value.map_or("-".into(), format)
+}
+
 pub fn ratio(value: f64) -> String {
     format!("{}×", digits(value))
 }

@@ -91,7 +91,7 @@ impl Drop for Broker {
 }
 
 /// Not under /tmp, which is often a tmpfs and so has no direct I/O.
-fn directory() -> TempDir {
+pub fn directory() -> TempDir {
     TempDir::with_prefix_in(
         "lepus-",
         env::var_os("LEPUS_TEST_DIR").unwrap_or("/var/tmp".into()),

@@ -2,7 +2,9 @@
 //! deliveries. Times are only ever checked from below, so a slow machine cannot fail a test.
 
 mod broker;
+mod floor;
 mod proxy;
+mod reports;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -282,7 +284,7 @@ fn compare_runs_the_standard_scenarios_on_each_broker() {
         broker.address
     );
     let json = run(broker.address, &arguments).expect(0, "vs first");
-    assert_eq!(json.as_array().unwrap().len(), 12);
+    assert_eq!(json.as_array().unwrap().len(), 14);
     for row in json.as_array().unwrap() {
         assert!(
             row["brokers"][0]["ratio"] == 1.0 && number(&row["brokers"][1]["ratio"]) > 0.0,
@@ -326,7 +328,7 @@ fn reports_stand_alone_and_keep_a_label_as_text() {
     assert!(number(&json["broker_process"]["peak_resident_bytes"]) > 1e6);
 
     let page = fs::read_to_string(directory.join("report.html")).unwrap();
-    assert!(page.contains("&lt;script&gt;") && page.matches("<svg").count() == 2);
+    assert!(page.contains("&lt;script&gt;") && page.matches("<svg").count() == 3);
     assert!(
         !["<script", "src=", "href="]
             .iter()
