@@ -131,11 +131,28 @@ fn route(criterion: &mut Criterion) {
         |n| format!("order.region{}.{n}.created", n % 200),
     );
     measure(
-        "headers, 20 bindings",
-        catalog("headers", 20, |_| Some(String::new())),
+        "topic, as the load generator's",
+        catalog("topic", 200, |n| {
+            let shapes = [
+                "app.S.*.done",
+                "*.S.#",
+                "app.S.#",
+                "*.S.*.*",
+                "app.S.#.done",
+            ];
+            Some(shapes[n % 5].replace('S', &format!("s{n:05}")))
+        }),
         "x",
-        |_| String::new(),
+        |n| format!("app.s{:05}.{n:012x}.done", n % 200),
     );
+    for bindings in [20, 10_000] {
+        measure(
+            &format!("headers, {bindings} bindings"),
+            catalog("headers", bindings, |_| Some(String::new())),
+            "x",
+            |_| String::new(),
+        );
+    }
     measure(
         "consistent hash, 16 queues",
         catalog("x-consistent-hash", 16, |_| Some("1".into())),

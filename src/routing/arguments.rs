@@ -30,7 +30,7 @@ pub(crate) fn same_value(a: &Value, b: &Value) -> bool {
     canonical(a) == canonical(b)
 }
 
-fn canonical(value: &Value) -> Value {
+pub(super) fn canonical(value: &Value) -> Value {
     match value {
         Value::Table(table) => Value::Table(canonical_table(table)),
         Value::Array(values) => Value::Array(values.iter().map(canonical).collect()),
@@ -41,9 +41,10 @@ fn canonical(value: &Value) -> Value {
 }
 
 fn canonical_table(table: &Table) -> Table {
-    table
-        .sorted()
+    let mut fields: Vec<_> = table
         .iter()
         .map(|(name, value)| (name, canonical(value)))
-        .collect()
+        .collect();
+    fields.sort_by_key(|&(name, _)| name);
+    fields.into_iter().collect()
 }

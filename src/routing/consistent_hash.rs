@@ -3,13 +3,17 @@
 //! or from one that leaves.
 //!
 //! The functions here decide which queue holds which key, so a change to them reorders users'
-//! messages on upgrade.
+//! messages on upgrade. That is also why every member must draw for every message.
 
-use super::{InvalidRule, Rule, SmallMap, Target};
+use super::sorted_map::{self, SortedMap};
+use super::target::Matches;
+use super::{InvalidRule, Progress, Rule, Steps, Target};
 use crate::base::Name;
 use crate::message::{Properties, Value};
 
 pub(super) const MAX_WEIGHT: u32 = 1_000_000;
+/// The hash takes one byte at a time.
+const HASHED_BYTES_PER_STEP: usize = 8;
 
 /// The part of a message that is hashed. Messages that lack it all go the same way.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +26,14 @@ pub(crate) enum HashOn {
 }
 
 impl HashOn {
-    pub(super) fn hash(&self, key: &[u8], properties: &Properties) -> u64 {
+    pub(super) fn hash(&self, key: &[u8], properties: &Properties, steps: &mut Steps) -> u64 {
+        let most_bytes = match self {
+            Self::Header(_) => properties.headers.unwrap_or_default().as_bytes().len(),
+            Self::MessageId => properties.message_id.unwrap_or_default().len(),
+            Self::CorrelationId => properties.correlation_id.unwrap_or_default().len(),
+            Self::RoutingKey | Self::Timestamp => key.len(),
+        };
+        steps.spend(most_bytes / HASHED_BYTES_PER_STEP);
         match self {
             Self::RoutingKey => hash_bytes(key),
             Self::MessageId => properties.message_id.map_or(0, hash_bytes),
@@ -40,67 +51,119 @@ impl HashOn {
     }
 }
 
-/// The members, grouped by weight. Within a group the highest draw wins, so only one draw in each
-/// group needs a logarithm.
+/// The members, in the order of their weights. Among those of one weight the highest draw wins, so
+/// only one draw for each weight needs a logarithm.
 #[derive(Clone, Debug, Default)]
-pub(super) struct WeightedTargets(SmallMap<u32, SmallMap<Target, Member>>);
+pub(super) struct WeightedTargets(SortedMap<Member, Bindings>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Member {
+    weight: u32,
+    target: Target,
+}
+
+/// The bindings with one weight that lead to one target.
+#[derive(Clone, Debug)]
+struct Bindings {
     seed: u64,
-    /// How many bindings with this weight lead to the member.
-    bindings: u32,
+    count: u32,
 }
 
 impl WeightedTargets {
-    pub(crate) fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
-        let weight = weight(rule.key).ok_or(InvalidRule::Weight)?;
-        let members = self.0.get_or_insert(weight, SmallMap::default);
+    pub(super) fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
+        let member = Member::of(rule).ok_or(InvalidRule::Weight)?;
         // A queue and an exchange may share a name, and must still draw different numbers.
         let is_queue = matches!(rule.target, Target::Queue(_));
         let seed = mix(hash_bytes(rule.target_name.as_bytes()) ^ u64::from(is_queue));
-        members
-            .get_or_insert(rule.target.clone(), || Member { seed, bindings: 0 })
-            .bindings += 1;
+        let bindings = self.0.get_or_insert(member, || Bindings { seed, count: 0 });
+        bindings.count += 1;
         Ok(())
     }
 
-    pub(crate) fn remove(&mut self, rule: Rule) {
-        let Some(weight) = weight(rule.key) else {
-            return;
-        };
-        self.0.update_or_remove(&weight, |members| {
-            members.update_or_remove(rule.target, |member| {
-                member.bindings -= 1;
-                member.bindings > 0
+    pub(super) fn remove(&mut self, rule: Rule) {
+        if let Some(member) = Member::of(rule) {
+            self.0.update_or_remove(&member, |bindings| {
+                bindings.count -= 1;
+                bindings.count > 0
             });
-            !members.is_empty()
-        });
+        }
+    }
+}
+
+impl Member {
+    fn of(rule: Rule) -> Option<Self> {
+        Some(Self {
+            weight: weight(rule.key)?,
+            target: rule.target.clone(),
+        })
+    }
+}
+
+/// Lets the members draw for one message.
+pub(super) struct HashSearch<'a> {
+    hash: u64,
+    /// Those that have yet to draw.
+    members: sorted_map::Iter<'a, Member, Bindings>,
+    /// The highest draw so far among the members of the current weight.
+    best_of_weight: Option<Draw<'a>>,
+    /// The best of the earlier weights.
+    winner: Option<&'a Target>,
+    lowest_score: f64,
+}
+
+#[derive(Clone, Copy)]
+struct Draw<'a> {
+    member: &'a Member,
+    number: u64,
+}
+
+impl<'a> HashSearch<'a> {
+    pub(super) fn new(targets: &'a WeightedTargets, hash: u64) -> Self {
+        Self {
+            hash,
+            members: targets.0.iter(),
+            best_of_weight: None,
+            winner: None,
+            lowest_score: f64::INFINITY,
+        }
     }
 
-    pub(crate) fn choose(&self, hash: u64) -> Option<&Target> {
-        let mut winner = None;
-        let mut lowest_score = f64::INFINITY;
-        self.0.for_each(|&weight, members| {
-            let mut group_winner = None;
-            let mut highest_draw = 0;
-            members.for_each(|target, member| {
-                let draw = mix(hash ^ member.seed);
-                if draw >= highest_draw {
-                    highest_draw = draw;
-                    group_winner = Some(target);
+    pub(super) fn advance(
+        &mut self,
+        matches: &mut Matches<'a, '_, impl FnMut(&'a Target)>,
+    ) -> Progress {
+        while !matches.steps.are_spent() {
+            let Some((member, bindings)) = self.members.next() else {
+                self.end_weight();
+                if let Some(winner) = self.winner {
+                    (matches.found)(winner);
                 }
-            });
-            // A score is exponentially distributed, with the weight as its rate. The chance that it
-            // is the lowest of several is then in proportion to that weight.
-            let uniform = (highest_draw as f64 + 1.0) / u64::MAX as f64;
-            let score = -uniform.ln() / f64::from(weight);
-            if score < lowest_score {
-                lowest_score = score;
-                winner = group_winner;
+                return Progress::Done;
+            };
+            matches.steps.spend(1);
+            let number = mix(self.hash ^ bindings.seed);
+            match self.best_of_weight {
+                Some(best) if best.member.weight != member.weight => self.end_weight(),
+                Some(best) if best.number > number => continue,
+                _ => {}
             }
-        });
-        winner
+            self.best_of_weight = Some(Draw { member, number });
+        }
+        Progress::Paused
+    }
+
+    fn end_weight(&mut self) {
+        let Some(best) = self.best_of_weight.take() else {
+            return;
+        };
+        // A score is exponentially distributed, with the weight as its rate. The chance that it is
+        // the lowest of several is then in proportion to that weight.
+        let uniform = (best.number as f64 + 1.0) / u64::MAX as f64;
+        let score = -uniform.ln() / f64::from(best.member.weight);
+        if score < self.lowest_score {
+            self.lowest_score = score;
+            self.winner = Some(&best.member.target);
+        }
     }
 }
 

@@ -27,6 +27,7 @@ impl<K: Hash + Eq, V> Default for SmallMap<K, V> {
 }
 
 impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         match &self.0 {
             Entries::Few(few) => few.is_empty(),

@@ -1,0 +1,277 @@
+//! Follows a message from exchange to exchange until it has reached its queues.
+
+mod explain;
+
+pub(crate) use self::explain::Hop;
+use super::{Exchange, Vhost, delay_of};
+use crate::base::{Name, QueueRef};
+use crate::message::Properties;
+use crate::routing::{PausedSearch, Progress, Seen, Steps, Subject, Target};
+
+/// Finding a queue or an exchange by its name reads memory in about this many places.
+const STEPS_PER_NAME: usize = 4;
+
+/// The queues that one message was routed to. Reuse one for many messages, so that routing does not
+/// allocate.
+#[derive(Debug, Default)]
+pub struct Routes {
+    queues: Seen<QueueRef>,
+    /// The exchanges that were reached from the first one. Each is visited once, which ends cycles.
+    exchanges: Seen<Name>,
+}
+
+impl Routes {
+    /// No queue appears twice.
+    pub fn queues(&self) -> &[QueueRef] {
+        self.queues.as_slice()
+    }
+}
+
+impl Vhost {
+    /// Replaces `routes` with the queues of a message, however long that takes. `keys` holds its
+    /// routing key, then those of CC and BCC.
+    pub fn route(
+        &self,
+        exchange: &Exchange,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) {
+        let subject = Subject { keys, properties };
+        Walk::new(self, exchange).finish(subject, routes, &mut |_| ());
+    }
+}
+
+/// What a walk reports to its observer.
+enum Observation<'a> {
+    Entered(&'a Exchange),
+    Delayed,
+    /// The default exchange found a queue of this name.
+    Named(&'a Name),
+    Matched(&'a Target),
+    Alternate(&'a Name),
+}
+
+/// Visits an exchange, and then breadth first the exchanges that the message reaches from there.
+///
+/// Call [`advance`](Self::advance) until it is done, each time with the same subject and routes.
+/// The first call empties the routes.
+struct Walk<'a> {
+    vhost: &'a Vhost,
+    first: &'a Exchange,
+    has_started: bool,
+    /// How many of the exchanges in the routes have been entered.
+    entered_count: usize,
+    paused: Option<Box<PausedVisit<'a>>>,
+}
+
+/// A visit to one exchange whose steps have run out.
+enum PausedVisit<'a> {
+    DefaultExchange {
+        /// How many keys have been looked up.
+        done_count: usize,
+    },
+    Bindings {
+        exchange: &'a Exchange,
+        search: PausedSearch<'a>,
+        has_matched: bool,
+    },
+}
+
+/// What one call of [`Walk::advance`] works with.
+struct Visitor<'v, F> {
+    subject: Subject<'v>,
+    routes: &'v mut Routes,
+    steps: &'v mut Steps,
+    observe: &'v mut F,
+}
+
+impl<'a> Walk<'a> {
+    #[inline(always)]
+    fn new(vhost: &'a Vhost, first: &'a Exchange) -> Self {
+        Self {
+            vhost,
+            first,
+            has_started: false,
+            entered_count: 0,
+            paused: None,
+        }
+    }
+
+    #[inline(always)]
+    fn advance(
+        &mut self,
+        subject: Subject,
+        routes: &mut Routes,
+        steps: &mut Steps,
+        observe: &mut impl FnMut(Observation<'a>),
+    ) -> Progress {
+        if !self.has_started {
+            self.has_started = true;
+            routes.queues.clear();
+            routes.exchanges.clear();
+            let mut visitor = Visitor {
+                subject,
+                routes,
+                steps,
+                observe,
+            };
+            self.paused = visitor.enter(self.vhost, self.first);
+            if self.paused.is_none() && routes.exchanges.as_slice().is_empty() {
+                return Progress::Done;
+            }
+        }
+        self.go_on(Visitor {
+            subject,
+            routes,
+            steps,
+            observe,
+        })
+    }
+
+    #[inline(always)]
+    fn finish(
+        &mut self,
+        subject: Subject,
+        routes: &mut Routes,
+        observe: &mut impl FnMut(Observation<'a>),
+    ) {
+        let mut steps = Steps::UNLIMITED;
+        let progress = self.advance(subject, routes, &mut steps, observe);
+        debug_assert_eq!(progress, Progress::Done);
+    }
+
+    /// Finishes the visit that has paused, and visits the exchanges beyond the first.
+    #[inline(never)]
+    fn go_on(&mut self, mut visitor: Visitor<impl FnMut(Observation<'a>)>) -> Progress {
+        if let Some(paused) = self.paused.take() {
+            self.paused = visitor.resume(self.vhost, *paused);
+        }
+        while self.paused.is_none() {
+            let Some(name) = visitor.routes.exchanges.as_slice().get(self.entered_count) else {
+                return Progress::Done;
+            };
+            if visitor.steps.are_spent() {
+                break;
+            }
+            visitor.steps.spend(STEPS_PER_NAME);
+            self.entered_count += 1;
+            // An alternate exchange may not exist, and a cycle may lead back to the first exchange.
+            if let Some(exchange) = self.vhost.exchange(name)
+                && exchange.name != self.first.name
+            {
+                self.paused = visitor.enter(self.vhost, exchange);
+            }
+        }
+        Progress::Paused
+    }
+}
+
+/// Each method that returns a [`PausedVisit`] does so only if the steps have run out.
+impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
+    #[inline(always)]
+    fn enter(&mut self, vhost: &'a Vhost, exchange: &'a Exchange) -> Option<Box<PausedVisit<'a>>> {
+        (self.observe)(Observation::Entered(exchange));
+        if exchange.name.is_empty() {
+            return self.find_named_queues(vhost, 0);
+        }
+        if let Some(delay_queue) = &exchange.delay_queue {
+            let properties = self.subject.properties;
+            let headers = properties.headers.unwrap_or_default();
+            self.steps.spend_on_table(headers);
+            if delay_of(properties).is_some() {
+                (self.observe)(Observation::Delayed);
+                self.routes.queues.insert(&delay_queue.queue);
+                return None;
+            }
+        }
+        let mut has_matched = false;
+        let rest = exchange
+            .router
+            .route(self.subject, self.steps, &mut |target| {
+                has_matched = true;
+                add_target(target, self.routes, self.observe);
+            });
+        self.leave_or_pause(exchange, rest, has_matched)
+    }
+
+    fn resume(
+        &mut self,
+        vhost: &'a Vhost,
+        paused: PausedVisit<'a>,
+    ) -> Option<Box<PausedVisit<'a>>> {
+        match paused {
+            PausedVisit::DefaultExchange { done_count } => {
+                self.find_named_queues(vhost, done_count)
+            }
+            PausedVisit::Bindings {
+                exchange,
+                search,
+                mut has_matched,
+            } => {
+                let rest = search.resume(self.subject, self.steps, &mut |target| {
+                    has_matched = true;
+                    add_target(target, self.routes, self.observe);
+                });
+                self.leave_or_pause(exchange, rest, has_matched)
+            }
+        }
+    }
+
+    /// The default exchange has no bindings: each key is the name of a queue.
+    #[inline(always)]
+    fn find_named_queues(
+        &mut self,
+        vhost: &'a Vhost,
+        mut done_count: usize,
+    ) -> Option<Box<PausedVisit<'a>>> {
+        while let Some(&key) = self.subject.keys.get(done_count) {
+            if self.steps.are_spent() {
+                return Some(Box::new(PausedVisit::DefaultExchange { done_count }));
+            }
+            self.steps.spend(STEPS_PER_NAME);
+            self.steps.spend_on(key);
+            done_count += 1;
+            if let Some(queue) = str::from_utf8(key).ok().and_then(|name| vhost.queue(name)) {
+                (self.observe)(Observation::Named(&queue.name));
+                self.routes.queues.insert(&queue.queue);
+            }
+        }
+        None
+    }
+
+    /// `rest` is what is left of the search in the exchange's bindings.
+    #[inline(always)]
+    fn leave_or_pause(
+        &mut self,
+        exchange: &'a Exchange,
+        rest: Option<PausedSearch<'a>>,
+        has_matched: bool,
+    ) -> Option<Box<PausedVisit<'a>>> {
+        if let Some(search) = rest {
+            return Some(Box::new(PausedVisit::Bindings {
+                exchange,
+                search,
+                has_matched,
+            }));
+        }
+        if !has_matched && let Some(alternate) = &exchange.alternate {
+            (self.observe)(Observation::Alternate(alternate));
+            self.routes.exchanges.insert(alternate);
+        }
+        None
+    }
+}
+
+#[inline(always)]
+fn add_target<'a>(
+    target: &'a Target,
+    routes: &mut Routes,
+    observe: &mut impl FnMut(Observation<'a>),
+) {
+    observe(Observation::Matched(target));
+    match target {
+        Target::Queue(queue) => routes.queues.insert(queue),
+        Target::Exchange(name) => routes.exchanges.insert(name),
+    };
+}
