@@ -151,7 +151,7 @@ impl Config {
         let node_name = clustering.node_name.to_string();
         let data_dir = env.data_dir(overrides.data_dir.as_deref());
         let amqp = Amqp::read(settings, overrides.amqp);
-        let busy_poll_us = settings.get(BUSY_POLL, 400_u32).into();
+        let busy_poll_us = settings.get(BUSY_POLL, 0_u32).into();
         settings.require_within(BUSY_POLL, busy_poll_us, 0..=100_000);
         Config {
             shards: overrides.shards,

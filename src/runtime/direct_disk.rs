@@ -4,19 +4,18 @@ use std::cell::OnceCell;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_lite::future::poll_fn;
-use glommio::timer::Timer;
 
 use super::AlignedBuf;
 use super::direct_file::{DirectFile, FileOpener, OpenMode, with_errno};
 use super::disk::Disk;
-use super::executor::{PREEMPT_INTERVAL, finish_helper_work};
+use super::ring::on_ring;
+use super::timer::Timer;
+use crate::base::{Clock, SystemClock};
 
 /// Keeps the copy into or out of an aligned buffer short.
 const MAX_TRANSFER_BYTES: usize = 1 << 20;
@@ -42,11 +41,11 @@ impl DirectDisk {
         let opener = match self.opener.get() {
             Some(opener) => opener,
             None => {
-                let opener = Rc::new(FileOpener::new(&self.directory).await?);
+                let opener = Rc::new(on_ring(FileOpener::new(&self.directory)).await?);
                 self.opener.get_or_init(|| opener)
             }
         };
-        opener.open(&self.path(name), mode).await
+        on_ring(opener.open(&self.path(name), mode)).await
     }
 }
 
@@ -84,20 +83,18 @@ impl Disk for DirectDisk {
     }
 
     async fn remove(&self, name: &str) -> io::Result<()> {
-        glommio::io::remove(self.path(name))
+        on_ring(glommio::io::remove(self.path(name)))
             .await
             .map_err(with_errno)
     }
 
     async fn sync_names(&self) -> io::Result<()> {
         let directory = self.directory.clone();
-        glommio::executor()
-            .spawn_blocking(move || directory.sync_all())
-            .await
+        on_ring(glommio::executor().spawn_blocking(move || directory.sync_all())).await
     }
 
     async fn allocate(&self, file: &DirectFile, file_bytes: u64) -> io::Result<()> {
-        let result = file.dma.pre_allocate(file_bytes, false).await;
+        let result = on_ring(file.dma.pre_allocate(file_bytes, false)).await;
         match result.map_err(with_errno) {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
                 self.truncate(file, file_bytes).await
@@ -107,11 +104,13 @@ impl Disk for DirectDisk {
     }
 
     async fn truncate(&self, file: &DirectFile, file_bytes: u64) -> io::Result<()> {
-        file.dma.truncate(file_bytes).await.map_err(with_errno)
+        on_ring(file.dma.truncate(file_bytes))
+            .await
+            .map_err(with_errno)
     }
 
     async fn sync(&self, file: &DirectFile) -> io::Result<()> {
-        file.dma.fdatasync().await.map_err(with_errno)
+        on_ring(file.dma.fdatasync()).await.map_err(with_errno)
     }
 
     async fn read(
@@ -121,11 +120,12 @@ impl Disk for DirectDisk {
         bytes: usize,
         out: &mut Vec<u8>,
     ) -> io::Result<usize> {
-        let read = file
-            .dma
-            .read_at_aligned(offset, bytes.min(MAX_TRANSFER_BYTES))
-            .await
-            .map_err(with_errno)?;
+        let read = on_ring(
+            file.dma
+                .read_at_aligned(offset, bytes.min(MAX_TRANSFER_BYTES)),
+        )
+        .await
+        .map_err(with_errno)?;
         out.extend_from_slice(&read);
         Ok(read.len())
     }
@@ -139,7 +139,9 @@ impl Disk for DirectDisk {
         let bytes = &bytes[..bytes.len().min(MAX_TRANSFER_BYTES)];
         let mut buffer = file.dma.alloc_dma_buffer(bytes.len());
         buffer.as_bytes_mut().copy_from_slice(bytes);
-        file.dma.write_at(buffer, offset).await.map_err(with_errno)
+        on_ring(file.dma.write_at(buffer, offset))
+            .await
+            .map_err(with_errno)
     }
 
     async fn write_blocks(
@@ -148,12 +150,9 @@ impl Disk for DirectDisk {
         offset: u64,
         blocks: &AlignedBuf,
     ) -> io::Result<usize> {
-        super::task::submit_soon();
         let shared = blocks.share_if_closed();
         match shared.filter(|buffer| buffer.len() <= MAX_TRANSFER_BYTES) {
-            Some(buffer) => file
-                .dma
-                .write_rc_at(buffer, offset)
+            Some(buffer) => on_ring(file.dma.write_rc_at(buffer, offset))
                 .await
                 .map_err(with_errno),
             None => self.write_synced(file, offset, blocks).await,
@@ -161,31 +160,8 @@ impl Disk for DirectDisk {
     }
 
     async fn sleep(&self, duration: Duration) {
-        // A glommio timer leaks each time it is polled in vain, so this one is polled once.
-        let deadline = Instant::now() + duration;
-        let mut timer = pin!(Timer::new(duration));
-        let mut is_armed = false;
-        poll_fn(|task| {
-            if Instant::now() >= deadline {
-                Poll::Ready(())
-            } else if is_armed {
-                Poll::Pending
-            } else {
-                is_armed = true;
-                timer.as_mut().poll(task).map(drop)
-            }
-        })
-        .await;
+        let deadline = SystemClock.steady() + duration;
+        let mut timer = Timer::default();
+        poll_fn(|task| timer.poll_until(deadline, task)).await;
     }
-}
-
-/// Runs work on a [`DirectDisk`] to its end, on a thread that is not a shard.
-pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
-    let builder = glommio::LocalExecutorBuilder::default().preempt_timer(PREEMPT_INTERVAL);
-    let executor = builder.io_memory(0).make().map_err(with_errno)?;
-    Ok(executor.run(async {
-        let result = work.await;
-        finish_helper_work().await;
-        result
-    }))
 }

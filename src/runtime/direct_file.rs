@@ -114,6 +114,8 @@ impl Drop for DirectFile {
     /// The last close of an unlinked file frees its blocks, and waits for the disk to do so. Even
     /// through the ring that happens on the calling thread, so another thread does it.
     fn drop(&mut self) {
+        // glommio closes `dma` through the ring.
+        super::ring::submit_soon();
         if let Some(closer) = closer()
             && let Ok(file) = self.dma.as_fd().try_clone_to_owned()
             && redirect(&self.dma, &self.opener.placeholder).is_ok()

@@ -5,8 +5,9 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use self::super::direct_disk::{DirectDisk, block_on};
 use super::AlignedBuf;
+pub use super::direct_disk::DirectDisk;
+pub use super::executor::block_on;
 
 /// A directory of files. Reads and writes are in whole blocks of 4096 bytes, and may be short.
 #[expect(

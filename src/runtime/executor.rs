@@ -4,14 +4,16 @@ use std::ffi::CString;
 use std::io;
 use std::time::Duration;
 
-use glommio::{GlommioError, LocalExecutorBuilder, Placement};
+use glommio::{GlommioError, LocalExecutor, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, getrlimit};
 
 use super::busy_poll::BusyPoll;
-use super::task;
+use super::direct_file::with_errno;
+use super::ring::on_ring;
+use super::scheduler;
 
-/// In effect never. Tasks yield by themselves, for the reason that [`task`] gives.
-pub(super) const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);
+/// In effect never. The scheduler yields by itself, for the reason that [`ring`](super::ring) gives.
+const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);
 /// The buffers that are registered with the ring. They count as locked memory.
 const IO_MEMORY_BYTES: usize = 64 << 10;
 /// glommio refuses to start with less.
@@ -64,14 +66,28 @@ pub(crate) fn run_pinned<T>(
     if let Ok(name) = CString::new(name) {
         _ = rustix::thread::set_name(&name);
     }
+    run_on(&executor, main, busy_poll).map_err(|error| StartError::Other(error.to_string()))
+}
+
+/// Runs work on a [`DirectDisk`](super::disk::DirectDisk) to its end, on a thread that is not a
+/// shard.
+pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    let builder = LocalExecutorBuilder::default().preempt_timer(PREEMPT_INTERVAL);
+    let executor = builder.io_memory(0).make().map_err(with_errno)?;
+    run_on(&executor, work, Duration::ZERO)
+}
+
+fn run_on<T>(
+    executor: &LocalExecutor,
+    main: impl Future<Output = T>,
+    busy_poll: Duration,
+) -> io::Result<T> {
     let main = async {
         let result = main.await;
         finish_helper_work().await;
         result
     };
-    executor
-        .run(task::run_main(main, BusyPoll::new(busy_poll)))
-        .map_err(|error| StartError::Other(error.to_string()))
+    executor.run(scheduler::run(main, BusyPoll::new(busy_poll)))
 }
 
 /// Names the likely cause of a failure to start, and its remedy.
@@ -89,6 +105,6 @@ fn explain(error: GlommioError<()>) -> StartError {
 
 /// Waits for what cancelled futures have left with glommio's helper thread. That thread panics if
 /// the executor is gone by the time it has a result.
-pub(super) async fn finish_helper_work() {
-    glommio::executor().spawn_blocking(|| ()).await;
+async fn finish_helper_work() {
+    on_ring(glommio::executor().spawn_blocking(|| ())).await;
 }

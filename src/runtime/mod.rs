@@ -12,11 +12,14 @@ mod executor;
 mod inbox;
 mod listener;
 pub(crate) mod machine;
+mod reactor;
+mod ring;
+mod scheduler;
 mod socket;
 mod task;
+mod tcp_socket;
 mod timer;
 mod uring;
-mod uring_socket;
 
 use std::io;
 use std::path::Path;

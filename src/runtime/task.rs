@@ -1,163 +1,166 @@
-//! How a shard's tasks take turns with the ring, and how other threads wake them.
+//! A thread's tasks, and how they are woken from any thread.
 //!
-//! glommio can go to sleep with a task still runnable. That happens if its preemption timer, or a
-//! wake-up from another thread, completes just as it is about to run the tasks. So Lepus uses
-//! neither. A task yields by waiting for a ring poll that is always ready, and other threads write
-//! to an eventfd that the ring polls like a socket.
+//! A wake-up costs a system call only if it comes from another thread while this one sleeps.
 
-use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
+use std::cell::RefCell;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::pin::pin;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker, ready};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake, Waker};
 
-use glommio::io::{PollState, PollableFd};
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::busy_poll::BusyPoll;
-use super::timer::Timer;
-use crate::base::{Clock, SystemClock};
-
-/// How long a busy task may keep the ring's submissions and completions waiting.
-const SLICE: Duration = Duration::from_micros(200);
-/// glommio's helper thread still wakes it across threads. This bounds the rare sleep that follows.
-const MAX_SLEEP: Duration = Duration::from_millis(250);
+type Spawned = Pin<Box<dyn Future<Output = ()>>>;
 
 thread_local! {
-    static MAIN_TASK: RefCell<Option<MainTask>> = const { RefCell::new(None) };
-    /// Whether the main task has been woken since it last ran.
-    static IS_WOKEN: Cell<bool> = const { Cell::new(false) };
-    /// Whether the next task to run must first let the ring be served.
-    static WANTS_SUBMIT: Cell<bool> = const { Cell::new(false) };
+    /// The tasks that have been started since the scheduler last looked.
+    static SPAWNED: RefCell<Vec<Spawned>> = const { RefCell::new(Vec::new()) };
+    static EXECUTOR_WAKER: RefCell<Option<ExecutorWaker>> = const { RefCell::new(None) };
 }
 
-struct MainTask {
-    /// Identifies the [`EventfdWaker`] that belongs to this thread.
-    eventfd: RawFd,
-    /// glommio's own waker, which must not leave the thread.
+/// glommio's own waker for the scheduler, which must not leave its thread.
+struct ExecutorWaker {
+    /// Identifies the scheduler.
+    sleep: Arc<Sleep>,
     waker: Waker,
 }
 
-/// Wakes a main task from any thread. From the task's own thread, that takes no system call.
-struct EventfdWaker(OwnedFd);
+/// Starts a task on this thread. It is dropped if the main task ends first.
+pub(super) fn spawn(task: impl Future<Output = ()> + 'static) {
+    SPAWNED.with_borrow_mut(|spawned| spawned.push(Box::pin(task)));
+}
 
-impl Wake for EventfdWaker {
+/// The main task, which the scheduler holds itself, and those that have been spawned.
+pub(super) struct Tasks {
+    sleep: Arc<Sleep>,
+    main: WakeState,
+    spawned: Vec<(WakeState, Spawned)>,
+}
+
+struct WakeState {
+    flag: Arc<WakeFlag>,
+    waker: Waker,
+}
+
+struct WakeFlag {
+    is_woken: AtomicBool,
+    sleep: Arc<Sleep>,
+}
+
+/// A waker sets its task's flag and then reads `is_asleep`. The thread sets `is_asleep` and then
+/// reads the flags. All four are sequentially consistent, so at least one sees the other.
+struct Sleep {
+    is_asleep: AtomicBool,
+    eventfd: OwnedFd,
+}
+
+impl Tasks {
+    pub(super) fn new() -> io::Result<Self> {
+        let sleep = Arc::new(Sleep {
+            is_asleep: AtomicBool::new(false),
+            eventfd: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        });
+        Ok(Self {
+            main: WakeState::new(&sleep),
+            spawned: Vec::new(),
+            sleep,
+        })
+    }
+
+    /// It is written to when another thread wakes a task while this one sleeps.
+    pub(super) fn eventfd(&self) -> BorrowedFd<'_> {
+        self.sleep.eventfd.as_fd()
+    }
+
+    /// `waker` is woken when glommio wakes a task while this thread sleeps there.
+    pub(super) fn set_executor_waker(&self, waker: Waker) {
+        EXECUTOR_WAKER.set(Some(ExecutorWaker {
+            sleep: self.sleep.clone(),
+            waker,
+        }));
+    }
+
+    pub(super) fn poll_main<T>(&self, main: Pin<&mut impl Future<Output = T>>) -> Poll<T> {
+        self.main.poll_if_woken(main)
+    }
+
+    /// Polls once each of the spawned tasks that has been woken.
+    pub(super) fn poll_spawned(&mut self) {
+        SPAWNED.with_borrow_mut(|started| {
+            for task in started.drain(..) {
+                self.spawned.push((WakeState::new(&self.sleep), task));
+            }
+        });
+        self.spawned
+            .retain_mut(|(state, task)| state.poll_if_woken(task.as_mut()).is_pending());
+    }
+
+    pub(super) fn is_any_woken(&self) -> bool {
+        self.main.is_woken()
+            || self.spawned.iter().any(|(state, _)| state.is_woken())
+            || SPAWNED.with_borrow(|started| !started.is_empty())
+    }
+
+    /// Returns whether the thread may sleep. Either way, call [`end_sleep`](Self::end_sleep) next.
+    pub(super) fn begin_sleep(&self) -> bool {
+        self.sleep.is_asleep.store(true, SeqCst);
+        !self.is_any_woken()
+    }
+
+    pub(super) fn end_sleep(&self) {
+        self.sleep.is_asleep.store(false, SeqCst);
+    }
+}
+
+impl Drop for Tasks {
+    fn drop(&mut self) {
+        EXECUTOR_WAKER.take();
+    }
+}
+
+impl WakeState {
+    /// A new task counts as woken.
+    fn new(sleep: &Arc<Sleep>) -> Self {
+        let flag = Arc::new(WakeFlag {
+            is_woken: AtomicBool::new(true),
+            sleep: sleep.clone(),
+        });
+        Self {
+            waker: flag.clone().into(),
+            flag,
+        }
+    }
+
+    fn is_woken(&self) -> bool {
+        self.flag.is_woken.load(SeqCst)
+    }
+
+    fn poll_if_woken<F: Future + ?Sized>(&self, task: Pin<&mut F>) -> Poll<F::Output> {
+        if !self.flag.is_woken.swap(false, SeqCst) {
+            return Poll::Pending;
+        }
+        task.poll(&mut Context::from_waker(&self.waker))
+    }
+}
+
+impl Wake for WakeFlag {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        MAIN_TASK.with_borrow(|main| match main {
-            Some(main) if main.eventfd == self.0.as_raw_fd() => {
-                IS_WOKEN.set(true);
-                main.waker.wake_by_ref();
-            }
-            _ => {
-                // It fails only if the count would overflow, and then a wake-up is pending anyway.
-                _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-            }
+        self.is_woken.store(true, SeqCst);
+        // The load spares a busy thread's cache line a write from every other thread.
+        let is_asleep = &self.sleep.is_asleep;
+        if !is_asleep.load(SeqCst) || !is_asleep.swap(false, SeqCst) {
+            return;
+        }
+        EXECUTOR_WAKER.with_borrow(|executor| match executor {
+            Some(own) if Arc::ptr_eq(&own.sleep, &self.sleep) => own.waker.wake_by_ref(),
+            // It fails only if the count would overflow, which takes 2^64 wake-ups.
+            _ => _ = rustix::io::write(&self.sleep.eventfd, &1u64.to_ne_bytes()),
         });
     }
-}
-
-/// Runs an executor's main task, with a waker that may be used on any thread. While the task waits,
-/// the ring is polled for as long as `busy_poll` allows.
-pub(super) async fn run_main<T>(
-    main: impl Future<Output = T>,
-    mut busy_poll: BusyPoll,
-) -> io::Result<T> {
-    let eventfd = Arc::new(EventfdWaker(new_eventfd()?));
-    let waker = Waker::from(eventfd.clone());
-    let pollable = PollableFd::new(eventfd.0.as_raw_fd())?;
-    let mut wake_up_poll = PollState::new();
-    let mut spin_poll = PollState::new();
-    let mut sleep_limit = Timer::default();
-    let mut is_spinning = false;
-    let mut main = pin!(main);
-    let main = poll_fn(|task| {
-        MAIN_TASK.with_borrow_mut(|main| {
-            main.get_or_insert_with(|| MainTask {
-                eventfd: pollable.as_raw_fd(),
-                waker: task.waker().clone(),
-            });
-        });
-        // The loop ends with a poll pending in the ring, ready for the next wake-up.
-        while pollable.poll_readable(task, &mut wake_up_poll).is_ready() {
-            _ = rustix::io::read(&eventfd.0, &mut [0; 8]);
-            IS_WOKEN.set(true);
-        }
-        _ = sleep_limit.poll_until(SystemClock.steady() + MAX_SLEEP, task);
-
-        let has_work = IS_WOKEN.take();
-        if has_work {
-            busy_poll.handle_work(Instant::now());
-        }
-        let is_empty_spin = is_spinning && !has_work;
-        if !is_empty_spin
-            && let Poll::Ready(result) = main.as_mut().poll(&mut Context::from_waker(&waker))
-        {
-            return Poll::Ready(result);
-        }
-
-        let now = Instant::now();
-        is_spinning = !IS_WOKEN.get() && busy_poll.handle_idle(now);
-        if is_spinning {
-            if !has_work {
-                std::thread::yield_now();
-                busy_poll.handle_yield(now, Instant::now());
-            }
-            // An eventfd is always writable. So once this poll is pending, it brings the task back
-            // after one pass of the ring, and the thread does not sleep.
-            while pollable.poll_writable(task, &mut spin_poll).is_ready() {}
-        }
-        Poll::Pending
-    });
-    let result = in_slices(main)?.await;
-    MAIN_TASK.take();
-    Ok(result)
-}
-
-/// Starts a task. It must end by itself, since glommio leaks one that is cancelled, and its waker
-/// must stay on this thread.
-pub(super) fn spawn(task: impl Future<Output = ()> + 'static) -> io::Result<()> {
-    glommio::spawn_local(in_slices(task)?).detach();
-    Ok(())
-}
-
-/// Makes the next task yield before it does anything. The ring submits nothing until every task has
-/// yielded, and the disk would be idle meanwhile.
-pub(super) fn submit_soon() {
-    WANTS_SUBMIT.set(true);
-}
-
-/// Lets the ring be served whenever `task` has worked for a [`SLICE`].
-fn in_slices<T>(task: impl Future<Output = T>) -> io::Result<impl Future<Output = T>> {
-    let always_writable = new_eventfd()?;
-    Ok(async move {
-        let pollable = PollableFd::new(always_writable).expect("a task runs on an executor");
-        let mut task = pin!(task);
-        let mut round_trip = PollState::new();
-        let mut worked = Duration::ZERO;
-        poll_fn(|context| {
-            if WANTS_SUBMIT.take() {
-                worked = SLICE;
-            }
-            if worked >= SLICE {
-                _ = ready!(pollable.poll_writable(context, &mut round_trip));
-                worked = Duration::ZERO;
-            }
-            let started = Instant::now();
-            let poll: Poll<T> = task.as_mut().poll(context);
-            worked += started.elapsed();
-            poll
-        })
-        .await
-    })
-}
-
-fn new_eventfd() -> io::Result<OwnedFd> {
-    Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
 }

@@ -1,13 +1,11 @@
-//! A shard's one timer, set for the earliest of its deadlines.
+//! A timer on the steady clock, for one task.
 
-use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::reactor::{Reactor, TimerKey};
 use crate::base::{Clock, SystemClock};
-
-/// A far deadline is approached in steps, which keeps it within the range of the ring's timers.
-const MAX_SLEEP: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Default)]
 pub(crate) struct Timer {
@@ -16,8 +14,8 @@ pub(crate) struct Timer {
 
 #[derive(Debug)]
 struct Armed {
-    fires_at: Duration,
-    timer: glommio::timer::Timer,
+    reactor: Rc<Reactor>,
+    key: TimerKey,
 }
 
 impl Timer {
@@ -27,19 +25,21 @@ impl Timer {
         if deadline <= now {
             return Poll::Ready(());
         }
-        // glommio leaks a little each time that a timer is polled. So each is polled once, and is
-        // replaced only when it has fired or would fire too late.
-        if let Some(armed) = &self.armed
-            && now < armed.fires_at
-            && armed.fires_at <= deadline
-        {
-            return Poll::Pending;
+        // A shard puts its deadline off in most turns. One early wake-up costs less than moving the
+        // timer each time.
+        let fires_in_time =
+            |armed: &Armed| now < armed.key.deadline && armed.key.deadline <= deadline;
+        if !self.armed.as_ref().is_some_and(fires_in_time) {
+            let reactor = Reactor::current();
+            let key = reactor.add_timer(deadline, context.waker().clone());
+            self.armed = Some(Armed { reactor, key });
         }
-        let sleep = MAX_SLEEP.min(deadline - now);
-        let armed = self.armed.insert(Armed {
-            fires_at: now + sleep,
-            timer: glommio::timer::Timer::new(sleep),
-        });
-        Pin::new(&mut armed.timer).poll(context).map(drop)
+        Poll::Pending
+    }
+}
+
+impl Drop for Armed {
+    fn drop(&mut self) {
+        self.reactor.remove_timer(self.key);
     }
 }

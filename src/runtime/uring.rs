@@ -1,4 +1,4 @@
-//! The runtime of a real shard: glommio on io_uring, with direct I/O.
+//! The runtime of a real shard: direct I/O through glommio and io_uring, and sockets through epoll.
 
 use std::io;
 use std::path::Path;
@@ -23,7 +23,8 @@ impl Runtime for Uring {
     }
 
     fn spawn(&mut self, task: impl Future<Output = ()> + 'static) -> io::Result<()> {
-        task::spawn(task)
+        task::spawn(task);
+        Ok(())
     }
 
     fn poll_timer(&mut self, deadline: Duration, task: &mut Context) -> Poll<()> {
