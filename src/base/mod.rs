@@ -12,6 +12,7 @@ pub mod pages;
 mod quota;
 mod seq_map;
 mod seq_set;
+mod short_bytes;
 mod time;
 mod timers;
 
@@ -28,6 +29,7 @@ pub(crate) use self::id::ConsumerId;
 pub use self::id::{
     BootEpoch, ChannelId, ConnectionId, LogId, Name, NodeId, QueueId, QueueRef, Seq, ShardId,
 };
+pub(crate) use self::short_bytes::{Appender, append, is_same};
 
 pub(crate) use self::last_key_map::LastKeyMap;
 pub(crate) use self::paged_map::PagedMap;

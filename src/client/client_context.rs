@@ -12,8 +12,8 @@ use super::{ClientSession, Server, ShardContext};
 use crate::base::{
     ChannelAddress, ChannelId, ClientAddress, ConsumerId, Error, QueueRef, SteadyTime,
 };
-use crate::catalog::{Catalog, Command, Routes, Vhost};
-use crate::message::{Event, Outbox, QueueRequest, ShardCounters};
+use crate::catalog::{Catalog, Command, Exchange, Routes, Vhost};
+use crate::message::{Delivery, Event, Outbox, Payload, QueueRequest, ShardCounters};
 
 /// The serial under which a channel publishes, purges, deletes and commits. Consumers and gets have
 /// the serials between this one and [`DESCRIBE_SERIAL`].
@@ -36,6 +36,8 @@ pub(crate) struct ClientContext<'a> {
     pub(super) outbox: &'a mut Outbox,
     /// The queues of the message that was routed last.
     pub(super) routes: &'a mut Routes,
+    /// The exchange that `routes` began at, if they were found during this borrow.
+    pub(super) routed_exchange: Option<&'a Exchange>,
     pub(super) shard_counters: &'a ShardCounters,
     pub(super) windows: &'a Arc<WindowPool>,
     catalog: &'a Catalog,
@@ -56,6 +58,7 @@ impl<'a> ClientContext<'a> {
             is_catalog_acknowledged: shard.is_catalog_acknowledged,
             outbox: &mut shard.outbox,
             routes: &mut shard.routes,
+            routed_exchange: None,
             shard_counters: &shard.counters,
             windows: &shard.windows,
             catalog: &shard.catalog,
@@ -78,6 +81,18 @@ impl<'a> ClientContext<'a> {
         let to = self.address(channel, serial);
         self.undelivered
             .handle_event(to, event, message, self.outbox);
+    }
+
+    #[cold]
+    pub(crate) fn handle_stray_deliveries<'m>(
+        &mut self,
+        channel: ChannelId,
+        serial: u32,
+        deliveries: impl Iterator<Item = (Delivery, Payload<'m>)>,
+    ) {
+        for (delivery, payload) in deliveries {
+            self.handle_stray_event(channel, serial, Event::Deliver(delivery), payload.bytes);
+        }
     }
 
     /// Starts the session's wait for the lease, unless it has started already.

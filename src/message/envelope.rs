@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
+use super::fields::as_text;
 use super::{ArrayView, Meta, Properties, Value, ValueView};
-use crate::base::{Error, ErrorKind};
+use crate::base::{Error, ErrorKind, append};
 
 /// RabbitMQ's limit on a TTL: ten years.
 const MAX_EXPIRATION_MS: u64 = 315_360_000_000;
@@ -51,7 +52,7 @@ impl<'a> Message<'a> {
         let (routing_key, rest) = rest.split_at(fixed.get_u8().into());
         let (properties, rest) = rest.split_at(fixed.get_u32_le() as usize);
         let (bcc_keys, body) = rest.split_at(fixed.get_u32_le() as usize);
-        let exchange = str::from_utf8(exchange).expect("an exchange's name is text");
+        let exchange = as_text(exchange).expect("an exchange's name is text");
         Self {
             exchange,
             routing_key,
@@ -74,8 +75,7 @@ impl<'a> Message<'a> {
     /// Appends the stored form, and returns its size.
     #[inline(always)]
     pub fn write(&self, output: &mut Vec<u8>) -> u32 {
-        let size = self.envelope_bytes() + self.body.len();
-        output.reserve(size);
+        let size = self.stored_bytes();
         let mut fixed = [0; FIXED_BYTES];
         let mut fields = &mut fixed[..];
         fields.put_u8(if self.is_dead_lettered {
@@ -89,18 +89,19 @@ impl<'a> Message<'a> {
         fields.put_u8(key_bytes.expect("a routing key is a short string"));
         fields.put_u32_le(self.properties.len() as u32);
         fields.put_u32_le(self.bcc_keys.len() as u32);
-        output.extend_from_slice(&fixed);
-        for part in [
-            self.exchange.as_bytes(),
-            self.routing_key,
-            self.properties,
-            self.bcc_keys,
-            self.body,
-        ] {
-            if !part.is_empty() {
-                output.extend_from_slice(part);
-            }
-        }
+        append(
+            output,
+            size,
+            #[inline(always)]
+            |output| {
+                output.put(&fixed);
+                output.put(self.exchange.as_bytes());
+                output.put(self.routing_key);
+                output.put(self.properties);
+                output.put(self.bcc_keys);
+                output.put(self.body);
+            },
+        );
         size as u32
     }
 
@@ -110,7 +111,7 @@ impl<'a> Message<'a> {
     }
 
     /// What a queue needs to know of the message. `properties` are its own, decoded.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn meta(&self, properties: &Properties) -> Result<Meta, Error> {
         Ok(Meta::new(self.body.len(), self.envelope_bytes())
             .with_persistent(properties.delivery_mode == Some(PERSISTENT))
@@ -119,7 +120,7 @@ impl<'a> Message<'a> {
     }
 
     /// The routing key, then those of `CC` and `BCC`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn routing_keys(
         &self,
         properties: &Properties<'a>,
@@ -171,7 +172,13 @@ impl<'a> Message<'a> {
         self.properties = scratch;
     }
 
+    #[inline(always)]
+    pub(crate) fn stored_bytes(&self) -> usize {
+        self.envelope_bytes() + self.body.len()
+    }
+
     /// The size of the stored form without the body.
+    #[inline(always)]
     fn envelope_bytes(&self) -> usize {
         FIXED_BYTES
             + self.exchange.len()

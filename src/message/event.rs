@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{LARGE_MESSAGE_BYTES, SharedMessage};
-use crate::base::{Address, ClientAddress, Error, ErrorKind, Seq};
+use crate::base::{Error, ErrorKind, Seq};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
@@ -120,121 +119,5 @@ impl Refusal {
             kind,
             format!("queue '{queue}' in vhost '{vhost}' {problem}"),
         )
-    }
-}
-
-/// A batch of events for one shard, or for another destination of an [`Outbox`](super::Outbox).
-#[derive(Debug, Default)]
-pub struct Events {
-    pub(super) items: Vec<EventItem>,
-    /// The small messages. The deliveries of a fan-out share one copy.
-    pub(super) bytes: Vec<u8>,
-    pub(super) large: Vec<SharedMessage>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct EventItem {
-    to: ClientAddress,
-    event: Event,
-    /// Where the event's message is, if it has one: an index into [`Events::large`] for a large
-    /// message, and an offset into [`Events::bytes`] for any other.
-    position: usize,
-}
-
-/// Consecutive events of a batch that go to the same [`Address`]. A run is never empty.
-#[derive(Clone, Copy, Debug)]
-pub struct EventRun<'a> {
-    batch: &'a Events,
-    items: &'a [EventItem],
-}
-
-impl<'a> EventRun<'a> {
-    #[inline]
-    pub(crate) fn owner(self) -> Address {
-        self.items[0].to.owner
-    }
-
-    #[inline]
-    pub(crate) fn iter(self) -> impl Iterator<Item = (ClientAddress, Event, Payload<'a>)> {
-        self.items.iter().map(|item| self.batch.resolve(item))
-    }
-}
-
-/// The message that travels with an event, in its stored form. It is empty if there is none.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Payload<'a> {
-    pub(crate) bytes: &'a [u8],
-    /// The owner of `bytes`, if the message is large.
-    pub(crate) shared: Option<&'a SharedMessage>,
-}
-
-impl<'a> From<&'a [u8]> for Payload<'a> {
-    fn from(bytes: &'a [u8]) -> Self {
-        Self {
-            bytes,
-            shared: None,
-        }
-    }
-}
-
-impl Events {
-    /// Each event with its addressee and its message's bytes, if it has a message.
-    #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = (ClientAddress, Event, &[u8])> {
-        self.with_payloads()
-            .map(|(to, event, payload)| (to, event, payload.bytes))
-    }
-
-    /// As [`iter`](Self::iter), for a reader that keeps large messages without copying them.
-    #[inline]
-    pub(crate) fn with_payloads(
-        &self,
-    ) -> impl Iterator<Item = (ClientAddress, Event, Payload<'_>)> {
-        self.items.iter().map(|item| self.resolve(item))
-    }
-
-    /// Splits the batch, in order, wherever the addressee changes.
-    #[inline]
-    pub fn runs(&self) -> impl Iterator<Item = EventRun<'_>> {
-        self.items
-            .chunk_by(|item, next| item.to.owner == next.to.owner)
-            .map(|items| EventRun { batch: self, items })
-    }
-
-    #[inline(always)]
-    pub(super) fn push(&mut self, to: ClientAddress, event: Event, position: usize) {
-        self.items.push(EventItem {
-            to,
-            event,
-            position,
-        });
-    }
-
-    #[inline(always)]
-    fn resolve(&self, item: &EventItem) -> (ClientAddress, Event, Payload<'_>) {
-        let EventItem {
-            to,
-            event,
-            position,
-        } = *item;
-        let payload = match event {
-            Event::Deliver(delivery) | Event::GetOk(delivery, _) => {
-                self.payload(position, delivery.message_bytes as usize)
-            }
-            _ => Payload::default(),
-        };
-        (to, event, payload)
-    }
-
-    #[inline]
-    fn payload(&self, position: usize, message_bytes: usize) -> Payload<'_> {
-        if message_bytes < LARGE_MESSAGE_BYTES {
-            return Payload::from(&self.bytes[position..][..message_bytes]);
-        }
-        let shared = &self.large[position];
-        Payload {
-            bytes: shared.bytes(),
-            shared: Some(shared),
-        }
     }
 }

@@ -7,6 +7,7 @@ mod delivery_budget;
 mod drops;
 mod envelope;
 mod event;
+mod event_batch;
 mod fields;
 mod meta;
 mod outbox;
@@ -14,6 +15,7 @@ mod properties;
 mod queue_metrics;
 mod replicas;
 mod request;
+mod request_batch;
 mod settings;
 mod shard_counters;
 mod unconfirmed;
@@ -27,8 +29,9 @@ pub(crate) use self::delivery_budget::{
 pub(crate) use self::drops::{DropReason, Dropped, Drops};
 pub use self::envelope::Message;
 pub(crate) use self::envelope::header_keys;
-pub(crate) use self::event::Payload;
-pub use self::event::{Delivery, Event, EventRun, Events, Refusal, Reply};
+pub use self::event::{Delivery, Event, Refusal, Reply};
+pub(crate) use self::event_batch::{Deliveries, EventGroup, Payload};
+pub use self::event_batch::{EventRun, Events};
 #[cfg(test)]
 pub(crate) use self::fields::MAX_TABLE_DEPTH;
 pub use self::fields::{
@@ -44,9 +47,9 @@ pub use self::queue_metrics::QueueMetrics;
 pub use self::replicas::GroupMembers;
 pub(crate) use self::replicas::{LogPosition, ReplicaReport, is_majority};
 pub(crate) use self::request::WINDOW_BYTES;
-pub use self::request::{
-    ConsumerOptions, Publish, PublishPayload, QueueRequest, Request, Requests, Settlement,
-};
+pub use self::request::{ConsumerOptions, QueueRequest, Settlement};
+pub(crate) use self::request_batch::publish_cost_bytes;
+pub use self::request_batch::{Messages, PublishRun, Request, Requests};
 
 pub(crate) use self::settings::RetryOn;
 pub use self::settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings};

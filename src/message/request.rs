@@ -3,47 +3,15 @@
 //! Requests also travel between nodes, encoded by position. So their variants and fields must keep
 //! their order.
 
-use std::num::NonZeroU64;
-
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Meta, Reply};
-use crate::base::{ClientAddress, QueueId, Seq};
+use super::{Event, Reply};
+use crate::base::Seq;
 
 /// The most bytes of deliveries that a consumer may have on their way to its socket.
 pub(crate) const WINDOW_BYTES: u32 = 512 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Request {
-    /// A message for some of one log's queues. Its bytes and targets travel beside it, in the
-    /// batch.
-    Publish(Publish),
-    Queue(QueueId, QueueRequest),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Publish {
-    pub meta: Meta,
-    /// The size of the message's stored form.
-    pub(crate) message_bytes: u32,
-    pub(crate) target_count: u32,
-    /// The number to confirm it by, if the publisher wants a confirm.
-    pub confirm_number: Option<NonZeroU64>,
-}
-
-impl Publish {
-    /// The cost of each target after the first.
-    pub(super) const TARGET_COST_BYTES: u64 = 64;
-
-    /// What it takes from the publisher's credit. Each further queue costs a little, which bounds
-    /// the work of a batch.
-    pub fn cost_bytes(&self) -> u64 {
-        u64::from(self.meta.weight_bytes())
-            + u64::from(self.target_count - 1) * Self::TARGET_COST_BYTES
-    }
-}
-
-/// A request to one queue. It comes from a *client*: the [`ClientAddress`] of a consumer, or of a
+/// A request to one queue. It comes from a *client*: the [`ClientAddress`](crate::base::ClientAddress) of a consumer, or of a
 /// channel that gets, declares or purges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QueueRequest {
@@ -154,40 +122,4 @@ pub enum Settlement {
     /// Put back before the client got it. That does not count as a requeue. The message is still
     /// flagged as redelivered, since later ones may have gone to other consumers meanwhile.
     Unsent,
-}
-
-/// Requests for the queues of one log, in the order they were made.
-#[derive(Debug, Default)]
-pub struct Requests {
-    pub(super) items: Vec<(ClientAddress, Request)>,
-    /// The targets of all publishes, one after the other.
-    pub(super) targets: Vec<QueueId>,
-    /// The stored forms of all published messages, one after the other.
-    pub(super) bytes: Vec<u8>,
-}
-
-/// The part of a publish that lies beside it in the batch. It is empty for other requests.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct PublishPayload<'a> {
-    pub targets: &'a [QueueId],
-    pub message: &'a [u8],
-}
-
-impl Requests {
-    pub fn iter(&self) -> impl Iterator<Item = (ClientAddress, Request, PublishPayload<'_>)> {
-        let mut rest = PublishPayload {
-            targets: &self.targets,
-            message: &self.bytes,
-        };
-        self.items.iter().map(move |&(from, request)| {
-            let mut payload = PublishPayload::default();
-            if let Request::Publish(publish) = request {
-                (payload.targets, rest.targets) =
-                    rest.targets.split_at(publish.target_count as usize);
-                (payload.message, rest.message) =
-                    rest.message.split_at(publish.message_bytes as usize);
-            }
-            (from, request, payload)
-        })
-    }
 }

@@ -35,33 +35,38 @@ impl PublishOutcome {
         if is_accepted { Self::Ack } else { Self::Nack }
     }
 
-    /// The event for this confirm alone.
+    /// The event for `count` confirms with this outcome, numbered from `first`.
     #[inline(always)]
-    pub(super) fn to_event(self, confirm_number: u64) -> Event {
+    pub(super) fn to_event(self, first: u64, count: u32) -> Event {
         Event::Confirmed {
-            first: confirm_number,
-            count: 1,
+            first,
+            count,
             accepted: self == Self::Ack,
         }
     }
+}
 
-    /// Adds this confirm to `event`, if that is a run of like confirms which it continues. Returns
-    /// whether it did.
-    #[inline(always)]
-    pub(super) fn try_merge_into(self, event: &mut Event, confirm_number: u64) -> bool {
-        if let Event::Confirmed {
-            first,
-            count,
-            accepted,
-        } = event
-            && *first + u64::from(*count) == confirm_number
-            && *accepted == (self == Self::Ack)
-        {
-            *count += 1;
-            return true;
-        }
-        false
+/// Adds the confirms of `next` to `event`, if they continue its run of like confirms. Returns whether
+/// they did.
+#[inline(always)]
+pub(super) fn try_merge_confirms(event: &mut Event, next: Event) -> bool {
+    if let Event::Confirmed {
+        first,
+        count,
+        accepted,
+    } = event
+        && let Event::Confirmed {
+            first: next_first,
+            count: next_count,
+            accepted: next_accepted,
+        } = next
+        && *first + u64::from(*count) == next_first
+        && *accepted == next_accepted
+    {
+        *count += next_count;
+        return true;
     }
+    false
 }
 
 type Batch = Vec<(ClientAddress, Event)>;
@@ -109,18 +114,31 @@ impl ConfirmsAndCredit {
         outcome: PublishOutcome,
         needs_sync: bool,
     ) {
+        self.buffer_confirms(to, confirm_number, 1, outcome, needs_sync);
+    }
+
+    #[inline]
+    pub(super) fn buffer_confirms(
+        &mut self,
+        to: ClientAddress,
+        first: u64,
+        count: u32,
+        outcome: PublishOutcome,
+        needs_sync: bool,
+    ) {
         let batch = if needs_sync {
             &mut self.unsynced
         } else {
             &mut self.ready
         };
+        let event = outcome.to_event(first, count);
         if let Some((last_to, last_event)) = batch.last_mut()
             && *last_to == to
-            && outcome.try_merge_into(last_event, confirm_number)
+            && try_merge_confirms(last_event, event)
         {
             return;
         }
-        batch.push((to, outcome.to_event(confirm_number)));
+        batch.push((to, event));
     }
 
     pub(super) fn send_when_synced(&mut self, to: ClientAddress, event: Event) {

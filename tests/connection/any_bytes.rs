@@ -197,7 +197,7 @@ impl World {
     fn serve_requests(&mut self) {
         let ShardContext { now, outbox, .. } = &mut self.context;
         for (_, requests) in outbox.take_requests().collect::<Vec<_>>() {
-            for (from, request, payload) in requests.iter() {
+            for (from, request) in requests.iter() {
                 match request {
                     Request::Queue(id, request) => match self.queues.get_mut(&id) {
                         Some(entry) => entry.queue.handle(from, request, *now, &mut entry.effects),
@@ -207,34 +207,35 @@ impl World {
                             }
                         }
                     },
-                    Request::Publish(publish) => {
-                        let mut accepted = true;
-                        for (_, entry) in self
-                            .queues
-                            .iter_mut()
-                            .filter(|(id, _)| payload.targets.contains(id))
-                        {
-                            let admission =
-                                entry.queue.enqueue(publish.meta, *now, &mut entry.effects);
-                            if let Some(seq) = admission.seq {
-                                entry.bodies.insert(seq, payload.message.to_vec());
+                    Request::Publish(run) => {
+                        for (index, (meta, message)) in (0..).zip(run.messages.iter()) {
+                            let mut accepted = true;
+                            for (_, entry) in self
+                                .queues
+                                .iter_mut()
+                                .filter(|(id, _)| run.targets.contains(id))
+                            {
+                                let admission = entry.queue.enqueue(meta, *now, &mut entry.effects);
+                                if let Some(seq) = admission.seq {
+                                    entry.bodies.insert(seq, message.to_vec());
+                                }
+                                accepted &= admission.accepted;
                             }
-                            accepted &= admission.accepted;
-                        }
-                        if let Some(confirm_number) = publish.confirm_number {
-                            outbox.send_event(
-                                from,
-                                Event::Confirmed {
-                                    first: confirm_number.get(),
-                                    count: 1,
-                                    accepted,
-                                },
-                            );
+                            if let Some(first) = run.first_confirm_number {
+                                outbox.send_event(
+                                    from,
+                                    Event::Confirmed {
+                                        first: first.get() + index,
+                                        count: 1,
+                                        accepted,
+                                    },
+                                );
+                            }
                         }
                         outbox.send_event(
                             from,
                             Event::Credit {
-                                bytes: publish.cost_bytes(),
+                                bytes: run.cost_bytes(),
                             },
                         );
                     }

@@ -373,18 +373,22 @@ impl Script {
             self.write(usize::MAX);
         }
         for (_, requests) in self.context.outbox.take_requests() {
-            for (from, request, payload) in requests.iter() {
+            for (from, request) in requests.iter() {
                 match request {
                     Request::Queue(queue, request) => self.requests.push(SentRequest {
                         from,
                         queue,
                         request,
                     }),
-                    Request::Publish(_) => self.published.push(Published {
-                        from,
-                        queues: payload.targets.to_vec(),
-                        body: String::from_utf8_lossy(Message::read(payload.message).body).into(),
-                    }),
+                    Request::Publish(run) => {
+                        for (_, message) in run.messages.iter() {
+                            self.published.push(Published {
+                                from,
+                                queues: run.targets.to_vec(),
+                                body: String::from_utf8_lossy(Message::read(message).body).into(),
+                            });
+                        }
+                    }
                 }
             }
         }

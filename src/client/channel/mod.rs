@@ -118,7 +118,8 @@ impl ClientChannel {
         let subscriptions = &mut self.subscriptions;
         match event {
             Event::Deliver(delivery) => {
-                subscriptions.handle_delivery(consumer_serial, delivery, payload, context, sink);
+                let alone = std::iter::once((delivery, payload));
+                subscriptions.handle_deliveries(consumer_serial, alone, context, sink);
             }
             Event::GetOk(delivery, remaining_count) => {
                 self.handle_get_ok(

@@ -89,7 +89,7 @@ impl Publisher {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(
         &mut self,
         message: Message,
@@ -222,7 +222,7 @@ impl Publisher {
         status
     }
 
-    #[inline]
+    #[inline(always)]
     fn route_and_send(
         &mut self,
         message: Message,
@@ -238,6 +238,7 @@ impl Publisher {
             access: &context.session.access,
             exchange_cache: &mut context.session.exchange_cache,
             routes: context.routes,
+            routed_exchange: &mut context.routed_exchange,
             reply_to: ReplyTo::Resolve(self.reply_queue.as_ref()),
         };
         let meta = route.authorise_and_route(&mut message, if_unroutable, &mut scratch)?;
@@ -260,7 +261,7 @@ impl Publisher {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         message: &Message,

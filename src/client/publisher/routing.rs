@@ -3,18 +3,22 @@
 
 use super::{ExchangeCache, Publisher, REPLY_TO};
 use crate::auth::{Access, Permission};
-use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name};
-use crate::catalog::{Catalog, IfUnroutable, MessageRouter, Routes, Vhost, count_publish};
+use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name, is_same};
+use crate::catalog::{
+    Catalog, Exchange, IfUnroutable, MessageRouter, Routes, Vhost, count_publish,
+};
 use crate::client::Server;
 use crate::message::{Message, Meta, Outbox, Properties, Unconfirmed};
 
 /// Who publishes, and where.
-pub(super) struct PublishContext<'a> {
-    pub(super) vhost: &'a Vhost,
+pub(super) struct PublishContext<'a, 'catalog> {
+    pub(super) vhost: &'catalog Vhost,
     pub(super) access: &'a Access,
     pub(super) exchange_cache: &'a mut ExchangeCache,
     /// Receives the message's queues.
     pub(super) routes: &'a mut Routes,
+    /// The exchange of `vhost` that `routes` began at, if that is known.
+    pub(super) routed_exchange: &'a mut Option<&'catalog Exchange>,
     pub(super) reply_to: ReplyTo<'a>,
 }
 
@@ -34,7 +38,7 @@ pub(super) struct Scratch {
     without_bcc: Vec<u8>,
 }
 
-impl PublishContext<'_> {
+impl PublishContext<'_, '_> {
     /// Checks that the client may publish `message`, puts it into the form in which it is stored,
     /// and finds its queues. Returns the `Meta` that a queue keeps for it.
     #[inline(always)]
@@ -45,7 +49,13 @@ impl PublishContext<'_> {
         scratch: &'m mut Scratch,
     ) -> Result<Meta, Error> {
         let access = self.access;
-        let exchange = self.vhost.find_exchange(message.exchange)?;
+        let previous = self.routed_exchange.take();
+        let previous = previous
+            .filter(|exchange| is_same(exchange.name.as_bytes(), message.exchange.as_bytes()));
+        let exchange = match previous {
+            Some(exchange) => exchange,
+            None => self.vhost.find_exchange(message.exchange)?,
+        };
         let cached = self.exchange_cache.get_or_authorise(exchange, access)?;
         let properties = Properties::parse(message.properties)?;
         access.check_user_id(&properties)?;
@@ -75,14 +85,16 @@ impl PublishContext<'_> {
             routes: self.routes,
             counters: &mut cached.counters,
         };
-        router.route(message, &properties, if_unroutable, |keys| {
+        let meta = router.route(message, &properties, if_unroutable, |keys| {
             if restricts_topics {
                 for key in keys {
                     access.check_topic(Permission::Write, exchange, key)?;
                 }
             }
             Ok(())
-        })
+        })?;
+        *self.routed_exchange = Some(exchange);
+        Ok(meta)
     }
 }
 
@@ -113,6 +125,7 @@ impl Publisher {
             access: from.access,
             exchange_cache: &mut exchange_cache,
             routes: &mut routes,
+            routed_exchange: &mut None,
             reply_to: ReplyTo::Keep,
         };
         let meta = context.authorise_and_route(&mut message, IfUnroutable::Return, &mut scratch)?;

@@ -1,40 +1,37 @@
 //! Passes messages from queues on to the sink: deliveries to consumers, and the answers to gets.
 
+use std::iter;
+
 use super::timeouts::{ack_deadline, ticks_since_opening};
 use super::{ConsumerEntry, Subscriptions, Unacked};
-use crate::base::{Counter, Seq};
+use crate::base::Counter;
 use crate::catalog::QueueDef;
 use crate::client::{ClientContext, OutgoingDelivery, Sink};
-use crate::message::{Delivery, Event, Payload, QueueRequest};
-
-/// Whether the client must still settle a message that has been handled.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum AckState {
-    NotNeeded,
-    Awaited,
-}
+use crate::message::{Delivery, Payload, QueueRequest};
 
 impl Subscriptions {
-    /// Takes a message for a consumer. One for a consumer that has been released goes back to its
-    /// queue.
+    /// Takes messages for a consumer. Those for one that has been released go back to their queue.
     #[inline]
-    pub(in crate::client) fn handle_delivery(
+    pub(crate) fn handle_deliveries<'m>(
         &mut self,
         consumer_serial: u32,
-        delivery: Delivery,
-        payload: Payload,
+        deliveries: impl Iterator<Item = (Delivery, Payload<'m>)>,
         context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
-        // `|` and not `||`, so that this is a single branch.
-        let may_have_to_wait = !context.has_lease | !self.withheld.is_empty();
-        if may_have_to_wait && self.must_withhold(consumer_serial, delivery, context) {
-            return self.withhold(consumer_serial, delivery, 0, payload, context);
+        if context.has_lease && self.withheld.is_empty() {
+            let unacked_count = self.send_deliveries(consumer_serial, deliveries, context, sink);
+            self.charge_prefetch(consumer_serial, unacked_count);
+            return;
         }
-        if self.send_delivery(consumer_serial, delivery, payload, context, sink)
-            == AckState::Awaited
-        {
-            self.charge_prefetch(consumer_serial);
+        for (delivery, payload) in deliveries {
+            if self.must_withhold(consumer_serial, delivery, context) {
+                self.withhold(consumer_serial, delivery, 0, payload, context);
+            } else {
+                let alone = iter::once((delivery, payload));
+                let unacked_count = self.send_deliveries(consumer_serial, alone, context, sink);
+                self.charge_prefetch(consumer_serial, unacked_count);
+            }
         }
     }
 
@@ -96,55 +93,62 @@ impl Subscriptions {
         self.end_get(consumer_serial);
     }
 
-    #[inline(always)]
-    pub(super) fn send_delivery(
+    /// Returns how many of the messages the client must settle.
+    #[inline(never)]
+    pub(super) fn send_deliveries<'m>(
         &mut self,
         consumer_serial: u32,
-        delivery: Delivery,
-        payload: Payload,
+        deliveries: impl Iterator<Item = (Delivery, Payload<'m>)>,
         context: &mut ClientContext,
         sink: &mut impl Sink,
-    ) -> AckState {
+    ) -> u32 {
         let Some(ConsumerEntry {
             consumer: Some(consumer),
             queue,
             ..
         }) = self.entries.get_mut(&consumer_serial)
         else {
-            context.handle_stray_event(
-                self.channel,
-                consumer_serial,
-                Event::Deliver(delivery),
-                payload.bytes,
-            );
-            return AckState::NotNeeded;
+            context.handle_stray_deliveries(self.channel, consumer_serial, deliveries);
+            return 0;
         };
-        self.last_delivery_tag = self.last_delivery_tag.next();
-        let outgoing = OutgoingDelivery {
-            channel: self.channel,
-            tag: self.last_delivery_tag.0,
-            redelivered: delivery.redelivered,
-            no_ack_queue: consumer.options.no_ack.then_some(*queue),
-            payload,
-        };
-        sink.deliver(&consumer.tag, outgoing);
-
+        let no_ack_queue = consumer.options.no_ack.then_some(*queue);
+        let delivered_at = ticks_since_opening(context);
         let was_listed = consumer.needs_window_update();
-        consumer.spent_bytes += delivery.weight_bytes;
+        let mut count = 0;
+        for (delivery, payload) in deliveries {
+            self.last_delivery_tag = self.last_delivery_tag.next();
+            let outgoing = OutgoingDelivery {
+                channel: self.channel,
+                tag: self.last_delivery_tag.0,
+                redelivered: delivery.redelivered,
+                no_ack_queue,
+                payload,
+            };
+            sink.deliver(&consumer.tag, outgoing);
+            if no_ack_queue.is_none() {
+                let unacked = Unacked {
+                    seq: delivery.seq,
+                    consumer_serial,
+                    delivered_at,
+                };
+                self.unacked.insert(self.last_delivery_tag, unacked);
+            }
+            consumer.spent_bytes += delivery.weight_bytes;
+            self.counters
+                .add(Counter::Redelivered, delivery.redelivered.into());
+            count += 1;
+        }
         if consumer.needs_window_update() && !was_listed {
             self.awaiting_window_update.push(consumer_serial);
         }
 
-        self.counters
-            .add(Counter::Redelivered, delivery.redelivered.into());
-        if consumer.options.no_ack {
-            self.counters.add(Counter::DeliveredNoAck, 1);
-            AckState::NotNeeded
-        } else {
-            self.counters.add(Counter::Delivered, 1);
-            self.await_ack(consumer_serial, delivery.seq, context);
-            AckState::Awaited
+        if no_ack_queue.is_some() {
+            self.counters.add(Counter::DeliveredNoAck, count.into());
+            return 0;
         }
+        self.counters.add(Counter::Delivered, count.into());
+        self.await_acks(consumer_serial, count, context);
+        count
     }
 
     pub(super) fn send_get_ok(
@@ -173,7 +177,13 @@ impl Subscriptions {
             self.counters.add(Counter::GotNoAck, 1);
         } else {
             self.counters.add(Counter::Got, 1);
-            self.await_ack(consumer_serial, delivery.seq, context);
+            let unacked = Unacked {
+                seq: delivery.seq,
+                consumer_serial,
+                delivered_at: ticks_since_opening(context),
+            };
+            self.unacked.insert(self.last_delivery_tag, unacked);
+            self.await_acks(consumer_serial, 1, context);
         }
         self.end_get(consumer_serial);
     }
@@ -185,23 +195,17 @@ impl Subscriptions {
         self.remove_if_idle(consumer_serial);
     }
 
-    /// Records the latest delivery, which is the message `seq` of its queue, as unacknowledged.
+    /// Counts an entry's latest deliveries as unacknowledged, and starts their timeout.
     #[inline]
-    fn await_ack(&mut self, consumer_serial: u32, seq: Seq, context: &ClientContext) {
+    fn await_acks(&mut self, consumer_serial: u32, count: u32, context: &ClientContext) {
         let Some(entry) = self.entries.get_mut(&consumer_serial) else {
             return;
         };
-        let unacked = Unacked {
-            seq,
-            consumer_serial,
-            delivered_at: ticks_since_opening(context),
-        };
-        self.unacked.insert(self.last_delivery_tag, unacked);
-        entry.unacked_count += 1;
         // Only an entry's oldest delivery can be the first to time out.
-        if entry.unacked_count == 1 {
+        if entry.unacked_count == 0 {
             let deadline = ack_deadline(context.now, entry.timeout);
             self.check_at = Some(deadline.or_sooner(self.check_at));
         }
+        entry.unacked_count += u64::from(count);
     }
 }

@@ -101,9 +101,9 @@ impl Subscriptions {
     }
 
     #[inline]
-    pub(super) fn charge_prefetch(&mut self, serial: u32) {
-        self.prefetched_count += 1;
-        self.global_prefetch.handle_delivery(serial);
+    pub(super) fn charge_prefetch(&mut self, serial: u32, count: u32) {
+        self.prefetched_count += u64::from(count);
+        self.global_prefetch.handle_deliveries(serial, count);
     }
 
     pub(super) fn rebalance_prefetch(&mut self, context: &mut ClientContext) {

@@ -72,11 +72,11 @@ impl GlobalPrefetch {
     }
 
     #[inline]
-    pub(super) fn handle_delivery(&mut self, serial: u32) {
+    pub(super) fn handle_deliveries(&mut self, serial: u32, count: u32) {
         if self.is_limited()
             && let Some(share) = self.shares.get_mut(&serial)
         {
-            share.credit = share.credit.saturating_sub(1);
+            share.credit = share.credit.saturating_sub(count);
         }
     }
 
@@ -187,7 +187,7 @@ mod tests {
             rebalance(&mut global_prefetch, 0),
             [(1, QueueRequest::RevokeCredit)]
         );
-        global_prefetch.handle_delivery(1);
+        global_prefetch.handle_deliveries(1, 1);
         assert_eq!(rebalance(&mut global_prefetch, 1), []);
         global_prefetch.handle_credit_revoked(1);
         assert_eq!(

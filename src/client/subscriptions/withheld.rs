@@ -68,7 +68,7 @@ impl Subscriptions {
     ) {
         // The global prefetch must not be granted again while the message waits.
         if self.entries[&serial].counts_against_prefetch() {
-            self.charge_prefetch(serial);
+            self.charge_prefetch(serial, 1);
         }
         let message = match payload.shared {
             Some(shared) => OwnedMessage::Shared(shared.clone()),
@@ -97,9 +97,10 @@ impl Subscriptions {
                 self.withheld.insert(serial, messages);
                 continue;
             }
-            for withheld in messages {
-                self.send_delivery(serial, withheld.delivery, withheld.payload(), context, sink);
-            }
+            let deliveries = messages
+                .iter()
+                .map(|withheld| (withheld.delivery, withheld.payload()));
+            self.send_deliveries(serial, deliveries, context, sink);
         }
     }
 

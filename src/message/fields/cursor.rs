@@ -76,7 +76,7 @@ impl<'a> Reader<'a> {
             .map(|Input(taken)| taken)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bit(&mut self) -> Result<bool, Fault> {
         let bits = match self.bits {
             Some(bits) => bits,
@@ -86,27 +86,27 @@ impl<'a> Reader<'a> {
         Ok(bits & 1 == 1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn octet(&mut self) -> Result<u8, Fault> {
         self.run(be_u8)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn short(&mut self) -> Result<u16, Fault> {
         self.run(be_u16)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn long(&mut self) -> Result<u32, Fault> {
         self.run(be_u32)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn longlong(&mut self) -> Result<u64, Fault> {
         self.run(be_u64)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn shortstr(&mut self) -> Result<&'a [u8], Fault> {
         let length = self.octet()?;
         self.slice(length as usize)
@@ -119,14 +119,9 @@ impl<'a> Reader<'a> {
     }
 
     /// A short string that must be UTF-8.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn name(&mut self) -> Result<&'a str, Fault> {
-        match self.shortstr()? {
-            // SAFETY: ASCII is valid UTF-8. Nearly every name is ASCII, and only this check is
-            // inlined.
-            bytes if bytes.is_ascii() => Ok(unsafe { str::from_utf8_unchecked(bytes) }),
-            bytes => str::from_utf8(bytes).map_err(|_| Fault::NotUtf8),
-        }
+        as_text(self.shortstr()?).ok_or(Fault::NotUtf8)
     }
 
     /// A short string that is only for people to read, such as a reply text. It ends at the first
@@ -237,6 +232,16 @@ impl<'a> Writer<'a> {
         let length = (self.out.len() - start) as u32;
         self.out[start - 4..start].copy_from_slice(&length.to_be_bytes());
     }
+}
+
+/// `str::from_utf8`, made quick for names. Nearly all are ASCII, and only that check is inlined.
+#[inline(always)]
+pub(crate) fn as_text(bytes: &[u8]) -> Option<&str> {
+    if bytes.is_ascii() {
+        // SAFETY: ASCII is valid UTF-8.
+        return Some(unsafe { str::from_utf8_unchecked(bytes) });
+    }
+    str::from_utf8(bytes).ok()
 }
 
 /// The longest prefix that fits a short string. Valid UTF-8 is cut between characters.

@@ -7,7 +7,7 @@ mod table;
 mod view;
 
 pub use self::cursor::MAX_SHORT_STRING_BYTES;
-pub(crate) use self::cursor::{Fault, Reader, Writer};
+pub(crate) use self::cursor::{Fault, Reader, Writer, as_text};
 pub use self::table::{EncodedTable, Table, Value};
 #[cfg(test)]
 pub(crate) use self::view::MAX_TABLE_DEPTH;

@@ -1,7 +1,7 @@
 //! What a channel may touch while it handles a frame or an event, and the frames that the client
 //! core's output becomes.
 
-use super::codec::{Method, ReplyCode};
+use super::codec::{DeliverFields, Method, ReplyCode};
 use super::handshake::Negotiated;
 use super::output::{Output, Recipient};
 use crate::base::ChannelId;
@@ -33,6 +33,12 @@ impl<'a> ChannelContext<'a> {
             writer: FrameWriter { output, negotiated },
         }
     }
+
+    /// Whether the client has the credit, and the output the room, for another frame's results.
+    #[inline(always)]
+    pub(super) fn can_take_frame(&self) -> bool {
+        self.client.session.has_credit() && !self.writer.output.is_backed_up()
+    }
 }
 
 impl FrameWriter<'_> {
@@ -55,16 +61,14 @@ impl Sink for FrameWriter<'_> {
     #[inline(always)]
     fn deliver(&mut self, consumer_tag: &[u8], delivery: OutgoingDelivery) {
         let message = Message::read(delivery.payload.bytes);
-        let method = Method::BasicDeliver {
+        let fields = DeliverFields {
             consumer_tag,
             delivery_tag: delivery.tag,
             redelivered: delivery.redelivered,
-            exchange: message.exchange,
-            routing_key: message.routing_key,
         };
         let recipient = self.recipient(&delivery);
         self.output
-            .delivery(recipient, method, &message, delivery.payload);
+            .deliver(recipient, fields, &message, delivery.payload);
     }
 
     fn answer_get(&mut self, delivery: OutgoingDelivery, remaining_count: u32) {
@@ -78,7 +82,7 @@ impl Sink for FrameWriter<'_> {
         };
         let recipient = self.recipient(&delivery);
         self.output
-            .delivery(recipient, method, &message, delivery.payload);
+            .get_ok(recipient, method, &message, delivery.payload);
     }
 
     fn return_unroutable(&mut self, channel: ChannelId, message: &Message) {

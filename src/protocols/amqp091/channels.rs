@@ -68,10 +68,10 @@ impl Channels {
 
     /// Handles a frame, and those that follow it in `input` if they complete a message.
     #[inline]
-    pub(super) fn handle_frame(
+    pub(super) fn handle_frame<'a>(
         &mut self,
-        frame: Frame,
-        input: &mut &[u8],
+        frame: Frame<'a>,
+        input: &mut &'a [u8],
         context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let Some(slot) = self.open.get_mut(&frame.channel) else {

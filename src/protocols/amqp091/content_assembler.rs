@@ -137,8 +137,9 @@ pub(super) fn take_content<'a>(
     })
 }
 
+/// Takes the next frame off `input`, and returns its payload if it is of this kind and channel.
 #[inline(always)]
-fn take_payload<'a>(
+pub(super) fn take_payload<'a>(
     input: &mut &'a [u8],
     kind: FrameKind,
     channel: u16,

@@ -13,7 +13,7 @@ use super::method_error::{MethodError, parse_method, take_frame};
 use super::output::Output;
 use crate::base::{Alarm, ChannelId, ConnectionId, ConsumerId, Error, SteadyTime};
 use crate::client::{ChannelReport, Cleanup, ClientSession, ConnectionStatus, Login, ShardContext};
-use crate::message::{Event, Payload};
+use crate::message::{Deliveries, Event, Payload};
 
 /// How many bytes of frames may wait behind busy channels.
 const MAX_DEFERRED_BYTES: usize = 256 << 10;
@@ -123,8 +123,8 @@ impl OpenConnection {
         let channel_context =
             &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
         while self.stage == Stage::Open
-            && has_room(channel_context.client.session, &self.channels)
-            && !channel_context.writer.output.is_backed_up()
+            && channel_context.can_take_frame()
+            && self.channels.deferred_bytes() < MAX_DEFERRED_BYTES
         {
             let input_with_frame = *input;
             let Some(frame) = take_frame(input, self.negotiated.frame_max)? else {
@@ -148,6 +148,25 @@ impl OpenConnection {
             self.extend_departure(context);
         }
         Ok(())
+    }
+
+    pub(super) fn handle_deliveries(
+        &mut self,
+        to: ConsumerId,
+        deliveries: Deliveries,
+        output: &mut Output,
+        context: &mut ShardContext,
+    ) {
+        let channel_context =
+            &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        match self.channels.get_mut(to.channel) {
+            Some(channel) => channel.handle_deliveries(to.serial, deliveries, channel_context),
+            None => channel_context.client.handle_stray_deliveries(
+                to.channel,
+                to.serial,
+                deliveries.iter(),
+            ),
+        }
     }
 
     #[inline]

@@ -10,8 +10,8 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::codec::{
-    ContentHeader, FRAME_OVERHEAD_BYTES, Frame, FrameKind, Method, write_content,
-    write_content_header, write_heartbeat,
+    ContentHeader, DeliverFields, FRAME_OVERHEAD_BYTES, Frame, FrameKind, Method, write_content,
+    write_content_header, write_deliver, write_heartbeat,
 };
 use crate::base::{QueueRef, SteadyTime};
 use crate::message::{Message, Payload, SharedMessage};
@@ -71,6 +71,15 @@ struct LargeDelivery {
     recipient: Recipient,
     /// Its part of [`Output::large_reply_bytes`].
     reply_bytes: usize,
+}
+
+/// What limits how much of a kind of message the output holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Bound {
+    /// Its consumer's window.
+    Window,
+    /// The limit on replies. No window bounds the answers to gets.
+    Replies,
 }
 
 /// How a message from a queue is to be sent.
@@ -163,22 +172,46 @@ impl Output {
         write_content(channel, message.properties, message.body, frame_max, bytes);
     }
 
-    /// Appends a `basic.deliver` or a `basic.get-ok`. `message` is the decoded form of `payload`.
+    /// Appends a `basic.deliver`. `message` is the decoded form of `payload`.
     #[inline(always)]
-    pub(crate) fn delivery(
+    pub(crate) fn deliver(
+        &mut self,
+        recipient: Recipient,
+        fields: DeliverFields,
+        message: &Message,
+        payload: Payload,
+    ) {
+        let start = self.tail.bytes.len();
+        write_deliver(recipient.channel, fields, message, self.buffer());
+        self.delivery_content(recipient, Bound::Window, start, message, payload);
+    }
+
+    /// Appends a `basic.get-ok`. `message` is the decoded form of `payload`.
+    pub(crate) fn get_ok(
         &mut self,
         recipient: Recipient,
         method: Method,
         message: &Message,
         payload: Payload,
     ) {
-        // No window bounds the answers to gets.
-        let is_reply = !matches!(method, Method::BasicDeliver { .. });
         let start = self.tail.bytes.len();
-        let bytes = self.buffer();
-        method.write(recipient.channel, bytes);
+        self.method(recipient.channel, method);
+        self.delivery_content(recipient, Bound::Replies, start, message, payload);
+    }
+
+    /// Appends the content of a message from a queue, whose method begins at `start`.
+    #[inline(always)]
+    fn delivery_content(
+        &mut self,
+        recipient: Recipient,
+        bound: Bound,
+        start: usize,
+        message: &Message,
+        payload: Payload,
+    ) {
+        let bytes = &mut self.tail.bytes;
         if let Some(shared) = payload.shared {
-            self.large_delivery(recipient, shared, is_reply);
+            self.large_delivery(recipient, shared, bound);
             return;
         }
         write_content(
@@ -189,7 +222,7 @@ impl Output {
             bytes,
         );
         let end = bytes.len();
-        if !is_reply {
+        if bound == Bound::Window {
             self.tail.delivery_bytes += end - start;
         }
         if let Some(queue) = recipient.no_ack_queue {
@@ -218,12 +251,12 @@ impl Output {
 
     /// Appends the content of a large message, whose method is the last frame so far.
     #[inline(never)]
-    fn large_delivery(&mut self, recipient: Recipient, shared: &SharedMessage, is_reply: bool) {
+    fn large_delivery(&mut self, recipient: Recipient, shared: &SharedMessage, bound: Bound) {
         let message = Message::read(shared.bytes());
         let body_bytes = message.body.len();
         let mut frames = mem::take(&mut self.tail);
         let mut reply_bytes = frames.reply_bytes();
-        if is_reply {
+        if bound == Bound::Replies {
             reply_bytes += body_bytes;
         }
         write_content_header(
@@ -267,7 +300,7 @@ impl Output {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn buffer(&mut self) -> &mut Vec<u8> {
         if self.tail.bytes.capacity() == 0 && self.large.is_empty() {
             self.tail.bytes.reserve(self.expected_bytes);

@@ -13,13 +13,13 @@ use super::cluster_resources::ClusterResources;
 use super::confirms::{ConfirmsAndCredit, has_backlog};
 use super::dead_letter::Notice;
 use super::driver::{EffectContext, QueueDriver};
-use super::engine::{Dispatch, Effect, Queue, Stored};
+use super::engine::{Effect, Queue, Stored};
 use super::proxy::{ClientInput, ConfirmGate, ProxySessions, SessionId};
 use super::slot::Wakeup;
 use super::wire::{self, PeerMessage};
 use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq, SteadyTime};
 use crate::catalog::QueueDef;
-use crate::message::{Delivery, Event, Message, Meta, Outbox, QueueRequest};
+use crate::message::{Message, Messages, Meta, Outbox, QueueRequest};
 use crate::runtime::disk::Disk;
 use crate::storage::{Store, Target, TransientRoom};
 
@@ -35,19 +35,21 @@ pub(crate) struct ClassicQueue {
     is_removed: bool,
 }
 
-/// What a queue made of a published message.
+/// What a queue made of one or more consecutive messages, all with the same result.
 #[derive(Clone, Copy)]
 pub(crate) struct Enqueued {
+    pub(super) count: usize,
     pub(super) is_accepted: bool,
-    /// What to store the message under. `None` if it has already left for good, or was refused. A
-    /// refused message is stored too if it is to be dead-lettered.
-    pub(super) target: Option<Target>,
+    /// What to store the first under. The others have the numbers that follow. It is `None` if they
+    /// have already left for good, or were refused. A refused message is stored too if it is to be
+    /// dead-lettered.
+    pub(super) first_target: Option<Target>,
 }
 
 impl Enqueued {
     #[inline(always)]
     pub(super) fn needs_sync(self) -> bool {
-        self.target.is_some_and(|target| target.durable)
+        self.first_target.is_some_and(|target| target.durable)
     }
 }
 
@@ -77,52 +79,58 @@ impl ClassicQueue {
         &self.driver.queue
     }
 
-    /// Takes a published message. The caller must have begun a fan-out in `outbox`, and must store
-    /// the message under the returned target before the next [`advance`](Self::advance).
+    /// Takes the first of a run's `messages`, and as many more as go to the same consumer at once.
+    ///
+    /// The caller must have begun a fan-out in `outbox`, and must store the messages under the
+    /// returned targets before the next [`advance`](Self::advance).
     #[inline(always)]
     pub(super) fn enqueue(
         &mut self,
         def: &QueueDef,
-        message: &[u8],
-        meta: Meta,
+        messages: Messages,
         now: Now,
         outbox: &mut Outbox,
     ) -> Enqueued {
         let QueueDriver { queue, effects, .. } = &mut self.driver;
-        let is_persistent = meta.is_persistent() || def.settings.kind.persists_everything();
-        let durable = def.settings.survives_restart && is_persistent;
-        let target = |seq| Target {
-            queue: def.queue.id,
-            seq,
-            durable,
-        };
+        let metas = messages.metas().map(|meta| meta.with_enqueued_at(now.wall));
+        let first_meta = metas.clone().next().expect("a run is never empty");
 
-        // A message that goes straight to a consumer is sent from the bytes at hand, unless it
+        // Messages that go straight to a consumer are sent from the bytes at hand, unless they
         // would overtake an earlier effect.
         if effects.is_empty()
-            && let Some(dispatch) = queue.try_deliver_directly(meta, now)
+            && let Some(direct) = queue.try_deliver_directly(metas, now)
         {
-            let must_be_stored = if outbox.can_fan_out(dispatch.to, message) {
-                fan_out(dispatch, message, outbox);
-                if dispatch.no_ack && durable {
-                    effects.push_back(Effect::Remove(dispatch.seq));
+            let messages = messages.slice(0..direct.count);
+            let first_target = target(def, direct.first_seq, first_meta);
+            let must_be_stored = if outbox.can_fan_out(direct.to, messages) {
+                outbox.fan_out(direct.to, direct.first_seq, messages);
+                if direct.no_ack && first_target.durable {
+                    effects.extend(direct.seqs().map(Effect::Remove));
                 }
-                durable || !dispatch.no_ack
+                first_target.durable || !direct.no_ack
             } else {
-                // The delivery budget is full, so the message waits in the store.
-                effects.push_back(Effect::Deliver(dispatch));
+                // The delivery budget is full, so the large message waits in the store.
+                effects.push_back(Effect::Deliver(direct.only_dispatch(first_meta)));
                 true
             };
             return Enqueued {
+                count: direct.count,
                 is_accepted: true,
-                target: must_be_stored.then(|| target(dispatch.seq)),
+                first_target: must_be_stored.then_some(first_target),
             };
         }
+        self.enqueue_one(def, first_meta, now)
+    }
 
+    /// As [`enqueue`](Self::enqueue), for a message that any consumer will get from the store.
+    #[inline(always)]
+    pub(super) fn enqueue_one(&mut self, def: &QueueDef, meta: Meta, now: Now) -> Enqueued {
+        let QueueDriver { queue, effects, .. } = &mut self.driver;
         let admission = queue.enqueue(meta, now, effects);
         Enqueued {
+            count: 1,
             is_accepted: admission.accepted,
-            target: admission.seq.map(target),
+            first_target: admission.seq.map(|seq| target(def, seq, meta)),
         }
     }
 
@@ -300,14 +308,12 @@ impl ClassicQueue {
     }
 }
 
-/// Delivers a message that has just been published. All its consumers on one shard share a copy.
 #[inline(always)]
-fn fan_out(dispatch: Dispatch, message: &[u8], outbox: &mut Outbox) {
-    let delivery = Delivery {
-        seq: dispatch.seq,
-        message_bytes: message.len() as u32,
-        weight_bytes: dispatch.weight_bytes,
-        redelivered: false,
-    };
-    outbox.fan_out(dispatch.to, Event::Deliver(delivery), message);
+fn target(def: &QueueDef, seq: Seq, meta: Meta) -> Target {
+    let is_persistent = meta.is_persistent() || def.settings.kind.persists_everything();
+    Target {
+        queue: def.queue.id,
+        seq,
+        durable: def.settings.survives_restart && is_persistent,
+    }
 }

@@ -180,13 +180,14 @@ impl Rig {
         }
         self.copy_count = 0;
         for (_, requests) in self.shard.outbox.take_requests() {
-            for (_, request, payload) in requests.iter() {
-                let Request::Publish(publish) = request else {
+            for (_, request) in requests.iter() {
+                let Request::Publish(run) = request else {
                     panic!("dead letters are only published");
                 };
-                self.copy_count += 1;
+                self.copy_count += run.messages.count();
+                let targets = run.messages.iter().flat_map(|_| run.targets);
                 for (confirm_number, &target) in
-                    (publish.confirm_number.unwrap().get()..).zip(payload.targets)
+                    (run.first_confirm_number.unwrap().get()..).zip(targets)
                 {
                     self.unconfirmed.push(Unconfirmed {
                         confirm_number,

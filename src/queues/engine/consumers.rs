@@ -70,11 +70,12 @@ struct SingleActive {
     by_priority: bool,
 }
 
-/// The consumer that gets a message.
+/// The consumer that gets the next `count` messages.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SelectedConsumer {
     pub(super) client: ClientAddress,
     pub(super) no_ack: bool,
+    pub(super) count: usize,
 }
 
 impl Consumers {
@@ -188,13 +189,12 @@ impl Consumers {
         all
     }
 
-    /// Picks the consumer for the next message, and counts the message against its limits. Returns
-    /// `None` if no consumer is ready.
+    /// Picks the consumer for the next message, and counts the message against its limits. If no other consumer is ready, it also gets as many of the following ones as it has room for. The messages are numbered from `first_seq`. Returns `None` if no consumer is ready.
     #[inline(always)]
     pub(super) fn select_consumer(
         &mut self,
-        seq: Seq,
-        weight_bytes: u32,
+        first_seq: Seq,
+        weights: impl Iterator<Item = u32>,
     ) -> Option<SelectedConsumer> {
         let (_, &client) = self.ready.first_key_value()?;
         let state = self
@@ -206,28 +206,40 @@ impl Consumers {
             .as_mut()
             .expect("a ready consumer is subscribed");
         let no_ack = consumer.options.no_ack;
-        if !no_ack {
-            state.unacked.insert(seq);
-        }
-        consumer.window_bytes -= i64::from(weight_bytes);
-        if let Some(credit) = &mut consumer.credit {
-            *credit -= 1;
-            if *credit == 0 {
-                self.out_of_credit.insert(client);
+        let has_rivals = self.ready.len() > 1;
+        let mut count = 0;
+        for weight_bytes in weights {
+            if !no_ack {
+                state.unacked.insert(Seq(first_seq.0 + count as u64));
             }
+            count += 1;
+            consumer.window_bytes -= i64::from(weight_bytes);
+            if let Some(credit) = &mut consumer.credit {
+                *credit -= 1;
+            }
+            if has_rivals || !consumer.has_room(state.unacked.len()) {
+                break;
+            }
+        }
+        if consumer.credit == Some(0) {
+            self.out_of_credit.insert(client);
         }
 
         if !consumer.has_room(state.unacked.len()) {
             self.ready.pop_first();
             consumer.ready_rank = None;
-        } else if self.ready.len() > 1 {
+        } else if has_rivals {
             // Round robin: it goes behind the other ready consumers of its priority.
             self.ready.pop_first();
             let rank = Rank::last_of(consumer.options.priority, &mut self.last_order);
             consumer.ready_rank = Some(rank);
             self.ready.insert(rank, client);
         }
-        Some(SelectedConsumer { client, no_ack })
+        Some(SelectedConsumer {
+            client,
+            no_ack,
+            count,
+        })
     }
 
     /// Records a message that a client has taken with a get.

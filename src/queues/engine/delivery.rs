@@ -1,9 +1,44 @@
 //! How messages leave a queue: pushed to consumers, or taken by a `basic.get`.
 
+use std::iter;
+
 use super::consumers::SelectedConsumer;
 use super::{Dispatch, Effect, Effects, Queue, Reason, WorkBudget};
 use crate::base::{ClientAddress, Counter, Now, Seq};
 use crate::message::{Meta, QueueRequest, Reply};
+
+/// Consecutive new messages that one consumer has taken at once.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DirectDelivery {
+    pub(crate) to: ClientAddress,
+    pub(crate) first_seq: Seq,
+    pub(crate) count: usize,
+    /// See [`Dispatch::no_ack`].
+    pub(crate) no_ack: bool,
+}
+
+impl DirectDelivery {
+    #[inline(always)]
+    pub(crate) fn seqs(self) -> impl Iterator<Item = Seq> {
+        (self.first_seq.0..self.first_seq.0 + self.count as u64).map(Seq)
+    }
+
+    /// Describes the delivery, which must be of one message.
+    #[inline(always)]
+    pub(crate) fn only_dispatch(self, meta: Meta) -> Dispatch {
+        debug_assert_eq!(self.count, 1);
+        Dispatch {
+            to: self.to,
+            seq: self.first_seq,
+            weight_bytes: meta.weight_bytes(),
+            redelivered: false,
+            delivery_count: 0,
+            remaining: None,
+            is_peek: false,
+            no_ack: self.no_ack,
+        }
+    }
+}
 
 impl Queue {
     /// Whether a consumer could be given a message now. Nothing is delivered during bulk work,
@@ -19,11 +54,29 @@ impl Queue {
         self.states.index.ready_count() == 0 && self.can_deliver()
     }
 
-    /// Delivers a new message without ever making it ready.
+    /// Delivers as many of the new messages as the next consumer takes, and at least one, without
+    /// ever making them ready.
     #[inline(always)]
-    pub(super) fn deliver_directly(&mut self, seq: Seq, meta: Meta, now: Now) -> Dispatch {
-        let SelectedConsumer { client, no_ack } = self.select_consumer(seq, meta);
-        self.states.deliver_new(client, seq, meta, no_ack, now)
+    pub(super) fn deliver_directly(
+        &mut self,
+        metas: impl Iterator<Item = Meta> + Clone,
+        now: Now,
+    ) -> DirectDelivery {
+        let SelectedConsumer {
+            client,
+            no_ack,
+            count,
+        } = self.select_consumer(self.next_seq, metas.clone());
+        let direct = DirectDelivery {
+            to: client,
+            first_seq: self.take_next_seqs(count as u64),
+            count,
+            no_ack,
+        };
+        for (seq, meta) in direct.seqs().zip(metas) {
+            self.states.add_delivered(seq, meta, no_ack, now);
+        }
+        direct
     }
 
     /// Delivers while a consumer has room. The consumers' windows bound the deliveries, and
@@ -44,7 +97,8 @@ impl Queue {
                     return;
                 }
             } else {
-                let SelectedConsumer { client, no_ack } = self.select_consumer(seq, meta);
+                let SelectedConsumer { client, no_ack, .. } =
+                    self.select_consumer(seq, iter::once(meta));
                 let dispatch = self.states.deliver(client, seq, meta, no_ack);
                 effects.push_back(Effect::Deliver(dispatch));
             }
@@ -86,17 +140,21 @@ impl Queue {
     }
 
     #[inline(always)]
-    fn select_consumer(&mut self, seq: Seq, meta: Meta) -> SelectedConsumer {
+    fn select_consumer(
+        &mut self,
+        first_seq: Seq,
+        metas: impl Iterator<Item = Meta>,
+    ) -> SelectedConsumer {
         let selected = self
             .consumers
-            .select_consumer(seq, meta.weight_bytes())
+            .select_consumer(first_seq, metas.map(Meta::weight_bytes))
             .expect("a consumer has room");
         let counter = if selected.no_ack {
             Counter::DeliveredNoAck
         } else {
             Counter::Delivered
         };
-        self.states.counters.add(counter, 1);
+        self.states.counters.add(counter, selected.count as u64);
         selected
     }
 }

@@ -1,7 +1,9 @@
 //! How a published message enters a queue.
 
+use std::iter;
+
 use super::states::Incoming;
-use super::{Dispatch, Effect, Effects, Queue, Reason, WorkBudget};
+use super::{DirectDelivery, Effect, Effects, Queue, Reason, WorkBudget};
 use crate::base::{Counter, Now, Seq};
 use crate::message::{Meta, Overflow};
 
@@ -39,18 +41,23 @@ impl Queue {
         }
     }
 
-    /// A short cut for [`enqueue`](Self::enqueue), for a message that a consumer takes at once. The
-    /// caller delivers it, and must have no earlier effects left, which the delivery would
-    /// overtake.
+    /// A short cut for [`enqueue`](Self::enqueue), for as many of the first messages as one consumer
+    /// takes at once. They must have their enqueue times. The caller delivers them, and must have no
+    /// earlier effects left, which the deliveries would overtake.
     ///
-    /// Returns `None`, and changes nothing, if the message would wait or be refused.
+    /// Returns `None`, and changes nothing, if the first message would wait or be refused.
     #[inline(always)]
-    pub(crate) fn try_deliver_directly(&mut self, meta: Meta, now: Now) -> Option<Dispatch> {
-        if !self.can_deliver_directly() || self.states.refuses(meta, Incoming::NONE) {
+    pub(crate) fn try_deliver_directly(
+        &mut self,
+        metas: impl Iterator<Item = Meta> + Clone,
+        now: Now,
+    ) -> Option<DirectDelivery> {
+        if !self.can_deliver_directly() {
             return None;
         }
-        let seq = self.take_next_seq();
-        Some(self.deliver_directly(seq, meta.with_enqueued_at(now.wall), now))
+        let is_accepted = |meta: &Meta| !self.states.refuses(*meta, Incoming::NONE);
+        let accepted_count = metas.clone().take_while(is_accepted).count();
+        (accepted_count > 0).then(|| self.deliver_directly(metas.take(accepted_count), now))
     }
 
     /// Returns whether the length limits let the queue accept a message. To make room, it first
@@ -83,13 +90,14 @@ impl Queue {
         now: Now,
         effects: &mut Effects,
     ) -> Seq {
-        let seq = self.take_next_seq();
         // This comes before the check for expiry, so a message with a TTL of 0 is delivered if a
         // consumer is ready for it.
         if accepted && self.can_deliver_directly() {
-            effects.push_back(Effect::Deliver(self.deliver_directly(seq, meta, now)));
-            return seq;
+            let direct = self.deliver_directly(iter::once(meta), now);
+            effects.push_back(Effect::Deliver(direct.only_dispatch(meta)));
+            return direct.first_seq;
         }
+        let seq = self.take_next_seqs(1);
         self.states.index.add(seq, meta, now);
         if !accepted {
             self.states.dead_letter(seq, meta, Reason::Maxlen, effects);
@@ -117,11 +125,12 @@ impl Queue {
         }
     }
 
+    /// Counts new messages as published, and returns the number of the first.
     #[inline(always)]
-    fn take_next_seq(&mut self) -> Seq {
-        let seq = self.next_seq;
-        self.next_seq = seq.next();
-        self.states.counters.add(Counter::Published, 1);
-        seq
+    pub(super) fn take_next_seqs(&mut self, count: u64) -> Seq {
+        let first = self.next_seq;
+        self.next_seq.0 += count;
+        self.states.counters.add(Counter::Published, count);
+        first
     }
 }

@@ -44,6 +44,7 @@ use self::bulk::BulkOp;
 use self::consumers::Consumers;
 pub use self::dead_letters::{DeadLetterResult, DeadMessage, Reason};
 use self::deletion::Lifecycle;
+use self::delivery::DirectDelivery;
 pub use self::effect::{Dispatch, Effect, Effects};
 pub use self::enqueue::Admission;
 use self::index::Reconfigured;

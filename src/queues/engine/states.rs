@@ -136,32 +136,15 @@ impl MessageStates {
         dispatch
     }
 
-    /// Delivers a message that is not in the index yet. With `no_ack` it is never added.
-    #[inline]
-    pub(super) fn deliver_new(
-        &mut self,
-        to: ClientAddress,
-        seq: Seq,
-        meta: Meta,
-        no_ack: bool,
-        now: Now,
-    ) -> Dispatch {
+    /// Takes in a new message that has gone straight to a consumer. With `no_ack` it is never added
+    /// to the index.
+    #[inline(always)]
+    pub(super) fn add_delivered(&mut self, seq: Seq, meta: Meta, no_ack: bool, now: Now) {
         if no_ack {
             self.index.record_level(meta);
         } else {
             self.index.add(seq, meta, now);
             self.count_unacked(meta);
-        }
-        let weight_bytes = meta.weight_bytes();
-        Dispatch {
-            to,
-            seq,
-            weight_bytes,
-            redelivered: false,
-            delivery_count: 0,
-            remaining: None,
-            is_peek: false,
-            no_ack,
         }
     }
 

@@ -10,7 +10,7 @@ mod timers;
 
 use std::collections::BTreeMap;
 
-use self::publish::{DeadLetterConfirm, is_dead_letter_publisher};
+use self::publish::{DeadLetterConfirm, RunOutcome, is_dead_letter_publisher};
 use self::table::{AfterVisit, DiskState, QueueTable};
 use super::QueueContext;
 use super::cluster_resources::{ClusterResources, ClusterSetup};
@@ -25,7 +25,7 @@ use crate::catalog::Catalog;
 use crate::cluster::links::PeerBatch;
 use crate::message::{Outbox, Request, Requests};
 use crate::runtime::disk::Disk;
-use crate::storage::{self, Options, Store, Target};
+use crate::storage::{self, Options, Store};
 
 /// The shard [opens](Self::open) it, and gives it to `ShardQueues`, whose calling contract holds
 /// for each partition too.
@@ -42,10 +42,7 @@ pub(crate) struct Partition<D: Disk> {
     first_seq: Seq,
     /// What is left of this turn's work on queues.
     budget: WorkBudget,
-    /// The targets of the publish at hand that share its record in the store.
-    stored_targets: Vec<Target>,
-    /// The targets of the publish at hand that are reached through a proxy.
-    proxied_targets: Vec<QueueId>,
+    outcome: RunOutcome,
 }
 
 /// What is needed to open one log.
@@ -89,8 +86,7 @@ impl<D: Disk> Partition<D> {
             dead_letter_confirms: Vec::new(),
             first_seq: setup.first_seq,
             budget: WorkBudget::for_turn(),
-            stored_targets: Vec::new(),
-            proxied_targets: Vec::new(),
+            outcome: RunOutcome::default(),
         };
         for def in defs.into_values() {
             let take_recovered = |id| recovered.remove(&id).unwrap_or_default();
@@ -138,12 +134,12 @@ impl<D: Disk> Partition<D> {
     }
 
     pub(super) fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
-        for (from, request, payload) in requests.iter() {
+        for (from, request) in requests.iter() {
             match request {
-                Request::Publish(publish) if is_dead_letter_publisher(from) => {
-                    self.publish_dead_letter(from, publish, payload, now, outbox);
+                Request::Publish(run) if is_dead_letter_publisher(from) => {
+                    self.publish_dead_letters(from, run, now, outbox);
                 }
-                Request::Publish(publish) => self.publish(from, publish, payload, now, outbox),
+                Request::Publish(run) => self.publish(from, run, now, outbox),
                 Request::Queue(id, request) => {
                     let Some(entry) = self.queues.mark_dirty(id) else {
                         reply_that_queue_is_gone(from, request, outbox);
@@ -328,7 +324,7 @@ impl<D: Disk> Partition<D> {
                     sessions.send_event(to, event, payload, &mut cluster.peers);
                 }
             }
-            context.outbox.recycle_events(events);
+            context.outbox.recycle_proxy_events(events);
         }
         self.queues.visit_dirty(|entry| {
             let slot = &mut entry.slot;

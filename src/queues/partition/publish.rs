@@ -1,26 +1,53 @@
-//! The way of a published message through one log.
+//! The way of a run of published messages through one log.
 //!
-//! A publish names all its target queues in this log. The classic ones take it at once, and share
-//! one record in the store. The others get it through their proxies. The partition sends one
-//! confirm, once each proxied queue has answered and any durable record for the local classic
-//! queues is synced.
+//! A run names all its target queues in this log. The classic ones take it at once, one queue after
+//! the other, and share one record in the store for each message. The others get it through their
+//! proxies. The partition confirms a message once each proxied queue has answered, and any durable
+//! record for the local classic queues is synced.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU64;
+use std::ops::Range;
 
 use bytes::Bytes;
 
 use super::Partition;
 use crate::base::{Address, ClientAddress, Now, QueueId};
-use crate::message::{Event, Meta, Outbox, Overflow, Publish, PublishPayload, QueueKind};
+use crate::message::{
+    Event, Messages, Meta, Outbox, Overflow, PublishRun, QueueKind, publish_cost_bytes,
+};
 use crate::queues::classic::Enqueued;
 use crate::queues::confirms::{PublishOutcome, depth_bytes, is_held_back};
 use crate::queues::driver::{record_dead_letter_received, with_delay_as_ttl};
 use crate::queues::proxy::{OwedConfirm, ProxiedPublish};
 use crate::queues::slot::{QueueSlot, expect_cluster};
 use crate::runtime::disk::Disk;
+use crate::storage::Target;
 
-/// What became of a message for one of its targets.
+/// What the targets have made of the run at hand. It is kept between runs only for its buffers.
+#[derive(Default)]
+pub(super) struct RunOutcome {
+    /// The messages that classic queues want stored.
+    stored: Vec<StoredSpan>,
+    /// The indexes of the messages that a classic queue has refused.
+    refused: BTreeSet<usize>,
+    /// Whether a durable classic queue stores any. A proxied queue syncs before it confirms.
+    needs_classic_sync: bool,
+    /// The targets that are reached through a proxy.
+    proxied_targets: Vec<QueueId>,
+    /// The targets of the messages that are being appended to the store.
+    targets: Vec<Target>,
+}
+
+/// Consecutive messages of a run that one queue has given consecutive numbers.
+struct StoredSpan {
+    indexes: Range<usize>,
+    first: Target,
+}
+
+/// What became of a run for one of its targets.
 enum Offered {
+    /// With the result for its last messages.
     Enqueued(Enqueued),
     /// The target has been added to `proxied_targets`.
     NeedsProxy,
@@ -39,58 +66,32 @@ pub(super) struct DeadLetterConfirm {
 }
 
 impl<D: Disk> Partition<D> {
-    #[inline]
     pub(super) fn publish(
         &mut self,
         from: ClientAddress,
-        publish: Publish,
-        payload: PublishPayload,
+        run: PublishRun,
         now: Now,
         outbox: &mut Outbox,
     ) {
-        let meta = publish.meta.with_enqueued_at(now.wall);
-        let mut is_accepted = true;
-        // Whether a durable classic queue stores it here. A proxied queue syncs before it confirms.
-        let mut needs_classic_sync = false;
+        self.outcome.clear();
         outbox.begin_fan_out();
-        for &id in payload.targets {
-            if let Offered::Enqueued(enqueued) = self.offer(id, payload.message, meta, now, outbox)
-            {
-                is_accepted &= enqueued.is_accepted;
-                needs_classic_sync |= enqueued.needs_sync();
-            }
+        for &id in run.targets {
+            self.offer(id, run.messages, now, outbox);
         }
-        self.store_for_targets(payload.message, meta);
+        self.store_for_targets(run.messages, now);
 
-        let classic_outcome = PublishOutcome::from_accepted(is_accepted);
-        // The whole cost, or 0 if the publish is proxied and early credit cannot cover it.
-        let credit_to_return_now = if self.proxied_targets.is_empty() {
-            if let Some(confirm_number) = publish.confirm_number {
-                self.confirms.buffer_confirm(
-                    from,
-                    confirm_number.get(),
-                    classic_outcome,
-                    needs_classic_sync,
-                );
-            }
-            publish.cost_bytes()
+        let credit_to_return_now = if self.outcome.proxied_targets.is_empty() {
+            self.confirm_run(from, run);
+            run.cost_bytes()
         } else {
-            let owed = OwedConfirm {
-                publisher: from,
-                confirm_number: publish.confirm_number,
-                credit_bytes: publish.cost_bytes(),
-                outcome: classic_outcome,
-                needs_classic_sync,
-            };
-            self.publish_through_proxies(owed, meta, payload.message, now)
+            self.publish_run_through_proxies(from, run, now)
         };
-
-        if needs_classic_sync {
+        if self.outcome.needs_classic_sync {
             self.confirms
                 .return_credit_when_uncongested(from.owner, credit_to_return_now);
         } else {
             let deepest_target = || {
-                let entries = payload.targets.iter().filter_map(|&id| self.queues.get(id));
+                let entries = run.targets.iter().filter_map(|&id| self.queues.get(id));
                 let classic = entries.filter(|entry| entry.is_classic());
                 let deepest = classic.max_by_key(|entry| depth_bytes(&entry.def))?;
                 Some(deepest.def.clone())
@@ -103,58 +104,77 @@ impl<D: Disk> Partition<D> {
         }
     }
 
-    /// Takes a dead letter, or a delayed message that is due. Each target confirms under a number
-    /// of its own, so that only those which could not take the message are sent it again.
-    pub(super) fn publish_dead_letter(
+    /// Takes dead letters, or delayed messages that are due. Each target confirms each message under
+    /// a number of its own, so that only those which could not take it are sent it again.
+    pub(super) fn publish_dead_letters(
         &mut self,
         from: ClientAddress,
-        publish: Publish,
-        payload: PublishPayload,
+        run: PublishRun,
         now: Now,
         outbox: &mut Outbox,
     ) {
-        let meta = publish.meta.with_enqueued_at(now.wall);
-        let first_confirm_number = publish.confirm_number.expect("dead letters are confirmed");
-        outbox.begin_fan_out();
-        for (confirm_number, &id) in (first_confirm_number.get()..).zip(payload.targets) {
-            let entry = self.queues.get(id);
-            let offered = if entry.is_some_and(|entry| entry.slot.can_take_dead_letter()) {
-                self.offer(id, payload.message, meta, now, outbox)
-            } else {
-                Offered::NoQueue
-            };
-            match offered {
-                Offered::Enqueued(enqueued) => self.dead_letter_confirms.push(DeadLetterConfirm {
-                    to: from,
+        let first_confirm_number = run
+            .first_confirm_number
+            .expect("dead letters are confirmed");
+        let mut confirm_numbers = first_confirm_number.get()..;
+        for index in 0..run.messages.count() {
+            let letter = run.messages.slice(index..index + 1);
+            self.outcome.clear();
+            outbox.begin_fan_out();
+            for (&id, confirm_number) in run.targets.iter().zip(&mut confirm_numbers) {
+                self.offer_dead_letter(id, letter, from, confirm_number, now, outbox);
+            }
+            self.store_for_targets(letter, now);
+        }
+    }
+
+    fn offer_dead_letter(
+        &mut self,
+        id: QueueId,
+        letter: Messages,
+        from: ClientAddress,
+        confirm_number: u64,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
+        let entry = self.queues.get(id);
+        let offered = if entry.is_some_and(|entry| entry.slot.can_take_dead_letter()) {
+            self.offer(id, letter, now, outbox)
+        } else {
+            Offered::NoQueue
+        };
+        match offered {
+            Offered::Enqueued(enqueued) => self.dead_letter_confirms.push(DeadLetterConfirm {
+                to: from,
+                confirm_number,
+                target: id,
+                enqueued,
+            }),
+            Offered::NeedsProxy => {
+                let owed = OwedConfirm {
+                    publisher: from,
+                    confirm_number: NonZeroU64::new(confirm_number),
+                    credit_bytes: 0,
+                    outcome: PublishOutcome::Ack,
+                    needs_classic_sync: false,
+                };
+                let (meta, message) = letter.first().expect("a letter is one message");
+                self.publish_through_proxies(owed, meta, message, now);
+                self.outcome.proxied_targets.clear();
+            }
+            // The target is out of reach, or has been deleted since the message was routed. The
+            // message waits in its own queue, where it takes no memory, and is routed again.
+            Offered::NoQueue => {
+                let needs_classic_sync = false;
+                outbox.send_event(from, Event::TargetUnreachable { confirm_number });
+                self.confirms.buffer_confirm(
+                    from,
                     confirm_number,
-                    target: id,
-                    enqueued,
-                }),
-                Offered::NeedsProxy => {
-                    let owed = OwedConfirm {
-                        publisher: from,
-                        confirm_number: NonZeroU64::new(confirm_number),
-                        credit_bytes: 0,
-                        outcome: PublishOutcome::Ack,
-                        needs_classic_sync: false,
-                    };
-                    self.publish_through_proxies(owed, meta, payload.message, now);
-                }
-                // The target is out of reach, or has been deleted since the message was routed. The
-                // message waits in its own queue, where it takes no memory, and is routed again.
-                Offered::NoQueue => {
-                    let needs_classic_sync = false;
-                    outbox.send_event(from, Event::TargetUnreachable { confirm_number });
-                    self.confirms.buffer_confirm(
-                        from,
-                        confirm_number,
-                        PublishOutcome::Unreachable,
-                        needs_classic_sync,
-                    );
-                }
+                    PublishOutcome::Unreachable,
+                    needs_classic_sync,
+                );
             }
         }
-        self.store_for_targets(payload.message, meta);
     }
 
     /// Confirms each publish whose last proxy has had its confirm, and returns its credit.
@@ -207,8 +227,9 @@ impl<D: Disk> Partition<D> {
             // A full queue that stores the message in order to dead-letter it has taken charge of
             // it. A nack would only have it sent, and so copied, again.
             let enqueued = pending.enqueued;
-            let outcome =
-                PublishOutcome::from_accepted(enqueued.is_accepted || enqueued.target.is_some());
+            let outcome = PublishOutcome::from_accepted(
+                enqueued.is_accepted || enqueued.first_target.is_some(),
+            );
             self.confirms.buffer_confirm(
                 pending.to,
                 pending.confirm_number,
@@ -218,17 +239,10 @@ impl<D: Disk> Partition<D> {
         }
     }
 
-    /// Gives a message to one target. After the last, call `store_for_targets`, and if any target
-    /// needs its proxy, `publish_through_proxies`.
-    #[inline(always)]
-    fn offer(
-        &mut self,
-        id: QueueId,
-        message: &[u8],
-        meta: Meta,
-        now: Now,
-        outbox: &mut Outbox,
-    ) -> Offered {
+    /// Gives a run to one target, and adds the result to `self.outcome`. After the last target, call
+    /// `store_for_targets`.
+    #[inline]
+    fn offer(&mut self, id: QueueId, messages: Messages, now: Now, outbox: &mut Outbox) -> Offered {
         let Some(entry) = self.queues.mark_dirty(id) else {
             return Offered::NoQueue;
         };
@@ -237,35 +251,115 @@ impl<D: Disk> Partition<D> {
             if def.settings.deleted_at.is_some() {
                 return Offered::NoQueue;
             }
-            self.proxied_targets.push(id);
+            self.outcome.proxied_targets.push(id);
             return Offered::NeedsProxy;
         };
 
-        let is_delayed = def.settings.kind == QueueKind::Delay;
-        let meta = if is_delayed {
-            with_delay_as_ttl(meta, message)
-        } else {
-            meta
-        };
-        let enqueued = classic.enqueue(def, message, meta, now, outbox);
-        if enqueued.is_accepted {
-            record_dead_letter_received(def, message);
+        let mut start = 0;
+        loop {
+            let rest = messages.slice(start..messages.count());
+            let enqueued = if def.settings.kind == QueueKind::Delay {
+                // Its TTL differs from that in the other targets, so it cannot share their record.
+                let (meta, message) = rest.first().expect("a run is never empty");
+                let meta = with_delay_as_ttl(meta.with_enqueued_at(now.wall), message);
+                let enqueued = classic.enqueue_one(def, meta, now);
+                if let Some(target) = enqueued.first_target {
+                    self.store.append(message, meta, &[target]);
+                }
+                enqueued
+            } else {
+                let enqueued = classic.enqueue(def, rest, now, outbox);
+                self.outcome.add_stored(start, enqueued);
+                enqueued
+            };
+            let indexes = start..start + enqueued.count;
+            start = indexes.end;
+            self.outcome.needs_classic_sync |= enqueued.needs_sync();
+            if enqueued.is_accepted {
+                for (_, message) in messages.slice(indexes).iter() {
+                    record_dead_letter_received(def, message);
+                }
+            } else {
+                self.outcome.refused.extend(indexes);
+            }
+            if start == messages.count() {
+                return Offered::Enqueued(enqueued);
+            }
         }
-        match enqueued.target {
-            // Its TTL differs from that in the other targets, so it cannot share their record.
-            Some(target) if is_delayed => self.store.append(message, meta, &[target]),
-            Some(target) => self.stored_targets.push(target),
-            None => {}
-        }
-        Offered::Enqueued(enqueued)
     }
 
-    #[inline(always)]
-    fn store_for_targets(&mut self, message: &[u8], meta: Meta) {
-        if !self.stored_targets.is_empty() {
-            self.store.append(message, meta, &self.stored_targets);
-            self.stored_targets.clear();
+    /// Appends each message once, for all the queues that want it. The run is cut wherever that set
+    /// of queues changes, which it seldom does.
+    #[inline]
+    fn store_for_targets(&mut self, messages: Messages, now: Now) {
+        let RunOutcome {
+            stored, targets, ..
+        } = &mut self.outcome;
+        let mut start = 0;
+        while start < messages.count() {
+            let mut end = messages.count();
+            targets.clear();
+            for span in stored.iter() {
+                if span.indexes.contains(&start) {
+                    targets.push(span.target_of(start));
+                    end = end.min(span.indexes.end);
+                } else if start < span.indexes.start {
+                    end = end.min(span.indexes.start);
+                }
+            }
+            if !targets.is_empty() {
+                for (meta, message) in messages.slice(start..end).iter() {
+                    self.store
+                        .append(message, meta.with_enqueued_at(now.wall), targets);
+                    for target in targets.iter_mut() {
+                        target.seq = target.seq.next();
+                    }
+                }
+            }
+            start = end;
         }
+    }
+
+    /// Confirms a run that has only classic targets.
+    #[inline]
+    fn confirm_run(&mut self, to: ClientAddress, run: PublishRun) {
+        let Some(first) = run.first_confirm_number.map(NonZeroU64::get) else {
+            return;
+        };
+        let needs_sync = self.outcome.needs_classic_sync;
+        let count = run.messages.count();
+        if self.outcome.refused.is_empty() {
+            self.confirms
+                .buffer_confirms(to, first, count as u32, PublishOutcome::Ack, needs_sync);
+            return;
+        }
+        for (index, confirm_number) in (0..count).zip(first..) {
+            let outcome = self.outcome.of_classic_queues(index);
+            self.confirms
+                .buffer_confirm(to, confirm_number, outcome, needs_sync);
+        }
+    }
+
+    /// Returns the credit that the publisher may have back ahead of the confirms.
+    fn publish_run_through_proxies(
+        &mut self,
+        from: ClientAddress,
+        run: PublishRun,
+        now: Now,
+    ) -> u64 {
+        let mut early_credit_bytes = 0;
+        for (index, (meta, message)) in run.messages.iter().enumerate() {
+            let first = run.first_confirm_number;
+            let owed = OwedConfirm {
+                publisher: from,
+                confirm_number: first.map(|first| first.saturating_add(index as u64)),
+                credit_bytes: publish_cost_bytes(meta, run.targets.len(), 1),
+                outcome: self.outcome.of_classic_queues(index),
+                needs_classic_sync: self.outcome.needs_classic_sync,
+            };
+            early_credit_bytes += self.publish_through_proxies(owed, meta, message, now);
+        }
+        early_credit_bytes
     }
 
     /// Gives a message to the proxies of `proxied_targets`. Returns the credit that the publisher
@@ -278,11 +372,12 @@ impl<D: Disk> Partition<D> {
         message: &[u8],
         now: Now,
     ) -> u64 {
+        let meta = meta.with_enqueued_at(now.wall);
         let cluster = expect_cluster(&mut self.cluster);
-        let proxy_count = self.proxied_targets.len() as u32;
+        let proxy_count = self.outcome.proxied_targets.len() as u32;
         let added = cluster.awaiting_proxies.add(owed, proxy_count);
         let message = Bytes::copy_from_slice(message);
-        for id in self.proxied_targets.drain(..) {
+        for &id in &self.outcome.proxied_targets {
             let entry = self.queues.mark_dirty(id).expect("the target was found");
             let proxy = entry.slot.proxy().expect("the target has a proxy");
             let dead_letters_overflow = entry.def.settings.overflow == Overflow::RejectPublishDlx;
@@ -301,6 +396,49 @@ impl<D: Disk> Partition<D> {
             );
         }
         added.early_credit_bytes
+    }
+}
+
+impl RunOutcome {
+    #[inline]
+    fn clear(&mut self) {
+        self.stored.clear();
+        if !self.refused.is_empty() {
+            self.refused.clear();
+        }
+        self.needs_classic_sync = false;
+        self.proxied_targets.clear();
+    }
+
+    /// Notes the messages from the index `start` on that a queue has taken, if it wants them stored.
+    #[inline(always)]
+    fn add_stored(&mut self, start: usize, enqueued: Enqueued) {
+        let Some(first) = enqueued.first_target else {
+            return;
+        };
+        let end = start + enqueued.count;
+        match self.stored.last_mut() {
+            Some(last) if last.indexes.end == start && last.target_of(start) == first => {
+                last.indexes.end = end;
+            }
+            _ => self.stored.push(StoredSpan {
+                indexes: start..end,
+                first,
+            }),
+        }
+    }
+
+    fn of_classic_queues(&self, index: usize) -> PublishOutcome {
+        PublishOutcome::from_accepted(!self.refused.contains(&index))
+    }
+}
+
+impl StoredSpan {
+    #[inline(always)]
+    fn target_of(&self, index: usize) -> Target {
+        let mut target = self.first;
+        target.seq.0 += (index - self.indexes.start) as u64;
+        target
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::SessionId;
 use crate::base::{Address, ChannelId, ClientAddress, ConsumerId, NodeId, QueueRef, SteadyTime};
 use crate::message::{Event, Payload, QueueMetrics, QueueRequest, TransitCharge};
-use crate::queues::confirms::PublishOutcome;
+use crate::queues::confirms::{PublishOutcome, try_merge_confirms};
 use crate::queues::peer_outbox::PeerOutbox;
 use crate::queues::wire::{
     self, PeerMessage, ProxyRequest, ProxyResponse, PublishHeader, QueueStatus,
@@ -151,12 +151,13 @@ impl ProxySessions {
         let Some(session) = self.open.get_mut(&node) else {
             return;
         };
+        let confirm = outcome.to_event(number, 1);
         if let Some(last) = session.unsent_confirms.last_mut()
-            && outcome.try_merge_into(last, number)
+            && try_merge_confirms(last, confirm)
         {
             return;
         }
-        session.unsent_confirms.push(outcome.to_event(number));
+        session.unsent_confirms.push(confirm);
     }
 
     /// Passes on one of the queue's events for a proxy's client.

@@ -8,53 +8,65 @@ use crate::client::DeliveryTags;
 use crate::message::{Message, Settlement};
 use crate::protocols::amqp091::calls::{CallingMethod, to_call};
 use crate::protocols::amqp091::channel_context::ChannelContext;
-use crate::protocols::amqp091::codec::{AmqpError, Frame, Method, ReplyCode};
-use crate::protocols::amqp091::content_assembler::{ContentAssembler, take_content};
+use crate::protocols::amqp091::codec::{AmqpError, Frame, FrameKind, Method, ReplyCode};
+use crate::protocols::amqp091::content_assembler::{ContentAssembler, take_content, take_payload};
+
+/// The fields of a `basic.publish` that the broker supports.
+#[derive(Clone, Copy)]
+struct Publish<'a> {
+    exchange: &'a str,
+    routing_key: &'a [u8],
+    if_unroutable: IfUnroutable,
+}
+
+impl<'a> Publish<'a> {
+    #[inline(always)]
+    fn of(method: Method<'a>) -> Option<Self> {
+        let Method::BasicPublish {
+            exchange,
+            routing_key,
+            mandatory,
+            immediate: false,
+        } = method
+        else {
+            return None;
+        };
+        let if_unroutable = if mandatory {
+            IfUnroutable::Return
+        } else {
+            IfUnroutable::Drop
+        };
+        Some(Self {
+            exchange,
+            routing_key,
+            if_unroutable,
+        })
+    }
+
+    /// Takes the next frame off `input` if it is a valid publish on `channel`.
+    #[inline(always)]
+    fn take(input: &mut &'a [u8], channel: u16, frame_max: u32) -> Option<Self> {
+        let mut rest = *input;
+        let payload = take_payload(&mut rest, FrameKind::Method, channel, frame_max)?;
+        let publish = Self::of(Method::parse_hot(payload)?)?;
+        *input = rest;
+        Some(publish)
+    }
+}
 
 impl Channel {
     /// Only publishes and acks are handled here, so that the code for each message stays small.
     #[inline(always)]
-    pub(super) fn handle_method(
+    pub(super) fn handle_method<'a>(
         &mut self,
-        method: Method,
-        input: &mut &[u8],
+        method: Method<'a>,
+        input: &mut &'a [u8],
         context: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
+        if let Some(publish) = Publish::of(method) {
+            return self.handle_publishes(publish, input, context);
+        }
         match method {
-            Method::BasicPublish {
-                exchange,
-                routing_key,
-                mandatory,
-                immediate: false,
-            } => {
-                let if_unroutable = if mandatory {
-                    IfUnroutable::Return
-                } else {
-                    IfUnroutable::Drop
-                };
-                let frame_max = context.writer.negotiated.frame_max;
-                let max_bytes = context.client.server.amqp.max_message_bytes;
-                let Some(content) = take_content(input, self.id().number, frame_max, max_bytes)
-                else {
-                    let assembler = ContentAssembler::new(exchange, routing_key, if_unroutable);
-                    self.state = State::Receiving(Box::new(assembler));
-                    return Ok(());
-                };
-                let message = Message {
-                    exchange,
-                    routing_key,
-                    properties: content.properties,
-                    body: content.body,
-                    ..Message::default()
-                };
-                self.core.publisher.publish(
-                    message,
-                    if_unroutable,
-                    &mut context.client,
-                    &mut context.writer,
-                )?;
-                Ok(())
-            }
             Method::BasicAck {
                 delivery_tag,
                 multiple,
@@ -66,6 +78,46 @@ impl Channel {
             }
             _ => self.handle_rare_method(method, context),
         }
+    }
+
+    /// Takes a publish, and those that directly follow it on this channel. They would pass the
+    /// connection's checks just as the first has, but for those of `can_take_frame`.
+    #[inline(never)]
+    fn handle_publishes<'a>(
+        &mut self,
+        mut publish: Publish<'a>,
+        input: &mut &'a [u8],
+        context: &mut ChannelContext,
+    ) -> Result<(), AmqpError> {
+        let number = self.id().number;
+        let frame_max = context.writer.negotiated.frame_max;
+        let max_bytes = context.client.server.amqp.max_message_bytes;
+        while let Some(content) = take_content(input, number, frame_max, max_bytes) {
+            let message = Message {
+                exchange: publish.exchange,
+                routing_key: publish.routing_key,
+                properties: content.properties,
+                body: content.body,
+                ..Message::default()
+            };
+            self.core.publisher.publish(
+                message,
+                publish.if_unroutable,
+                &mut context.client,
+                &mut context.writer,
+            )?;
+            if !context.can_take_frame() {
+                return Ok(());
+            }
+            match Publish::take(input, number, frame_max) {
+                Some(next) => publish = next,
+                None => return Ok(()),
+            }
+        }
+        let assembler =
+            ContentAssembler::new(publish.exchange, publish.routing_key, publish.if_unroutable);
+        self.state = State::Receiving(Box::new(assembler));
+        Ok(())
     }
 
     /// Takes the next frame of a message that did not come in one piece.

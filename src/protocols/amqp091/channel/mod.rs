@@ -15,7 +15,7 @@ use super::content_assembler::ContentAssembler;
 use super::method_error::{MethodError, parse_method};
 use crate::base::{ChannelId, Error, SteadyTime};
 use crate::client::{Answer, ChannelReport, ClientChannel, ConnectionStatus};
-use crate::message::{Event, Payload, Reply};
+use crate::message::{Deliveries, Event, Payload, Reply};
 
 /// Give it frames only while it is not [busy](Self::is_busy), and events and outcomes at any time.
 /// [`flush`](Self::flush) ends each batch. Drop it once it [`is_closed`](Self::is_closed).
@@ -88,12 +88,12 @@ impl Channel {
         self.core.next_timeout()
     }
 
-    /// Handles a frame, and those that follow it in `input` if they complete a message.
+    /// Handles a frame, and those that follow it in `input` if they complete a message or continue a run of publishes.
     #[inline]
-    pub(super) fn handle_frame(
+    pub(super) fn handle_frame<'a>(
         &mut self,
-        frame: Frame,
-        input: &mut &[u8],
+        frame: Frame<'a>,
+        input: &mut &'a [u8],
         context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         debug_assert!(!self.is_busy());
@@ -115,6 +115,21 @@ impl Channel {
             }
         };
         result.or_else(|error| self.fail(error, context))
+    }
+
+    #[inline]
+    pub(super) fn handle_deliveries(
+        &mut self,
+        consumer_serial: u32,
+        deliveries: Deliveries,
+        context: &mut ChannelContext,
+    ) {
+        self.core.subscriptions.handle_deliveries(
+            consumer_serial,
+            deliveries.iter(),
+            &mut context.client,
+            &mut context.writer,
+        );
     }
 
     #[inline]

@@ -1,10 +1,9 @@
 //! A message on the wire: the content header with its properties, and the body frames after it.
 
-use bytes::BufMut;
-
-use super::frame::{FRAME_END, FRAME_HEADER_BYTES};
-use super::{AmqpError, FRAME_OVERHEAD_BYTES, Frame, FrameKind, ReplyCode};
-use crate::message::{Fault, Reader};
+use super::frame::{FRAME_END, put_frame_header};
+use super::{AmqpError, FRAME_OVERHEAD_BYTES, Frame, FrameKind, MethodId, ReplyCode};
+use crate::base::{Appender, append};
+use crate::message::{Fault, Message, Reader};
 
 /// The only class whose methods carry content.
 const BASIC_CLASS: u16 = 60;
@@ -40,6 +39,46 @@ impl<'a> ContentHeader<'a> {
     }
 }
 
+/// The fields of a `basic.deliver` that do not come from its message.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DeliverFields<'a> {
+    pub(crate) consumer_tag: &'a [u8],
+    pub(crate) delivery_tag: u64,
+    pub(crate) redelivered: bool,
+}
+
+/// Appends the same bytes as [`Method::write`](super::Method::write) does for a `basic.deliver`, only faster.
+#[inline(always)]
+pub(crate) fn write_deliver(
+    channel: u16,
+    fields: DeliverFields,
+    message: &Message,
+    out: &mut Vec<u8>,
+) {
+    /// The method's id, the delivery tag, the flag and three lengths.
+    const FIXED_BYTES: usize = 4 + 8 + 1 + 3;
+    let MethodId { class, method } = MethodId::BASIC_DELIVER;
+    let exchange = message.exchange.as_bytes();
+    let payload_bytes =
+        FIXED_BYTES + fields.consumer_tag.len() + exchange.len() + message.routing_key.len();
+    append(
+        out,
+        FRAME_OVERHEAD_BYTES + payload_bytes,
+        #[inline(always)]
+        |out| {
+            put_frame_header(FrameKind::Method, channel, payload_bytes, out);
+            out.put(&class.to_be_bytes());
+            out.put(&method.to_be_bytes());
+            put_short_string(fields.consumer_tag, out);
+            out.put(&fields.delivery_tag.to_be_bytes());
+            out.put(&[fields.redelivered.into()]);
+            put_short_string(exchange, out);
+            put_short_string(message.routing_key, out);
+            out.put(&[FRAME_END]);
+        },
+    );
+}
+
 /// Appends a header frame and as many body frames as `frame_max` (0 for no limit) calls for.
 #[inline(always)]
 pub fn write_content(
@@ -70,17 +109,28 @@ pub(crate) fn write_content_header(
     body_bytes: u64,
     out: &mut Vec<u8>,
 ) {
-    // Assembled on the stack, so that the buffer's capacity is checked once.
-    let mut head = [0; FRAME_HEADER_BYTES + HEADER_PREFIX_BYTES];
-    head[0] = FrameKind::Header as u8;
-    head[1..3].copy_from_slice(&channel.to_be_bytes());
-    head[3..7].copy_from_slice(&((HEADER_PREFIX_BYTES + properties.len()) as u32).to_be_bytes());
-    head[7..9].copy_from_slice(&BASIC_CLASS.to_be_bytes());
-    // Bytes 9 and 10 are the weight, which is always zero.
-    head[11..].copy_from_slice(&body_bytes.to_be_bytes());
-    out.put_slice(&head);
-    out.put_slice(properties);
-    out.put_u8(FRAME_END);
+    const WEIGHT: u16 = 0;
+    let payload_bytes = HEADER_PREFIX_BYTES + properties.len();
+    append(
+        out,
+        FRAME_OVERHEAD_BYTES + payload_bytes,
+        #[inline(always)]
+        |out| {
+            put_frame_header(FrameKind::Header, channel, payload_bytes, out);
+            out.put(&BASIC_CLASS.to_be_bytes());
+            out.put(&WEIGHT.to_be_bytes());
+            out.put(&body_bytes.to_be_bytes());
+            out.put(properties);
+            out.put(&[FRAME_END]);
+        },
+    );
+}
+
+#[inline(always)]
+fn put_short_string(text: &[u8], out: &mut Appender) {
+    let length = u8::try_from(text.len()).expect("it came as a short string");
+    out.put(&[length]);
+    out.put(text);
 }
 
 #[cold]

@@ -1,8 +1,7 @@
 //! Frames: a type, a channel and a length, then the payload and an end marker.
 
-use bytes::BufMut;
-
 use super::{AmqpError, ReplyCode};
+use crate::base::{Appender, append};
 use crate::message::Reader;
 
 /// What a client sends first, and what the broker answers to any other greeting.
@@ -71,14 +70,31 @@ impl<'a> Frame<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
-        let [c0, c1] = self.channel.to_be_bytes();
-        let [l0, l1, l2, l3] = (self.payload.len() as u32).to_be_bytes();
-        out.put_slice(&[self.kind as u8, c0, c1, l0, l1, l2, l3]);
-        out.put_slice(self.payload);
-        out.put_u8(FRAME_END);
+        append(
+            out,
+            FRAME_OVERHEAD_BYTES + self.payload.len(),
+            #[inline(always)]
+            |out| {
+                put_frame_header(self.kind, self.channel, self.payload.len(), out);
+                out.put(self.payload);
+                out.put(&[FRAME_END]);
+            },
+        );
     }
+}
+
+#[inline(always)]
+pub(super) fn put_frame_header(
+    kind: FrameKind,
+    channel: u16,
+    payload_bytes: usize,
+    out: &mut Appender,
+) {
+    out.put(&[kind as u8]);
+    out.put(&channel.to_be_bytes());
+    out.put(&(payload_bytes as u32).to_be_bytes());
 }
 
 pub fn write_heartbeat(out: &mut Vec<u8>) {

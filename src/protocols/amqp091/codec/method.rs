@@ -68,15 +68,20 @@ impl<'a> Method<'a> {
     /// Decodes the payload of a method frame.
     #[inline(always)]
     pub fn parse(payload: &'a [u8]) -> Result<Self, AmqpError> {
-        if let Some(id) = MethodId::peek(payload)
-            && let Ok(Some(method)) = Self::read::<true>(id, &payload[ID_BYTES..])
-        {
+        if let Some(method) = Self::parse_hot(payload) {
             return Ok(method);
         }
         // This is not a tail call on purpose. Its result would share a place in memory with the
         // result above, which could then not stay in registers.
         let method = Self::parse_any(payload)?;
         Ok(method)
+    }
+
+    /// Returns `None` unless it is a valid method of those that are sent for each message.
+    #[inline(always)]
+    pub(crate) fn parse_hot(payload: &'a [u8]) -> Option<Self> {
+        let id = MethodId::peek(payload)?;
+        Self::read::<true>(id, &payload[ID_BYTES..]).ok()?
     }
 
     #[inline(never)]

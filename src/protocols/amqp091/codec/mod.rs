@@ -10,8 +10,8 @@ mod method;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::content::write_content_header;
 pub use self::content::{ContentHeader, write_content};
+pub(crate) use self::content::{DeliverFields, write_content_header, write_deliver};
 pub use self::error::{AmqpError, ReplyCode};
 pub use self::frame::{FRAME_OVERHEAD_BYTES, Frame, FrameKind, PROTOCOL_HEADER, write_heartbeat};
 pub use self::method::{Method, MethodId};

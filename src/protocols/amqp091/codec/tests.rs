@@ -357,3 +357,35 @@ fn insert_and_remove_leave_no_repeated_name_behind() {
         (Some(1.into()), Table::from([("b", 2.into())]))
     );
 }
+
+proptest! {
+    #[test]
+    fn quick_deliver_is_what_the_table_of_methods_writes(
+        channel: u16,
+        consumer_tag in vec(any::<u8>(), 0..256),
+        delivery_tag: u64,
+        redelivered: bool,
+        exchange in ".{0,60}",
+        routing_key in vec(any::<u8>(), 0..256),
+    ) {
+        let mut expected = Vec::new();
+        let method = Method::BasicDeliver {
+            consumer_tag: &consumer_tag,
+            delivery_tag,
+            redelivered,
+            exchange: &exchange,
+            routing_key: &routing_key,
+        };
+        method.write(channel, &mut expected);
+
+        let mut written = Vec::new();
+        let fields = DeliverFields { consumer_tag: &consumer_tag, delivery_tag, redelivered };
+        let message = crate::message::Message {
+            exchange: &exchange,
+            routing_key: &routing_key,
+            ..Default::default()
+        };
+        write_deliver(channel, fields, &message, &mut written);
+        prop_assert_eq!(written, expected);
+    }
+}

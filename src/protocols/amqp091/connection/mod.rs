@@ -11,7 +11,7 @@ use super::open_connection::OpenConnection;
 use super::output::Output;
 use crate::base::{ChannelId, ConnectionId, Error, SteadyTime};
 use crate::client::{ConnectionReport, Peer, ShardContext, TlsInfo};
-use crate::message::EventRun;
+use crate::message::{EventGroup, EventRun};
 use crate::net::{CloseReason, Protocol, Status};
 
 /// The state machine of an AMQP 0-9-1 connection. [`Protocol`] says how to call it.
@@ -164,13 +164,24 @@ impl Protocol for Connection {
     fn handle_events(&mut self, events: EventRun, context: &mut ShardContext) {
         // The context's catalog does not change during this call, so one review covers the run.
         self.if_open(context, OpenConnection::review_access);
-        for (to, event, payload) in events.iter() {
+        for (to, group) in events.groups() {
             // The review, or an earlier event of the run, may have closed the connection.
             let Phase::Open(open) = &mut self.phase else {
-                context.handle_stray_event(to, event, payload.bytes);
+                for (event, payload) in group.iter() {
+                    context.handle_stray_event(to, event, payload.bytes);
+                }
                 continue;
             };
-            let result = open.handle_event(to.consumer, event, payload, &mut self.output, context);
+            let output = &mut self.output;
+            let result = match group {
+                EventGroup::Deliveries(deliveries) => {
+                    open.handle_deliveries(to.consumer, deliveries, output, context);
+                    continue;
+                }
+                EventGroup::Single(event, payload) => {
+                    open.handle_event(to.consumer, event, payload, output, context)
+                }
+            };
             if let Err(error) = result {
                 self.close_with_error(error, context);
             }
