@@ -1,6 +1,8 @@
 //! The routing step that every published message takes, whether it comes from a client, from the
 //! HTTP API or from dead-lettering. It checks no permission, and sends nothing.
 
+use smallvec::SmallVec;
+
 use super::{Exchange, Routes, Vhost};
 use crate::base::{Counter, Error, LocalCounters};
 use crate::message::{Message, Meta, Properties, UnroutableKeys};
@@ -19,6 +21,8 @@ pub(crate) struct MessageRouter<'a> {
     pub(crate) exchange: &'a Exchange,
     /// Receives the message's queues.
     pub(crate) routes: &'a mut Routes,
+    /// Whether `routes` are those of the previous message to this exchange, by the same catalog.
+    pub(crate) continues_exchange: bool,
     /// The exchange's counts for the current batch. The caller adds them to its metrics.
     pub(crate) counters: &'a mut LocalCounters,
 }
@@ -37,11 +41,14 @@ impl MessageRouter<'_> {
         check_keys: impl FnOnce(&[&[u8]]) -> Result<(), Error>,
     ) -> Result<Meta, Error> {
         let meta = message.meta(properties)?;
-        let keys = message.routing_keys(properties)?;
+        let mut keys = SmallVec::new();
+        message.add_routing_keys(properties, &mut keys)?;
         check_keys(&keys)?;
 
-        self.vhost
-            .route(self.exchange, &keys, properties, self.routes);
+        if !(self.continues_exchange && self.routes.hold_for(&keys)) {
+            self.vhost
+                .route(self.exchange, &keys, properties, self.routes);
+        }
         let queue_count = self.routes.queues().len();
         count_publish(self.counters, queue_count, if_unroutable);
         // Remembering a key takes a lock, so only the first few of a batch are remembered.

@@ -119,13 +119,13 @@ impl<'a> Message<'a> {
             .with_ttl(properties.expiration.map(parse_expiration).transpose()?))
     }
 
-    /// The routing key, then those of `CC` and `BCC`.
+    /// Adds the routing key to `keys`, and then those of `CC` and `BCC`.
     #[inline(always)]
-    pub(crate) fn routing_keys(
+    pub(crate) fn add_routing_keys(
         &self,
         properties: &Properties<'a>,
-    ) -> Result<RoutingKeys<'a>, Error> {
-        let mut keys = RoutingKeys::new();
+        keys: &mut RoutingKeys<'a>,
+    ) -> Result<(), Error> {
         keys.push(self.routing_key);
         if properties.headers.is_some() {
             keys.extend(header_keys(properties, "CC")?);
@@ -136,7 +136,7 @@ impl<'a> Message<'a> {
             keys.push(key);
             encoded = rest;
         }
-        Ok(keys)
+        Ok(())
     }
 
     /// Moves the keys of a `BCC` header to `bcc_keys`, where consumers cannot see them. The message
@@ -255,10 +255,9 @@ mod tests {
         message.hide_bcc(&mut scratch).unwrap();
 
         let properties = message.decoded_properties();
-        assert_eq!(
-            message.routing_keys(&properties).unwrap()[..],
-            [&b"to"[..], b"seen", b"unseen"]
-        );
+        let mut keys = RoutingKeys::new();
+        message.add_routing_keys(&properties, &mut keys).unwrap();
+        assert_eq!(keys[..], [&b"to"[..], b"seen", b"unseen"]);
         assert!(properties.headers.unwrap().get("BCC").is_none());
     }
 }

@@ -15,19 +15,17 @@ macro_rules! properties {
 
         impl<'a> Properties<'a> {
             #[inline(always)]
-            fn read(mut reader: Reader<'a>) -> Result<Self, Fault> {
+            fn read(&mut self, mut reader: Reader<'a>) -> Result<(), Fault> {
                 let flags = reader.short()?;
-                let mut properties = Self::default();
                 if flags != 0 {
                     $(if flags & (1 << $bit) != 0 {
-                        properties.$field = Some(reader.$kind()?);
+                        self.$field = Some(reader.$kind()?);
                     })*
                     if flags & !(0 $(| (1 << $bit))*) != 0 {
                         return Err(Fault::UnknownProperty);
                     }
                 }
-                reader.end()?;
-                Ok(properties)
+                reader.end()
             }
 
             /// Appends the flags and the properties.
@@ -67,7 +65,17 @@ impl<'a> Properties<'a> {
     /// Decodes a header frame's payload from the flags on, and checks all of the headers.
     #[inline(always)]
     pub fn parse(input: &'a [u8]) -> Result<Self, Error> {
-        Self::read(Reader::new(input)).map_err(|fault| fault.in_a("content header"))
+        let mut properties = Self::default();
+        properties.fill_from(input)?;
+        Ok(properties)
+    }
+
+    /// As [`parse`](Self::parse), into default properties. It spares each publish a copy of this
+    /// large struct.
+    #[inline(always)]
+    pub(crate) fn fill_from(&mut self, input: &'a [u8]) -> Result<(), Error> {
+        self.read(Reader::new(input))
+            .map_err(|fault| fault.in_a("content header"))
     }
 
     /// Like [`encode`](Self::encode), with `headers` in place of its own.

@@ -44,6 +44,18 @@ pub(crate) enum Matching {
     ConsistentHash(HashOn),
 }
 
+impl Matching {
+    /// Whether a message's properties have no part in it.
+    #[inline]
+    pub(crate) fn reads_only_keys(&self) -> bool {
+        match self {
+            Self::Direct | Self::Fanout | Self::Topic => true,
+            Self::Headers => false,
+            Self::ConsistentHash(on) => matches!(on, HashOn::RoutingKey),
+        }
+    }
+}
+
 /// One binding, as a router needs it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rule<'a> {

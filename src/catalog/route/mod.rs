@@ -4,7 +4,7 @@ mod explain;
 
 pub(crate) use self::explain::Hop;
 use super::{Exchange, Vhost, delay_of};
-use crate::base::{Name, QueueRef};
+use crate::base::{Name, QueueRef, append, is_same};
 use crate::message::Properties;
 use crate::routing::{PausedSearch, Progress, Seen, Steps, Subject, Target};
 
@@ -18,12 +18,33 @@ pub struct Routes {
     queues: Seen<QueueRef>,
     /// The exchanges that were reached from the first one. Each is visited once, which ends cycles.
     exchanges: Seen<Name>,
+    routing_key: Vec<u8>,
+    /// Whether nothing else of the message had a part in finding the queues.
+    follow_from_key: bool,
 }
 
 impl Routes {
     /// No queue appears twice.
     pub fn queues(&self) -> &[QueueRef] {
         self.queues.as_slice()
+    }
+
+    /// Whether a message with these keys would reach the same queues from the same exchange. The
+    /// walk that found the queues must have finished.
+    #[inline(always)]
+    pub(super) fn hold_for(&self, keys: &[&[u8]]) -> bool {
+        matches!(keys, [key] if self.follow_from_key && is_same(key, &self.routing_key))
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, keys: &[&[u8]]) {
+        self.queues.clear();
+        self.exchanges.clear();
+        self.follow_from_key = keys.len() == 1;
+        if let [key] = keys {
+            self.routing_key.clear();
+            append(&mut self.routing_key, key.len(), |copy| copy.put(key));
+        }
     }
 }
 
@@ -108,8 +129,7 @@ impl<'a> Walk<'a> {
     ) -> Progress {
         if !self.has_started {
             self.has_started = true;
-            routes.queues.clear();
-            routes.exchanges.clear();
+            routes.begin(subject.keys);
             let mut visitor = Visitor {
                 subject,
                 routes,
@@ -175,6 +195,8 @@ impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
         if exchange.name.is_empty() {
             return self.find_named_queues(vhost, 0);
         }
+        self.routes.follow_from_key &=
+            exchange.delay_queue.is_none() && exchange.matching.reads_only_keys();
         if let Some(delay_queue) = &exchange.delay_queue {
             let properties = self.subject.properties;
             let headers = properties.headers.unwrap_or_default();

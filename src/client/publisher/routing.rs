@@ -57,7 +57,8 @@ impl PublishContext<'_, '_> {
             None => self.vhost.find_exchange(message.exchange)?,
         };
         let cached = self.exchange_cache.get_or_authorise(exchange, access)?;
-        let properties = Properties::parse(message.properties)?;
+        let mut properties = Properties::default();
+        properties.fill_from(message.properties)?;
         access.check_user_id(&properties)?;
 
         if properties.reply_to == Some(REPLY_TO.as_bytes())
@@ -83,6 +84,7 @@ impl PublishContext<'_, '_> {
             vhost: self.vhost,
             exchange,
             routes: self.routes,
+            continues_exchange: previous.is_some(),
             counters: &mut cached.counters,
         };
         let meta = router.route(message, &properties, if_unroutable, |keys| {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::Value;
+use smallvec::SmallVec;
 
 use crate::catalog::{Command, Exchange, Outcome, Vhost};
 use crate::definitions::commands;
@@ -105,7 +106,8 @@ pub(crate) fn explain(
         ..Message::default()
     };
     message.hide_bcc(&mut without_bcc)?;
-    let routing_keys = message.routing_keys(&properties)?;
+    let mut routing_keys = SmallVec::new();
+    message.add_routing_keys(&properties, &mut routing_keys)?;
     let explanation = vhost.explain(exchange, &routing_keys, &properties);
     Ok(describe_route(
         vhost,

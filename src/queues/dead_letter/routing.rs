@@ -82,6 +82,7 @@ pub(crate) fn route(
     let properties = message.decoded_properties();
     let mut counters = LocalCounters::default();
     let router = MessageRouter {
+        continues_exchange: false,
         vhost,
         exchange,
         routes: context.routes,
