@@ -15,8 +15,8 @@ use super::administration::Administration;
 use super::exchange::DELAYED;
 use super::topology::Topology;
 use super::{
-    Binding, Catalog, DeclareRules, HiddenReplica, MembershipCommand, Password, PolicyKind,
-    PolicySpec, QueueDef, Record,
+    Binding, Catalog, DeclareRules, HiddenReplica, MembershipCommand, Password, PolicyChange,
+    PolicyKind, PolicySpec, QueueDef, Record,
 };
 use crate::base::{ConnectionId, Error, Name, QueueId, Timestamp};
 use crate::message::{QueueKind, Table};
@@ -191,14 +191,15 @@ pub enum Outcome {
     Absent,
 }
 
-/// A change that the shards must be told of.
+/// A change that the shards must be told of. A new or changed definition has the settings in
+/// effect.
 #[derive(Clone, Debug)]
 pub enum CatalogChange {
     QueueCreated(Arc<QueueDef>),
-    /// A policy changed the queue's settings, its placement changed, or it was deleted and now
-    /// drains.
+    /// The queue's placement changed, or it was deleted and now drains.
     QueueChanged(Arc<QueueDef>),
     QueueDeleted(Arc<QueueDef>),
+    PoliciesChanged(Arc<PolicyChange>),
     /// Connections must look their user, vhost and permissions up again.
     AccessChanged,
 }
@@ -211,8 +212,8 @@ pub struct CatalogEffects {
     /// its Raft log instead. Transient definitions have no records.
     pub(crate) records: Vec<Record>,
     pub changes: Vec<CatalogChange>,
-    /// The vhosts whose policies changed, and must be applied again to their queues and exchanges.
-    pub(super) stale_policies: BTreeSet<Name>,
+    /// The vhosts in which a policy was set or deleted.
+    pub(super) policies_changed_in: BTreeSet<Name>,
     pub(super) access_changed: bool,
     /// Set while a [`Command::ReplicatingDelays`] runs.
     pub(super) replicates_delays: bool,

@@ -50,13 +50,14 @@ impl CatalogChange {
         match self {
             Self::QueueDeleted(_) => true,
             Self::QueueChanged(def) => def.is_draining(),
-            Self::QueueCreated(_) | Self::AccessChanged => false,
+            Self::QueueCreated(_) | Self::PoliciesChanged(_) | Self::AccessChanged => false,
         }
     }
 }
 
 impl DrainingQueueRecord {
-    /// `None` for a queue that has no dead letters to keep across a restart.
+    /// `def` must have the settings in effect. `None` for a queue that has no dead letters to keep
+    /// across a restart.
     pub(super) fn of(def: &QueueDef, deleted_at: Timestamp) -> Option<Self> {
         let settings = &def.settings;
         let dead_letter = settings.dead_letter.as_ref()?;
@@ -120,7 +121,8 @@ impl Topology<'_> {
         let Some(queue) = current.filter(|queue| queue.queue.id == id) else {
             return Ok(Outcome::Absent);
         };
-        let Some(record) = DrainingQueueRecord::of(queue, deleted_at) else {
+        let queue = self.catalog.def_in_effect(queue);
+        let Some(record) = DrainingQueueRecord::of(&queue, deleted_at) else {
             return self.delete_queue(vhost, name, Some(id));
         };
         let draining = Arc::new(QueueDef {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use imbl::OrdSet;
 
 use super::declare_error::{DeclareSubject, Shown};
-use super::policy::Policies;
-use super::{BindingDef, MAX_NAME_BYTES, Placement, Policy, QueueDef, precondition_failed};
+use super::policies::PolicyMemo;
+use super::{BindingDef, MAX_NAME_BYTES, Placement, QueueDef, precondition_failed};
 use crate::base::{Error, Name, QueueRef, SharedCounters};
 use crate::message::{
     DeadLetter, Properties, QueueKind, QueueSettings, Table, UnroutableKeys, Value,
@@ -38,9 +38,10 @@ pub struct Exchange {
     pub(crate) auto_delete: bool,
     pub(crate) internal: bool,
     pub(crate) arguments: Arc<Table>,
-    pub(crate) policy: Option<Arc<Policy>>,
-    /// The exchange that gets the messages which match no binding.
-    pub(crate) alternate: Option<Name>,
+    /// The alternate exchange in its arguments. For the one in effect, ask
+    /// [`Vhost::alternate_of`](super::Vhost::alternate_of).
+    pub(super) declared_alternate: Option<Name>,
+    pub(super) policy_memo: PolicyMemo,
     /// Holds the waiting messages of an `x-delayed-message` exchange.
     pub(crate) delay_queue: Option<Arc<QueueDef>>,
     pub(crate) metrics: Arc<SharedCounters>,
@@ -108,18 +109,6 @@ impl Exchange {
         let def = QueueDef::new(vhost, &self.name, queue, None, settings);
         self.delay_queue = Some(Arc::new(QueueDef { placement, ..def }));
     }
-
-    /// An argument takes precedence over a policy.
-    pub(super) fn apply_policies(&mut self, policies: &Policies) {
-        self.policy = policies.for_exchange(&self.name);
-        let by_policy = || self.policy.as_ref()?.spec.definition.get(ALTERNATE);
-        self.alternate = self
-            .arguments
-            .get(ALTERNATE)
-            .or_else(by_policy)
-            .and_then(Value::as_str)
-            .map(Name::from);
-    }
 }
 
 impl ExchangeDeclare<'_> {
@@ -151,28 +140,26 @@ impl ExchangeDeclare<'_> {
 
     /// Checks the arguments and builds the exchange. If it is a delayed one, the caller must go on
     /// to call [`Exchange::attach_delay_queue`].
-    pub(crate) fn define(&self, policies: &Policies) -> Result<Exchange, Error> {
-        // Only checked here. `apply_policies` reads it.
+    pub(crate) fn define(&self) -> Result<Exchange, Error> {
+        // Only checked here. `alternate_in` reads it.
         self.string_argument(ALTERNATE)?;
         let matching = self.matching()?;
-        let mut exchange = Exchange {
+        Ok(Exchange {
             name: self.name.clone(),
             kind: self.kind.into(),
             durable: self.durable,
             auto_delete: self.auto_delete,
             internal: self.internal,
             arguments: Arc::new(self.arguments.clone()),
-            policy: None,
-            alternate: None,
+            declared_alternate: alternate_in(self.arguments),
+            policy_memo: PolicyMemo::default(),
             delay_queue: None,
             metrics: Arc::default(),
             unroutable_keys: Arc::default(),
             router: Router::new(&matching),
             matching,
             bindings: OrdSet::new(),
-        };
-        exchange.apply_policies(policies);
-        Ok(exchange)
+        })
     }
 
     fn matching(&self) -> Result<Matching, Error> {
@@ -237,6 +224,11 @@ impl ExchangeDeclare<'_> {
             vhost: self.vhost,
         }
     }
+}
+
+/// The alternate exchange that an exchange's arguments or a policy's definition name.
+pub(super) fn alternate_in(table: &Table) -> Option<Name> {
+    table.get(ALTERNATE)?.as_str().map(Name::from)
 }
 
 /// How long a message asks a delayed exchange to hold it: its `x-delay` header, if that is a

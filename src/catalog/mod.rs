@@ -7,6 +7,7 @@
 //! | To learn | Read |
 //! |---|---|
 //! | What is defined | `vhost`, `exchange`, `queue`, `binding`, `user`, `policy`, `setting` |
+//! | Which policy applies | `policies`, `policy_index`, `policy_change` |
 //! | How it changes | `command`, then `topology`, `administration` and `membership` |
 //! | How a message finds its queues | `route` |
 //! | Which nodes and which log hold a queue | `placement`, `allocator`, `generation` |
@@ -29,7 +30,10 @@ mod owner;
 mod password;
 mod pattern;
 mod placement;
+mod policies;
 mod policy;
+mod policy_change;
+mod policy_index;
 mod queue;
 mod record;
 mod replay;
@@ -70,6 +74,8 @@ pub(crate) use self::pattern::Pattern;
 pub use self::placement::Placement;
 pub(crate) use self::policy::Policy;
 pub use self::policy::{ApplyTo, PolicyKind, PolicySpec};
+pub use self::policy_change::PolicyChange;
+pub(crate) use self::policy_change::PolicySweep;
 pub use self::queue::QueueDef;
 pub(crate) use self::queue::queue_type_name;
 pub use self::record::Record;
@@ -175,7 +181,7 @@ impl Catalog {
         let mut new_effects = CatalogEffects::default();
         let outcome = command.run(&mut next, &mut new_effects)?;
         if outcome.is_change() {
-            next.finish_command(&mut new_effects);
+            next.finish_command(self, &mut new_effects);
             *self = next;
             effects.records.append(&mut new_effects.records);
             effects.changes.append(&mut new_effects.changes);
@@ -189,7 +195,7 @@ impl Catalog {
     }
 
     /// Carries out one entry of an import's dry run. Call it only on a copy that will be thrown
-    /// away: the effects are dropped, and policies are not applied again. An error changes nothing.
+    /// away: the effects are dropped. An error changes nothing.
     pub(crate) fn dry_run(&mut self, command: &Command) -> Result<Outcome, Error> {
         let mut next = self.clone();
         let outcome = command.run(&mut next, &mut CatalogEffects::default())?;
@@ -277,14 +283,9 @@ impl Catalog {
             .ok_or_else(no_user)
     }
 
-    /// Raises the versions, and does once the work that would be wasteful after each step of a
-    /// command, such as applying policies to every queue.
-    fn finish_command(&mut self, effects: &mut CatalogEffects) {
-        for name in std::mem::take(&mut effects.stale_policies) {
-            if let Ok(vhost) = self.vhost_mut(&name) {
-                vhost.reapply_policies(&mut effects.changes);
-            }
-        }
+    /// Raises the versions, and completes the changes of a command that began with `before`.
+    fn finish_command(&mut self, before: &Self, effects: &mut CatalogEffects) {
+        self.add_policies_to(&mut effects.changes, before, &effects.policies_changed_in);
         self.version += 1;
         if std::mem::take(&mut effects.access_changed) {
             self.access_version += 1;

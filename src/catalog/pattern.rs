@@ -87,16 +87,20 @@ impl PartialEq for Pattern {
     }
 }
 
+/// The syntax tree of an expression, as the engine reads it.
+pub(super) fn parse(expression: &str) -> Result<Expr, String> {
+    const NO_FLAGS: u32 = 0;
+    let tree = Expr::parse_tree_with_flags(expression, NO_FLAGS);
+    tree.map(|tree| tree.expr).map_err(|why| why.to_string())
+}
+
 /// Compiles an expression whose cost is bounded.
 ///
 /// The engine limits backtracking. It does not limit the copies that it makes of a group that is
 /// called as a subroutine, nor the steps through repeats of something that consumes no text. A few
 /// bytes of either could take all memory or time, so both are checked here.
 fn bounded_regex(expression: &str) -> Result<Regex, String> {
-    const NO_FLAGS: u32 = 0;
-    let tree = Expr::parse_tree_with_flags(expression, NO_FLAGS)
-        .map_err(|why| why.to_string())?
-        .expr;
+    let tree = parse(expression)?;
     if tree.has_descendant_or_self(|part| matches!(part, Expr::SubroutineCall(_))) {
         return Err("it calls a group, which is not supported".into());
     }

@@ -2,15 +2,19 @@
 //! ordinary policy and one operator policy apply to each: those with the highest priority. As in
 //! RabbitMQ, a queue skips a whole policy that has a key which does not suit its type.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
-use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use super::setting::{Setting, check_retry_delays, named_fields, unsuitable_policy_keys};
-use super::{Pattern, QueueDef, check_name, precondition_failed};
+use super::exchange::alternate_in;
+use super::policy_index::RequiredText;
+use super::setting::{
+    Setting, SettingValues, check_retry_delays, named_fields, unsuitable_policy_keys,
+};
+use super::{Pattern, check_name, pattern, precondition_failed};
 use crate::base::{Error, Name};
-use crate::message::{QueueKind, Table, Value};
+use crate::message::{QueueKind, Table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PolicyKind {
@@ -35,6 +39,9 @@ pub struct PolicySpec {
 pub(crate) struct Policy {
     pub(crate) spec: PolicySpec,
     pattern: Pattern,
+    pub(super) required_text: RequiredText,
+    /// The alternate exchange that its definition names.
+    pub(super) alternate: Option<Name>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,119 +144,57 @@ fn why_unknown(key: &str) -> &'static str {
 
 impl Policy {
     pub(super) fn new(spec: PolicySpec) -> Result<Self, Error> {
+        let pattern = Pattern::new(&spec.pattern)?;
+        let tree = pattern::parse(&spec.pattern).map_err(precondition_failed)?;
         Ok(Self {
-            pattern: Pattern::new(&spec.pattern)?,
+            pattern,
+            required_text: RequiredText::of(&tree),
+            alternate: alternate_in(&spec.definition),
             spec,
         })
     }
 
-    /// Whether this policy, which is of `kind`, would apply to the queue if it had no unsuitable
-    /// key.
-    pub(crate) fn is_passed_over_by(&self, kind: PolicyKind, queue: &QueueDef) -> bool {
-        let applied = match kind {
-            PolicyKind::Ordinary => &queue.policy,
-            PolicyKind::Operator => &queue.operator_policy,
-        };
-        self.spec.unsuitable_key(queue.settings.kind).is_some()
-            && applied.as_ref().is_none_or(|other| self.outranks(other))
-            && self.pattern.matches(queue.name.as_bytes())
+    pub(super) fn matches(&self, name: &str) -> bool {
+        self.pattern.matches(name.as_bytes())
     }
 
-    /// Of equal priorities the first name wins.
-    fn outranks(&self, other: &Self) -> bool {
-        let by_priority = self.spec.priority.cmp(&other.spec.priority);
-        let by_name = || other.spec.name.cmp(&self.spec.name);
-        by_priority.then_with(by_name).is_gt()
-    }
-}
-
-/// The policies of one vhost, by name.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Policies {
-    ordinary: OrdMap<Name, Arc<Policy>>,
-    operator: OrdMap<Name, Arc<Policy>>,
-}
-
-impl Policies {
-    pub(crate) fn of(&self, kind: PolicyKind) -> &OrdMap<Name, Arc<Policy>> {
-        match kind {
-            PolicyKind::Ordinary => &self.ordinary,
-            PolicyKind::Operator => &self.operator,
-        }
+    /// The policy with the lowest value wins: of those with the highest priority, the first by
+    /// name.
+    pub(super) fn rank(&self) -> (Reverse<i64>, &Name) {
+        (Reverse(self.spec.priority), &self.spec.name)
     }
 
-    pub(crate) fn of_mut(&mut self, kind: PolicyKind) -> &mut OrdMap<Name, Arc<Policy>> {
-        match kind {
-            PolicyKind::Ordinary => &mut self.ordinary,
-            PolicyKind::Operator => &mut self.operator,
-        }
+    pub(super) fn suits_exchanges(&self) -> bool {
+        matches!(self.spec.apply_to, ApplyTo::All | ApplyTo::Exchanges)
     }
 
-    pub(crate) fn for_exchange(&self, name: &str) -> Option<Arc<Policy>> {
-        // The default exchange takes no policy.
-        if name.is_empty() {
-            return None;
-        }
-        self.best(PolicyKind::Ordinary, name, |spec| {
-            matches!(spec.apply_to, ApplyTo::All | ApplyTo::Exchanges)
-        })
-    }
-
-    pub(crate) fn for_queue(
-        &self,
-        kind: PolicyKind,
-        name: &str,
-        queue: QueueKind,
-    ) -> Option<Arc<Policy>> {
-        let of_its_type = match queue {
+    pub(super) fn suits_queues(&self, kind: QueueKind) -> bool {
+        let of_its_type = match kind {
             QueueKind::Classic => ApplyTo::ClassicQueues,
             QueueKind::Quorum => ApplyTo::QuorumQueues,
-            QueueKind::Delay | QueueKind::Reply => return None,
+            QueueKind::Delay | QueueKind::Reply => return false,
         };
-        self.best(kind, name, |spec| {
-            [ApplyTo::All, ApplyTo::Queues, of_its_type].contains(&spec.apply_to)
-                && spec.unsuitable_key(queue).is_none()
-        })
-    }
-
-    fn best(
-        &self,
-        kind: PolicyKind,
-        name: &str,
-        is_eligible: impl Fn(&PolicySpec) -> bool,
-    ) -> Option<Arc<Policy>> {
-        let mut best: Option<&Arc<Policy>> = None;
-        for policy in self.of(kind).values() {
-            if best.is_none_or(|best| policy.outranks(best))
-                && is_eligible(&policy.spec)
-                && policy.pattern.matches(name.as_bytes())
-            {
-                best = Some(policy);
-            }
-        }
-        best.cloned()
+        [ApplyTo::All, ApplyTo::Queues, of_its_type].contains(&self.spec.apply_to)
+            && self.spec.unsuitable_key(kind).is_none()
     }
 }
 
 /// What an ordinary policy and an operator policy say together.
-pub(super) fn merge(ordinary: Option<&Policy>, operator: Option<&Policy>) -> Table {
-    let mut merged = ordinary
-        .map(|policy| policy.spec.definition.clone())
-        .unwrap_or_default();
-    for (key, cap) in operator
-        .iter()
-        .flat_map(|policy| named_fields(&policy.spec.definition))
-    {
-        let value: Value = match (Setting::of_policy(key), merged.get(key)) {
-            (Some(setting), Some(asked)) => setting.resolve(cap, asked).clone(),
-            _ => cap.clone(),
+pub(super) fn merge<'a>(
+    ordinary: Option<&'a Arc<Policy>>,
+    operator: Option<&'a Arc<Policy>>,
+) -> SettingValues<'a> {
+    let fields = |policy: Option<&'a Arc<Policy>>| {
+        let policies = policy.into_iter();
+        policies.flat_map(|policy| named_fields(&policy.spec.definition))
+    };
+    let mut merged: SettingValues = fields(ordinary).collect();
+    for (key, cap) in fields(operator) {
+        let value = match (Setting::of_policy(key), merged.get(key)) {
+            (Some(setting), Some(asked)) => setting.resolve(cap, asked),
+            _ => cap,
         };
-        merged.insert(key, value);
+        merged.set(key, value);
     }
     merged
-}
-
-/// Compares by identity, which is enough because a changed policy is a new allocation.
-pub(super) fn is_same(a: Option<&Arc<Policy>>, b: Option<&Arc<Policy>>) -> bool {
-    a.map(Arc::as_ptr) == b.map(Arc::as_ptr)
 }

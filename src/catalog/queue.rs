@@ -1,13 +1,14 @@
 //! The definition of a queue: what a declare may ask for, and the settings that follow from its
 //! arguments and the policies.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::declare_error::{DeclareSubject, Shown};
-use super::policy::{self, Policies};
-use super::setting::{Setting, check_retry_delays, named_fields};
-use super::{Placement, Policy, PolicyKind, precondition_failed};
+use super::policies::PolicyMemo;
+use super::setting::{Setting, SettingValues, check_retry_delays, named_fields};
+use super::{Placement, precondition_failed};
 use crate::base::{ConnectionId, Error, Name, QueueRef};
 use crate::message::{
     DeadLetter, DelayedRetry, Overflow, QueueKind, QueueMetrics, QueueSettings, RetryOn, Table,
@@ -22,6 +23,9 @@ const QUORUM_DELIVERY_LIMIT: i64 = 20;
 
 /// What a queue is, apart from its messages and consumers. It is immutable: a change makes a new
 /// one.
+///
+/// The catalog's own definition is the queue as it was declared, with no policy in it. A shard
+/// holds [the one in effect](super::Catalog::def_in_effect), which differs only in its settings.
 #[derive(Clone, Debug)]
 pub struct QueueDef {
     pub vhost: Name,
@@ -34,11 +38,12 @@ pub struct QueueDef {
     /// As declared. An exclusive queue may say so and still not survive a restart.
     pub(crate) durable: bool,
     /// As declared, and always with `x-queue-type`.
-    pub(crate) arguments: Table,
-    pub(crate) policy: Option<Arc<Policy>>,
-    pub(crate) operator_policy: Option<Arc<Policy>>,
-    /// What is in effect, given the arguments and both policies.
+    pub(crate) arguments: Arc<Table>,
+    /// In the catalog, what follows from the arguments alone. For anything that a policy can set,
+    /// ask [`Vhost::settings_of`](super::Vhost::settings_of).
     pub settings: QueueSettings,
+    pub(super) policy_memo: PolicyMemo,
+    pub(super) operator_policy_memo: PolicyMemo,
     pub metrics: Arc<QueueMetrics>,
 }
 
@@ -173,19 +178,20 @@ impl<'a> QueueDeclare<'a> {
     }
 
     /// Builds the definition without checking the declare, and with [`Placement::Local`].
-    pub(crate) fn define(&self, kind: QueueKind, queue: QueueRef, policies: &Policies) -> QueueDef {
+    pub(crate) fn define(&self, kind: QueueKind, queue: QueueRef) -> QueueDef {
         let mut arguments = self.arguments.clone();
         arguments.insert(QUEUE_TYPE, Value::from(queue_type_name(kind)));
         let settings = QueueSettings {
             kind,
             survives_restart: self.durable && self.owner.is_none(),
             auto_delete: self.auto_delete,
+            is_salvaged: arguments.get(SALVAGED) == Some(&Value::Bool(true)),
             ..QueueSettings::default()
         };
         let mut def = QueueDef::new(self.vhost, self.name, queue, self.owner, settings);
         def.durable = self.durable;
-        def.arguments = arguments;
-        def.apply_policies(policies);
+        def.arguments = Arc::new(arguments);
+        def.settings = def.settings_under(SettingValues::default());
         def
     }
 
@@ -244,10 +250,10 @@ impl QueueDef {
             placement: Placement::Local,
             owner,
             durable: settings.survives_restart,
-            arguments: Table::default(),
-            policy: None,
-            operator_policy: None,
+            arguments: Arc::default(),
             settings,
+            policy_memo: PolicyMemo::default(),
+            operator_policy_memo: PolicyMemo::default(),
             metrics: Arc::default(),
         }
     }
@@ -267,56 +273,36 @@ impl QueueDef {
         Self::new(vhost, name, queue, owner, settings)
     }
 
-    /// What its policy and its operator policy say together.
-    pub(crate) fn effective_policy(&self) -> Table {
-        policy::merge(self.policy.as_deref(), self.operator_policy.as_deref())
+    /// A copy with these settings, or `None` if it has them already.
+    pub(super) fn with_settings(&self, settings: Cow<QueueSettings>) -> Option<Arc<Self>> {
+        (*settings != self.settings).then(|| {
+            Arc::new(Self {
+                settings: settings.into_owned(),
+                ..self.clone()
+            })
+        })
     }
 
-    /// The definition under these policies, or `None` if the same two still apply to the queue.
-    pub(super) fn with_policies(&self, policies: &Policies) -> Option<Self> {
-        let ordinary = policies.for_queue(PolicyKind::Ordinary, &self.name, self.settings.kind);
-        let operator = policies.for_queue(PolicyKind::Operator, &self.name, self.settings.kind);
-        if policy::is_same(ordinary.as_ref(), self.policy.as_ref())
-            && policy::is_same(operator.as_ref(), self.operator_policy.as_ref())
-        {
-            return None;
-        }
-        let mut changed = self.clone();
-        changed.apply_policies(policies);
-        Some(changed)
-    }
-
-    fn apply_policies(&mut self, policies: &Policies) {
-        self.policy = policies.for_queue(PolicyKind::Ordinary, &self.name, self.settings.kind);
-        self.operator_policy =
-            policies.for_queue(PolicyKind::Operator, &self.name, self.settings.kind);
-        let values =
-            SettingValues::new(&self.arguments, self.effective_policy(), self.settings.kind);
-        self.settings = values.to_settings(&self.settings);
-        self.settings.is_salvaged = self.arguments.get(SALVAGED) == Some(&Value::Bool(true));
-    }
-}
-
-/// The value in effect for each setting, by the name that the setting has in a policy.
-struct SettingValues(Table);
-
-impl SettingValues {
-    fn new(arguments: &Table, mut policy: Table, kind: QueueKind) -> Self {
-        for (argument, asked) in named_fields(arguments) {
+    /// The settings that follow from the arguments, and from these values of the policies.
+    pub(super) fn settings_under<'a>(&'a self, mut values: SettingValues<'a>) -> QueueSettings {
+        let is_quorum = self.settings.kind == QueueKind::Quorum;
+        for (argument, asked) in named_fields(&self.arguments) {
             let Some(setting) = Setting::of_argument(argument) else {
                 continue;
             };
-            let value = match policy.get(setting.name) {
+            let value = match values.get(setting.name) {
                 // RabbitMQ's one exception to the rule that an argument beats a policy.
-                Some(_) if kind == QueueKind::Quorum && setting.name == "overflow" => continue,
+                Some(_) if is_quorum && setting.name == "overflow" => continue,
                 Some(by_policy) => setting.resolve(asked, by_policy),
                 None => asked,
             };
-            policy.insert(setting.name, value.clone());
+            values.set(setting.name, value);
         }
-        Self(policy)
+        values.to_settings(&self.settings)
     }
+}
 
+impl SettingValues<'_> {
     /// What no argument or policy can set, such as the kind, is copied from `declared`.
     fn to_settings(&self, declared: &QueueSettings) -> QueueSettings {
         let is_quorum = declared.kind == QueueKind::Quorum;
@@ -324,8 +310,7 @@ impl SettingValues {
             .integer("delivery-limit")
             .or(is_quorum.then_some(QUORUM_DELIVERY_LIMIT));
         QueueSettings {
-            single_active_consumer: self.0.get("single-active-consumer")
-                == Some(&Value::Bool(true)),
+            single_active_consumer: self.get("single-active-consumer") == Some(&Value::Bool(true)),
             max_priority: if is_quorum {
                 QUORUM_MAX_PRIORITY
             } else {
@@ -372,7 +357,7 @@ impl SettingValues {
     }
 
     fn integer<T: TryFrom<i64>>(&self, name: &str) -> Option<T> {
-        self.0.get(name)?.as_i64()?.try_into().ok()
+        self.get(name)?.as_i64()?.try_into().ok()
     }
 
     fn duration(&self, name: &str) -> Option<Duration> {
@@ -380,6 +365,6 @@ impl SettingValues {
     }
 
     fn text(&self, name: &str) -> Option<&str> {
-        self.0.get(name)?.as_str()
+        self.get(name)?.as_str()
     }
 }

@@ -7,7 +7,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::exchange::ExchangeDeclare;
-use super::policy::Policies;
 use super::queue::QueueDeclare;
 use super::{
     BindingDef, Destination, Exchange, Permissions, Placement, PolicyKind, PolicySpec, QueueDef,
@@ -229,7 +228,7 @@ impl Record {
             log: def.queue.log.0,
             id: def.queue.id.0,
             auto_delete: def.settings.auto_delete,
-            arguments: def.arguments.clone(),
+            arguments: Table::clone(&def.arguments),
         })
     }
 
@@ -255,7 +254,7 @@ impl ExchangeRecord {
 
     /// Rebuilds the exchange, without bindings. The record does not say whether it is durable,
     /// because a journal holds only durable exchanges.
-    pub(super) fn define(&self, durable: bool, policies: &Policies) -> Result<Exchange, Error> {
+    pub(super) fn define(&self, durable: bool) -> Result<Exchange, Error> {
         let declare = ExchangeDeclare {
             vhost: &self.vhost,
             name: &self.name,
@@ -265,7 +264,7 @@ impl ExchangeRecord {
             internal: self.internal,
             arguments: &self.arguments,
         };
-        let mut exchange = declare.define(policies)?;
+        let mut exchange = declare.define()?;
         if let Some((log, id)) = self.delay_queue {
             let queue = QueueRef {
                 log: LogId(log),
@@ -289,7 +288,7 @@ impl QueueRecord {
             log: LogId(self.log),
             id: QueueId(self.id),
         };
-        Ok(declare.define(kind, queue, &vhost.policies))
+        Ok(declare.define(kind, queue))
     }
 }
 

@@ -40,7 +40,7 @@ impl Catalog {
                 Err(error) => return Err(unreadable(error.text)),
             }
         }
-        self.finish_command(&mut effects);
+        self.version += 1;
         self.recount_queues(self.allocator.shard_count());
         Ok(self)
     }
@@ -123,7 +123,7 @@ impl Catalog {
             }
             Record::Policy(policy) => {
                 restore_policy(self.vhost_mut(&policy.vhost)?, policy)?;
-                effects.stale_policies.insert(policy.vhost.clone());
+                effects.policies_changed_in.insert(policy.vhost.clone());
             }
             Record::PolicyDeleted {
                 vhost,
@@ -134,7 +134,7 @@ impl Catalog {
                     .policies
                     .of_mut(policy_kind(*operator))
                     .remove(name);
-                effects.stale_policies.insert(vhost.clone());
+                effects.policies_changed_in.insert(vhost.clone());
             }
             Record::Parameter { name, json } => {
                 self.parameters.insert(name.clone(), json.clone());
@@ -145,7 +145,7 @@ impl Catalog {
             Record::Exchange(record) => {
                 let vhost = self.vhost_mut(&record.vhost)?;
                 vhost.remove_exchange(&record.name);
-                vhost.put_exchange(record.define(true, &vhost.policies)?);
+                vhost.put_exchange(record.define(true)?);
             }
             Record::ExchangeDeleted { vhost, name } => {
                 self.vhost_mut(vhost)?.remove_exchange(name);
@@ -288,7 +288,7 @@ fn restore_policy(vhost: &mut Vhost, record: &PolicyRecord) -> Result<(), Error>
     vhost
         .policies
         .of_mut(policy_kind(record.operator))
-        .insert(record.name.clone(), Arc::new(policy));
+        .insert(policy);
     Ok(())
 }
 

@@ -3,6 +3,8 @@
 
 use std::fmt;
 
+use smallvec::SmallVec;
+
 use super::MAX_NAME_BYTES;
 use super::declare_error::Shown;
 use crate::message::{QueueKind, Table, Value};
@@ -208,6 +210,36 @@ impl Setting {
         } else {
             preferred
         }
+    }
+}
+
+/// Values by the names that their settings have in a policy. They are borrowed from the policies
+/// and arguments, so that working out a queue's settings copies no table.
+#[derive(Default)]
+pub(super) struct SettingValues<'a>(SmallVec<[(&'a str, &'a Value); 8]>);
+
+impl<'a> SettingValues<'a> {
+    pub(super) fn get(&self, name: &str) -> Option<&'a Value> {
+        let mut values = self.0.iter();
+        values.find_map(|&(key, value)| (key == name).then_some(value))
+    }
+
+    pub(super) fn set(&mut self, name: &'a str, value: &'a Value) {
+        match self.0.iter_mut().find(|(key, _)| *key == name) {
+            Some((_, old)) => *old = value,
+            None => self.0.push((name, value)),
+        }
+    }
+
+    pub(super) fn to_table(&self) -> Table {
+        let values = self.0.iter();
+        values.map(|&(key, value)| (key, value.clone())).collect()
+    }
+}
+
+impl<'a> FromIterator<(&'a str, &'a Value)> for SettingValues<'a> {
+    fn from_iter<I: IntoIterator<Item = (&'a str, &'a Value)>>(values: I) -> Self {
+        Self(values.into_iter().collect())
     }
 }
 

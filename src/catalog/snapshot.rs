@@ -137,6 +137,9 @@ impl Catalog {
                 .bind(binding.into())?;
         }
         installer.catalog.inherit_counters(self);
+        installer
+            .catalog
+            .add_policies_to(&mut installer.changes, self, self.vhosts.keys());
 
         changes.extend(installer.changes);
         changes.extend(
@@ -212,7 +215,7 @@ impl CatalogSnapshot {
                     owner: def.owner,
                     durable: def.durable,
                     auto_delete: def.settings.auto_delete,
-                    arguments: def.arguments.clone(),
+                    arguments: Table::clone(&def.arguments),
                 });
             }
         }
@@ -245,16 +248,15 @@ impl Installer {
             self.catalog.vhost_mut(&queue.vhost)?.put_queue(def);
             return Ok(());
         }
-        // The effects can be dropped. The snapshot is already stored, and policies are added before
-        // the queues and exchanges that they apply to.
+        // The effects can be dropped. The snapshot is already stored, and `install` compares the
+        // policies of every vhost.
         self.catalog
             .apply_record(record, &mut CatalogEffects::default())
     }
 
     fn add_exchange(&mut self, snapshot: ExchangeSnapshot) -> Result<(), Error> {
         let record = &snapshot.record;
-        let policies = &self.catalog.find_vhost(&record.vhost)?.policies;
-        let mut exchange = record.define(snapshot.durable, policies)?;
+        let mut exchange = record.define(snapshot.durable)?;
         if let Some(def) = exchange.delay_queue.take()
             && let Some(placement) = snapshot.delay_queue_placement
         {
@@ -284,8 +286,7 @@ impl Installer {
                 server_named: false,
                 arguments: &snapshot.arguments,
             };
-            let policies = &self.catalog.find_vhost(&snapshot.vhost)?.policies;
-            declare.define(snapshot.kind, snapshot.queue, policies)
+            declare.define(snapshot.kind, snapshot.queue)
         };
         let def = self.adopt_queue(QueueDef {
             placement: snapshot.placement,

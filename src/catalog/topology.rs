@@ -140,7 +140,7 @@ impl Topology<'_> {
     fn declare_exchange(&mut self, declare: ExchangeDeclare) -> Result<Outcome, Error> {
         check_name("an exchange's name", declare.name)?;
         refuse_reserved_name("exchange", declare.name)?;
-        let mut exchange = declare.define(&self.catalog.find_vhost(declare.vhost)?.policies)?;
+        let mut exchange = declare.define()?;
         if exchange.is_delayed() {
             let kind = if self.effects.replicates_delays {
                 QueueKind::Quorum
@@ -249,7 +249,7 @@ impl Topology<'_> {
             vhost: &vhost.name,
             ..declare
         };
-        let def = declare.define(kind, queue, &vhost.policies);
+        let def = declare.define(kind, queue);
         self.add_queue(QueueDef { placement, ..def })
     }
 

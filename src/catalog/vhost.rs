@@ -8,11 +8,8 @@ use std::sync::Arc;
 use imbl::OrdMap;
 
 use super::exchange::{ExchangeDeclare, PREDECLARED};
-use super::policy::{self, Policies};
-use super::{
-    BindingDef, CatalogChange, Destination, Exchange, Policy, PolicyKind, QueueDef,
-    precondition_failed,
-};
+use super::policies::Policies;
+use super::{BindingDef, Destination, Exchange, QueueDef, precondition_failed};
 use crate::base::{ConnectionId, Error, ErrorKind, Name, QueueId, Quota, SharedCounters};
 use crate::message::{QueueKind, Table};
 use crate::routing::{HashMap, SmallMap, Target};
@@ -47,7 +44,6 @@ pub struct Vhost {
 
 impl Vhost {
     pub(super) fn new(name: Name, default_queue_type: QueueKind) -> Self {
-        let policies = Policies::default();
         let mut exchanges: HashMap<Name, Arc<Exchange>> = HashMap::default();
         for (exchange, kind) in PREDECLARED {
             let declare = ExchangeDeclare {
@@ -60,7 +56,7 @@ impl Vhost {
                 arguments: &Table::default(),
             };
             let exchange = declare
-                .define(&policies)
+                .define()
                 .expect("the predeclared exchanges are valid");
             exchanges.insert(exchange.name.clone(), Arc::new(exchange));
         }
@@ -77,7 +73,7 @@ impl Vhost {
             max_queues: None,
             connections: Quota::default(),
             metrics: Arc::default(),
-            policies,
+            policies: Policies::default(),
             queues: HashMap::default(),
             listed_queues: OrdMap::new(),
             draining_queues: OrdMap::new(),
@@ -129,6 +125,11 @@ impl Vhost {
     /// The queues that clients declared, in the order of their names.
     pub(crate) fn queues(&self) -> impl ExactSizeIterator<Item = &Arc<QueueDef>> {
         self.listed_queues.values()
+    }
+
+    /// Those of [`queues`](Self::queues) whose names are not below `first`.
+    pub(super) fn queues_from(&self, first: Name) -> impl Iterator<Item = &Arc<QueueDef>> {
+        self.listed_queues.range(first..).map(|(_, queue)| queue)
     }
 
     /// The deleted queues that may still hold dead letters, oldest first.
@@ -186,15 +187,6 @@ impl Vhost {
                     .is_some_and(|queue| queue.settings.survives_restart),
                 Destination::Exchange(name) => is_durable(name),
             }
-    }
-
-    pub(crate) fn policy(&self, kind: PolicyKind, name: &str) -> Option<&Arc<Policy>> {
-        self.policies.of(kind).get(name)
-    }
-
-    /// In the order of their names.
-    pub(crate) fn policies(&self, kind: PolicyKind) -> impl Iterator<Item = &Arc<Policy>> {
-        self.policies.of(kind).values()
     }
 
     pub(super) fn put_exchange(&mut self, exchange: Exchange) {
@@ -286,26 +278,6 @@ impl Vhost {
         {
             source.router.remove(binding.rule(&target));
             self.remove_inbound(binding);
-        }
-    }
-
-    /// Applies the current policies to every queue and exchange.
-    pub(super) fn reapply_policies(&mut self, changes: &mut Vec<CatalogChange>) {
-        for queue in self.listed_queues.clone().values() {
-            if let Some(changed) = queue.with_policies(&self.policies).map(Arc::new) {
-                if changed.settings != queue.settings {
-                    changes.push(CatalogChange::QueueChanged(changed.clone()));
-                }
-                self.put_queue(changed);
-            }
-        }
-        for exchange in self.exchanges.clone().values() {
-            let policy = self.policies.for_exchange(&exchange.name);
-            if !policy::is_same(policy.as_ref(), exchange.policy.as_ref()) {
-                let mut changed = Exchange::clone(exchange);
-                changed.apply_policies(&self.policies);
-                self.put_exchange(changed);
-            }
         }
     }
 

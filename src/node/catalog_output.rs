@@ -177,6 +177,9 @@ impl RaftOutput for CatalogOutput {
                         deadline: self.now + ACKNOWLEDGEMENT_TIMEOUT,
                     })
                 }
+                CatalogChange::PoliciesChanged(_) => node_state
+                    .inboxes
+                    .broadcast(|| ShardMessage::CatalogChange(change.clone())),
                 CatalogChange::AccessChanged => after_snapshot.push(change),
             }
         }

@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `ShardQueues` | All that the shard calls. It has a `Partition` for each of the shard's logs. |
 //! | `Partition` | One log, and a table with a `QueueSlot` for each of the log's queues. |
+//! | `CatalogBacklog` | Spreads a change of policy, or the deletion of many queues, over turns. |
 //! | [`engine`] | The state machine of one queue. It decides, and says what to do as effects. |
 //! | `QueueDriver` | Carries out those effects, on a `Backend` that each type of queue supplies. |
 //! | `classic` | A queue that runs on one node, and records its changes in the store. |
@@ -13,6 +14,7 @@
 //! | `dead_letter` | Publishes dead letters, and delayed messages that are due. |
 
 mod body_source;
+mod catalog_backlog;
 mod classic;
 mod cluster_resources;
 mod confirms;

@@ -3,12 +3,14 @@
 //! Nothing here waits, opens a socket or reads a clock. Output goes to the [`QueueContext`], to
 //! the stores, and to the batches for other nodes.
 
+use std::sync::Arc;
 use std::task::{self, Poll};
 
+use super::catalog_backlog::{CatalogBacklog, Slice};
 use super::dead_letter::DeadLetterPublisher;
 use super::{Partition, QueueContext};
 use crate::base::{Deadline, LogId, NodeId, Now, QueueRef, ShardId};
-use crate::catalog::CatalogChange;
+use crate::catalog::{CatalogChange, QueueDef};
 use crate::cluster::links::PeerBatch;
 use crate::message::{BUDGET_POLL_INTERVAL, DropReason, Event, Requests};
 use crate::runtime::disk::Disk;
@@ -28,8 +30,10 @@ use crate::runtime::disk::Disk;
 pub(crate) struct ShardQueues<D: Disk> {
     /// One for each log whose number, modulo the shard count, is the shard's. They are in order.
     partitions: Vec<Partition<D>>,
+    shard: ShardId,
     shard_count: u16,
     dead_letter_publisher: DeadLetterPublisher,
+    catalog_backlog: CatalogBacklog,
 }
 
 /// What a flush does with the dead letters that wait in the queues.
@@ -44,12 +48,15 @@ impl<D: Disk> ShardQueues<D> {
     pub(crate) fn new(shard: ShardId, shard_count: u16, partitions: Vec<Partition<D>>) -> Self {
         Self {
             partitions,
+            shard,
             shard_count,
             dead_letter_publisher: DeadLetterPublisher::new(shard),
+            catalog_backlog: CatalogBacklog::default(),
         }
     }
 
-    /// Renews the work budgets, and marks as dirty each queue whose wait is over.
+    /// Renews the work budgets, marks as dirty each queue whose wait is over, and takes a slice of
+    /// the catalog's backlog.
     pub(crate) fn begin_turn(&mut self, context: &mut QueueContext) {
         for partition in &mut self.partitions {
             partition.begin_turn(context.now);
@@ -57,6 +64,7 @@ impl<D: Disk> ShardQueues<D> {
         while let Some(queue) = context.outbox.budget.next_admitted(context.now.steady) {
             self.partition(queue.log).resume_deliveries(queue.id);
         }
+        self.advance_catalog_backlog(context);
     }
 
     pub(crate) fn handle_requests(
@@ -74,7 +82,7 @@ impl<D: Disk> ShardQueues<D> {
         self.dead_letter_publisher.handle_event(event, context);
     }
 
-    /// Follows a change to one of the shard's queues, and ignores any other change.
+    /// Follows a change to the shard's queues or their policies, and ignores any other change.
     pub(crate) fn handle_catalog_change(
         &mut self,
         change: CatalogChange,
@@ -93,17 +101,47 @@ impl<D: Disk> ShardQueues<D> {
                 self.partition(def.queue.log).change_queue(def, now)
             }
             CatalogChange::QueueDeleted(def) => {
-                let partition = self.partition(def.queue.log);
-                let dropped_count = partition.remove_queue(def.queue.id, now, context.outbox);
-                self.dead_letter_publisher.count_dropped(
-                    &def,
-                    DropReason::Deleted,
-                    dropped_count,
-                    context,
-                );
+                if let Some(def) = self.catalog_backlog.add_removal(def) {
+                    self.remove_queue(&def, context);
+                }
+            }
+            CatalogChange::PoliciesChanged(change) => {
+                for partition in &mut self.partitions {
+                    partition.add_policy_change(change.clone());
+                }
+                self.catalog_backlog.add_policy_change(change);
             }
             CatalogChange::AccessChanged => {}
         }
+    }
+
+    fn advance_catalog_backlog(&mut self, context: &mut QueueContext) {
+        let is_here = |queue: QueueRef| queue.log.shard(self.shard_count) == self.shard;
+        match self.catalog_backlog.next_slice(is_here) {
+            Some(Slice::ApplyPolicies { queues, completes }) => {
+                for queue in queues {
+                    self.partition(queue.log).apply_policies(queue.id);
+                }
+                if let Some(change) = completes {
+                    for partition in &mut self.partitions {
+                        partition.complete_policy_change(&change);
+                    }
+                }
+            }
+            Some(Slice::Remove(defs)) => {
+                for def in defs {
+                    self.remove_queue(&def, context);
+                }
+            }
+            None => {}
+        }
+    }
+
+    fn remove_queue(&mut self, def: &Arc<QueueDef>, context: &mut QueueContext) {
+        let partition = self.partition(def.queue.log);
+        let dropped_count = partition.remove_queue(def.queue.id, context.now, context.outbox);
+        self.dead_letter_publisher
+            .count_dropped(def, DropReason::Deleted, dropped_count, context);
     }
 
     /// Takes what a queue's counterpart on the node `from` has sent. That may be this node.
@@ -168,7 +206,7 @@ impl<D: Disk> ShardQueues<D> {
 
     /// Ready if another turn is needed now. Otherwise a store's progress will wake the task.
     pub(crate) fn poll_ready(&self, task: &mut task::Context, context: &QueueContext) -> Poll<()> {
-        if self.dead_letter_publisher.has_work(context) {
+        if self.dead_letter_publisher.has_work(context) || !self.catalog_backlog.is_empty() {
             return Poll::Ready(());
         }
         for partition in &self.partitions {

@@ -186,6 +186,15 @@ impl QueueSlot {
         }
     }
 
+    /// Follows a change of policy, which changes nothing in a definition but its settings.
+    pub(super) fn change_settings(&mut self, def: &QueueDef) {
+        match self {
+            Self::Classic(classic) => classic.reconfigure(def),
+            Self::Quorum(quorum) => quorum.change_settings(def),
+            Self::RemoteClassic(_) => {}
+        }
+    }
+
     /// The first half of a flush: does all that is due, and updates the queue's metrics.
     pub(super) fn advance<D: Disk>(
         &mut self,

@@ -72,7 +72,7 @@ impl Catalog {
             &mut CatalogEffects::default(),
         )?;
         let declare = QueueDeclare::durable(&vhost, &name, &arguments);
-        let mut def = declare.define(kind, queue, &self.find_vhost(&vhost)?.policies);
+        let mut def = declare.define(kind, queue);
         def.placement = match kind {
             QueueKind::Quorum => Placement::replicas(vec![me]),
             _ => Placement::Home(me),

@@ -214,7 +214,7 @@ impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
                 has_matched = true;
                 add_target(target, self.routes, self.observe);
             });
-        self.leave_or_pause(exchange, rest, has_matched)
+        self.leave_or_pause(vhost, exchange, rest, has_matched)
     }
 
     fn resume(
@@ -235,7 +235,7 @@ impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
                     has_matched = true;
                     add_target(target, self.routes, self.observe);
                 });
-                self.leave_or_pause(exchange, rest, has_matched)
+                self.leave_or_pause(vhost, exchange, rest, has_matched)
             }
         }
     }
@@ -266,6 +266,7 @@ impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
     #[inline(always)]
     fn leave_or_pause(
         &mut self,
+        vhost: &'a Vhost,
         exchange: &'a Exchange,
         rest: Option<PausedSearch<'a>>,
         has_matched: bool,
@@ -277,7 +278,7 @@ impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
                 has_matched,
             }));
         }
-        if !has_matched && let Some(alternate) = &exchange.alternate {
+        if !has_matched && let Some(alternate) = vhost.alternate_of(exchange) {
             (self.observe)(Observation::Alternate(alternate));
             self.routes.exchanges.insert(alternate);
         }

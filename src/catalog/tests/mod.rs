@@ -3,6 +3,7 @@
 mod access;
 mod cluster;
 mod draining;
+mod policies;
 mod restart;
 mod settings;
 mod topology;
@@ -75,8 +76,9 @@ impl Fixture {
         self.catalog.vhost("/").unwrap()
     }
 
-    fn settings(&self, queue: &str) -> &QueueSettings {
-        &self.vhost().queue(queue).unwrap().settings
+    fn settings(&self, queue: &str) -> QueueSettings {
+        let def = self.vhost().queue(queue).unwrap();
+        self.vhost().settings_of(def).into_owned()
     }
 
     fn delete_queue(&mut self, name: &str) {

@@ -129,12 +129,12 @@ fn the_lowest_limit_holds_and_otherwise_the_argument() {
     };
     assert_eq!(
         (fixture.settings("q"), fixture.restarted().settings("q")),
-        (&expected, &expected)
+        (expected.clone(), expected)
     );
 }
 
 #[test]
-fn shards_hear_only_of_the_queues_that_a_policy_changes() {
+fn shards_reconfigure_only_the_queues_that_a_policy_changes() {
     let mut fixture = Fixture::new();
     fixture.apply_all([
         queue("tight", table! {"x-max-length": 1}),
@@ -148,24 +148,27 @@ fn shards_hear_only_of_the_queues_that_a_policy_changes() {
         0,
         table! {"max-length": 2, "alternate-exchange": "amq.fanout"},
     )]);
-    assert!(
-        matches!(&fixture.changes[..], [CatalogChange::QueueChanged(def)] if &*def.name == "loose")
-    );
-    assert_eq!(
-        fixture.vhost().exchange("x").unwrap().alternate.as_deref(),
-        Some("amq.fanout")
-    );
+    let [CatalogChange::PoliciesChanged(change)] = &fixture.changes[..] else {
+        panic!("{:?}", fixture.changes)
+    };
+    let is_changed = |name| {
+        let def = fixture.vhost().queue(name).unwrap();
+        change.apply_to(def).is_some()
+    };
+    assert_eq!(["tight", "loose"].map(is_changed), [false, true]);
+    let alternate = |fixture: &Fixture| {
+        let vhost = fixture.vhost();
+        vhost.alternate_of(vhost.exchange("x").unwrap()).cloned()
+    };
+    assert_eq!(alternate(&fixture).as_deref(), Some("amq.fanout"));
     fixture.apply_all([Command::DeletePolicy {
         vhost: "/".into(),
         kind: Ordinary,
         name: "p".into(),
     }]);
     assert_eq!(
-        (
-            fixture.settings("loose").max_length,
-            &fixture.vhost().exchange("x").unwrap().alternate
-        ),
-        (None, &None)
+        (fixture.settings("loose").max_length, alternate(&fixture)),
+        (None, None)
     );
 }
 

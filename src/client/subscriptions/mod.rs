@@ -187,10 +187,10 @@ impl Subscriptions {
         queue: &QueueDef,
         consumer: Option<Consumer>,
         own_timeout: Option<Duration>,
-        context: &ClientContext,
+        context: &mut ClientContext,
     ) -> u32 {
         let timeout = own_timeout
-            .or(queue.settings.consumer_timeout)
+            .or_else(|| context.vhost().ok()?.settings_of(queue).consumer_timeout)
             .unwrap_or(context.server.amqp.consumer_timeout);
         // A channel that polls makes a getter for each get, so serials can wrap round.
         loop {

@@ -18,7 +18,7 @@ use crate::cluster::Member;
 use crate::management::RequestContext;
 use crate::management::cluster::nodes::Availability;
 use crate::management::documents::projection::{Document, Fields};
-use crate::message::QueueKind;
+use crate::message::{QueueKind, QueueSettings};
 
 pub(crate) struct Finding {
     /// `None` if the finding is about a node.
@@ -171,14 +171,17 @@ impl RequestContext {
             }
             let window = recent.window_of(queue);
             let unsettled_since = recent.unsettled_since(queue, &window);
+            let settings = vhost.settings_of(queue);
             let evidence = Evidence {
                 window,
                 interval: self.state.config().api.sample_interval,
-                role: role(queue, || dead_letter_targets.contains(&queue.name)),
+                role: role(queue, &settings, || {
+                    dead_letter_targets.contains(&queue.name)
+                }),
                 consumers: metrics.consumers.get(),
                 delayed: metrics.delayed.get(),
                 unsettled_for: now.since(unsettled_since.unwrap_or(now)),
-                uses_priorities: uses_priorities(queue),
+                uses_priorities: uses_priorities(queue, &settings),
             };
             findings.extend(evidence.symptoms().into_iter().map(finding));
         }
@@ -211,11 +214,11 @@ fn health_symptoms(node: &Member) -> Vec<Symptom> {
     symptoms
 }
 
-fn uses_priorities(queue: &QueueDef) -> bool {
-    match queue.settings.kind {
+fn uses_priorities(queue: &QueueDef, settings: &QueueSettings) -> bool {
+    match settings.kind {
         // Every quorum queue has priorities, so only its messages show whether they are used.
         QueueKind::Quorum => queue.metrics.mixes_priorities.get() != 0,
-        _ => queue.settings.max_priority > 0,
+        _ => settings.max_priority > 0,
     }
 }
 
@@ -244,11 +247,15 @@ fn examine_exchanges(recent: &RecentSamples, vhost: &Vhost, findings: &mut Vec<F
 }
 
 /// `is_dead_letter_target` is costly, and is called only if the counters cannot tell.
-fn role(queue: &QueueDef, is_dead_letter_target: impl FnOnce() -> bool) -> Role {
+fn role(
+    queue: &QueueDef,
+    settings: &QueueSettings,
+    is_dead_letter_target: impl FnOnce() -> bool,
+) -> Role {
     let counters = queue.metrics.counters.read();
-    if queue.settings.dead_letter.is_some() {
+    if settings.dead_letter.is_some() {
         let expires_messages =
-            queue.settings.message_ttl.is_some() || counters.get(Counter::DeadExpired) > 0;
+            settings.message_ttl.is_some() || counters.get(Counter::DeadExpired) > 0;
         let is_retry = expires_messages && queue.metrics.consumers.get() == 0;
         return if is_retry { Role::Retry } else { Role::Work };
     }
@@ -264,27 +271,25 @@ fn role(queue: &QueueDef, is_dead_letter_target: impl FnOnce() -> bool) -> Role 
 
 /// The queues that a dead-letter route leads to directly. The routes of queues with a TTL are left
 /// out, since those are how retries come back to a work queue.
-fn dead_letter_targets(vhost: &Vhost) -> HashSet<&Name> {
+fn dead_letter_targets(vhost: &Vhost) -> HashSet<Name> {
     let routes = vhost
         .queues()
-        .filter(|queue| queue.settings.message_ttl.is_none())
-        .filter_map(|queue| queue.settings.dead_letter.as_ref());
+        .map(|queue| vhost.settings_of(queue))
+        .filter(|settings| settings.message_ttl.is_none())
+        .filter_map(|settings| settings.dead_letter.clone());
     let mut targets = HashSet::default();
     let mut exchanges = HashSet::default();
     for route in routes {
         if !route.exchange.is_empty() {
-            exchanges.insert(&route.exchange);
-        } else if let Some(queue) = &route.routing_key {
+            exchanges.insert(route.exchange);
+        } else if let Some(queue) = route.routing_key {
             targets.insert(queue);
         }
     }
-    for exchange in exchanges
-        .into_iter()
-        .filter_map(|name| vhost.exchange(name))
-    {
+    for exchange in exchanges.iter().filter_map(|name| vhost.exchange(name)) {
         for binding in exchange.bindings() {
             if let Destination::Queue(queue) = &binding.destination {
-                targets.insert(queue);
+                targets.insert(queue.clone());
             }
         }
     }

@@ -32,7 +32,8 @@ impl PassedOver {
                         None => vhost.queues().map(|queue| &**queue).collect(),
                     };
                     let mut queues = candidates.into_iter().filter(|queue| {
-                        queue.settings.kind == queue_type && policy.is_passed_over_by(kind, queue)
+                        queue.settings.kind == queue_type
+                            && vhost.is_passed_over(kind, policy, queue)
                     });
                     if let Some(first) = queues.next() {
                         found.push(Self {

@@ -242,7 +242,8 @@ impl<'a> GraphBuilder<'a> {
 
 /// A route through the default exchange leads straight to the queue that its key names.
 fn dead_letter_link(vhost: &Vhost, queue: &QueueDef) -> Option<Link> {
-    let route = queue.settings.dead_letter.as_ref()?;
+    let settings = vhost.settings_of(queue);
+    let route = settings.dead_letter.as_ref()?;
     let from = GraphNode::Queue(queue.name.clone());
     if route.exchange.is_empty()
         && let Some(key) = &route.routing_key
@@ -257,7 +258,7 @@ fn dead_letter_link(vhost: &Vhost, queue: &QueueDef) -> Option<Link> {
 }
 
 fn alternate_link(vhost: &Vhost, exchange: &Exchange) -> Option<Link> {
-    let to = GraphNode::Exchange(vhost.exchange(exchange.alternate.as_ref()?)?.name.clone());
+    let to = GraphNode::Exchange(vhost.exchange(vhost.alternate_of(exchange)?)?.name.clone());
     Some(Link {
         from: GraphNode::Exchange(exchange.name.clone()),
         to,

@@ -28,7 +28,9 @@ impl Document for ExchangeInVhost {
         fields.put("auto_delete", exchange.auto_delete);
         fields.put("internal", exchange.internal);
         fields.put_with("arguments", || from_table(&exchange.arguments));
-        if let Some(policy) = &exchange.policy {
+        if let Some(vhost) = context.catalog.vhost(&self.vhost)
+            && let Some(policy) = vhost.exchange_policy(exchange)
+        {
             fields.put("policy", &*policy.spec.name);
         }
         if let Some(delay_queue) = &exchange.delay_queue {

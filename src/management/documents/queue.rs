@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::connection::describe_consumers;
 use super::projection::{Document, Fields, SortShortcut};
 use crate::base::Counter;
-use crate::catalog::{QueueDef, queue_type_name};
+use crate::catalog::{PolicyKind, QueueDef, Vhost, queue_type_name};
 use crate::cluster::Member;
 use crate::definitions::json::from_table;
 use crate::management::RequestContext;
@@ -74,7 +74,10 @@ impl Document for Arc<QueueDef> {
     }
 
     fn describe(&self, context: &RequestContext, fields: &mut Fields) {
-        describe_settings(self, fields);
+        describe_declaration(self, fields);
+        if let Some(vhost) = context.catalog.vhost(&self.vhost) {
+            describe_policies(vhost, self, fields);
+        }
         describe_placement(self, &context.nodes, fields);
         let trend = context.state.rates.of_queue(self);
         trend.describe_depths(fields);
@@ -83,7 +86,7 @@ impl Document for Arc<QueueDef> {
     }
 }
 
-fn describe_settings(queue: &QueueDef, fields: &mut Fields) {
+fn describe_declaration(queue: &QueueDef, fields: &mut Fields) {
     fields.put("name", &*queue.name);
     fields.put("vhost", &*queue.vhost);
     fields.put("type", queue_type_name(queue.settings.kind));
@@ -91,16 +94,24 @@ fn describe_settings(queue: &QueueDef, fields: &mut Fields) {
     fields.put("auto_delete", queue.settings.auto_delete);
     fields.put("exclusive", queue.owner.is_some());
     fields.put_with("arguments", || from_table(&queue.arguments));
-    for (name, policy) in [
-        ("policy", &queue.policy),
-        ("operator_policy", &queue.operator_policy),
+}
+
+fn describe_policies(vhost: &Vhost, queue: &QueueDef, fields: &mut Fields) {
+    for (name, kind) in [
+        ("policy", PolicyKind::Ordinary),
+        ("operator_policy", PolicyKind::Operator),
     ] {
-        fields.put(name, policy.as_ref().map(|policy| &*policy.spec.name));
+        fields.put_with(name, || {
+            let policy = vhost.queue_policy(kind, queue);
+            policy.map(|policy| &*policy.spec.name)
+        });
     }
     fields.put_with("effective_policy_definition", || {
-        from_table(&queue.effective_policy())
+        from_table(&vhost.effective_policy(queue))
     });
-    if let Some(limit) = queue.settings.delivery_limit {
+    if fields.wants("delivery_limit")
+        && let Some(limit) = vhost.settings_of(queue).delivery_limit
+    {
         fields.put("delivery_limit", limit);
     }
 }

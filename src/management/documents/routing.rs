@@ -46,12 +46,12 @@ pub(crate) fn describe_topology(vhost: &Vhost, topology: &Topology) -> Value {
         match node {
             GraphNode::Exchange(name) => {
                 if let Some(exchange) = vhost.exchange(name) {
-                    exchanges.push(describe_exchange(exchange));
+                    exchanges.push(describe_exchange(vhost, exchange));
                 }
             }
             GraphNode::Queue(name) => {
                 if let Some(queue) = vhost.queue(name) {
-                    queues.push(describe_queue(queue));
+                    queues.push(describe_queue(vhost, queue));
                 }
             }
         }
@@ -71,17 +71,18 @@ pub(crate) fn describe_topology(vhost: &Vhost, topology: &Topology) -> Value {
     })
 }
 
-fn describe_exchange(exchange: &Exchange) -> Value {
+fn describe_exchange(vhost: &Vhost, exchange: &Exchange) -> Value {
     json!({
         "name": exchange.name,
         "type": exchange.kind,
-        "alternate_exchange": exchange.alternate,
+        "alternate_exchange": vhost.alternate_of(exchange),
     })
 }
 
-fn describe_queue(queue: &QueueDef) -> Value {
+fn describe_queue(vhost: &Vhost, queue: &QueueDef) -> Value {
     let reading = Reading::of_queue(queue);
-    let dead_letter = queue.settings.dead_letter.as_ref();
+    let settings = vhost.settings_of(queue);
+    let dead_letter = settings.dead_letter.as_ref();
     json!({
         "name": queue.name,
         "messages": reading.messages(),

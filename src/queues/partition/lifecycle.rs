@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Partition;
 use crate::base::{Now, QueueId, Seq};
-use crate::catalog::{Placement, QueueDef};
+use crate::catalog::{Placement, PolicyChange, QueueDef};
 use crate::message::{Outbox, QueueKind};
 use crate::queues::classic::ClassicQueue;
 use crate::queues::engine::Stored;
@@ -74,6 +74,21 @@ impl<D: Disk> Partition<D> {
                 .reconfigure(&entry.def, &def, &mut self.cluster, now);
             entry.def = def;
         }
+    }
+
+    /// From now on each queue gets these policies before its next input. The caller must also
+    /// [apply](Self::apply_policies) them to every queue that they may affect, and then
+    /// [complete](Self::complete_policy_change) the change.
+    pub(crate) fn add_policy_change(&mut self, change: Arc<PolicyChange>) {
+        self.queues.add_policy_change(change);
+    }
+
+    pub(crate) fn apply_policies(&mut self, id: QueueId) {
+        self.queues.apply_policies(id);
+    }
+
+    pub(crate) fn complete_policy_change(&mut self, change: &Arc<PolicyChange>) {
+        self.queues.complete_policy_change(change);
     }
 
     /// Ends a deleted queue's service to clients. The catalog keeps the queue, hidden, until its

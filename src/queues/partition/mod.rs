@@ -93,7 +93,7 @@ impl<D: Disk> Partition<D> {
             // Indexing a deep queue takes long, and must not count as the next one's idle time.
             let now = read_clock();
             partition.add_queue(
-                def.clone(),
+                catalog.def_in_effect(def),
                 take_recovered,
                 setup.maybe_delivered_below,
                 now,

@@ -3,14 +3,22 @@
 //! A flush looks only at the dirty queues, so its cost never grows with the idle ones. A queue
 //! becomes dirty when it gets input, when its deadline comes, or when the disk that it waits for
 //! makes progress.
+//!
+//! A queue gets any new policies as it becomes dirty. So a dirty queue always has the current ones,
+//! and no queue acts on old settings while a sweep is on its way to it.
+
+mod pending_policies;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 
+use self::pending_policies::PendingPolicies;
 use super::timers::{QueueTimers, TimerSet};
 use crate::base::{Deadline, LastKeyMap, Now, QueueId, TimerHandle};
-use crate::catalog::QueueDef;
+use crate::catalog::{PolicyChange, QueueDef};
 use crate::queues::slot::{QueueSlot, Wakeup};
 use crate::storage::Lsn;
 
@@ -25,6 +33,7 @@ pub(super) struct QueueTable {
     disk_waiters: BTreeSet<QueueId>,
     disk_state: DiskState,
     classic_count: usize,
+    policies: PendingPolicies,
 }
 
 pub(super) struct QueueEntry {
@@ -32,6 +41,8 @@ pub(super) struct QueueEntry {
     pub(super) slot: QueueSlot,
     is_dirty: bool,
     timer: TimerHandle,
+    /// The count of changes of policy that `def` is known to reflect.
+    policy_change_count: u64,
 }
 
 /// What a queue can wait for in the store.
@@ -57,6 +68,7 @@ impl QueueTable {
             slot,
             is_dirty: false,
             timer: TimerHandle::default(),
+            policy_change_count: self.policies.change_count(),
         };
         self.classic_count += usize::from(entry.is_classic());
         let replaced = self.entries.insert(id, entry);
@@ -93,16 +105,39 @@ impl QueueTable {
     #[inline]
     pub(super) fn mark_dirty(&mut self, id: QueueId) -> Option<&mut QueueEntry> {
         let entry = self.entries.get_mut(&id)?;
-        entry.mark_dirty(&mut self.dirty);
+        entry.mark_dirty(&mut self.dirty, &self.policies);
         Some(entry)
     }
 
     /// Marks every queue as dirty, and returns them all.
     pub(super) fn mark_all_dirty(&mut self) -> impl Iterator<Item = &mut QueueEntry> {
         for entry in self.entries.values_mut() {
-            entry.mark_dirty(&mut self.dirty);
+            entry.mark_dirty(&mut self.dirty, &self.policies);
         }
         self.entries.values_mut()
+    }
+
+    pub(super) fn add_policy_change(&mut self, change: Arc<PolicyChange>) {
+        self.policies.add(change);
+        for id in &self.dirty {
+            if let Some(entry) = self.entries.get_mut(id) {
+                entry.apply_policies(&self.policies);
+            }
+        }
+    }
+
+    /// Gives a queue the current policies, and marks it as dirty only if they change its settings.
+    pub(super) fn apply_policies(&mut self, id: QueueId) {
+        if let Some(entry) = self.entries.get_mut(&id)
+            && entry.is_behind(&self.policies)
+            && entry.apply_policies(&self.policies)
+        {
+            entry.mark_dirty(&mut self.dirty, &self.policies);
+        }
+    }
+
+    pub(super) fn complete_policy_change(&mut self, change: &Arc<PolicyChange>) {
+        self.policies.complete(change);
     }
 
     /// Marks as dirty the queues whose deadlines have come, as many as one turn can afford.
@@ -111,7 +146,7 @@ impl QueueTable {
             let entry = self.entries.get_mut(&id);
             let entry = entry.expect("a removed queue has no deadline");
             timers.cancel(id, &mut entry.timer);
-            entry.mark_dirty(&mut self.dirty);
+            entry.mark_dirty(&mut self.dirty, &self.policies);
         });
     }
 
@@ -177,10 +212,30 @@ impl QueueEntry {
     }
 
     #[inline]
-    fn mark_dirty(&mut self, dirty: &mut Vec<QueueId>) {
+    fn mark_dirty(&mut self, dirty: &mut Vec<QueueId>, policies: &PendingPolicies) {
         if !self.is_dirty {
             self.is_dirty = true;
             dirty.push(self.def.queue.id);
+            if self.is_behind(policies) {
+                self.apply_policies(policies);
+            }
         }
+    }
+
+    #[inline]
+    fn is_behind(&self, policies: &PendingPolicies) -> bool {
+        self.policy_change_count != policies.change_count()
+    }
+
+    /// Returns whether the queue's settings have changed.
+    #[cold]
+    fn apply_policies(&mut self, policies: &PendingPolicies) -> bool {
+        self.policy_change_count = policies.change_count();
+        let Some(def) = policies.apply_to(&self.def) else {
+            return false;
+        };
+        self.slot.change_settings(&def);
+        self.def = def;
+        true
     }
 }

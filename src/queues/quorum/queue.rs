@@ -191,6 +191,13 @@ impl QuorumQueue {
         }
     }
 
+    /// Only a leader has settings, so a quiescent group stays so unless they remove messages.
+    pub(crate) fn change_settings(&mut self, def: &QueueDef) {
+        if let Some(leader) = &mut self.leader {
+            leader.change_settings(def);
+        }
+    }
+
     /// Passes the lead to `transferee`. Without one, passes it to any other member if it is here.
     pub(crate) fn transfer_leadership<D: Disk>(
         &mut self,

@@ -81,7 +81,7 @@ fn receives_failures(vhost: &Vhost, topology: &Topology, node: &GraphNode) -> bo
             Via::Alternate => true,
             Via::DeadLetter(_) => vhost
                 .queue(link.from.name())
-                .is_some_and(|queue| queue.settings.message_ttl.is_none()),
+                .is_some_and(|queue| vhost.settings_of(queue).message_ttl.is_none()),
         })
 }
 

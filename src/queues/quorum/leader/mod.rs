@@ -95,8 +95,12 @@ impl QuorumLeader {
         self.restore_from.is_none()
     }
 
-    pub(super) fn reconfigure(&mut self, def: &QueueDef, now: Now) {
+    pub(super) fn change_settings(&mut self, def: &QueueDef) {
         self.driver.reconfigure(def);
+    }
+
+    pub(super) fn reconfigure(&mut self, def: &QueueDef, now: Now) {
+        self.change_settings(def);
         if def.settings.deleted_at.is_some() && !self.queue().is_closed() {
             // The last events are not sent. Each proxy answers its own clients, once its node's
             // catalog shows the deletion.
