@@ -92,15 +92,15 @@ impl ClientChannel {
         settlement: Settlement,
         context: &mut ClientContext,
     ) -> Result<(), Error> {
-        let mut transaction = self.publisher.transaction_mut();
-        self.subscriptions
-            .resolve(tags, settlement, |subscriptions, settled| {
-                if let Some(transaction) = &mut transaction {
-                    transaction.settlements.push(settled);
-                } else {
-                    subscriptions.settle(settled, context);
-                }
-            })
+        match self.publisher.transaction_mut() {
+            None => self
+                .subscriptions
+                .resolve_and_settle(tags, settlement, context),
+            Some(transaction) => {
+                let stage = |settled| transaction.settlements.push(settled);
+                self.subscriptions.resolve(tags, settlement, stage)
+            }
+        }
     }
 
     /// Takes a queue's event. `consumer_serial` is that of the consumer or getter that it is for,

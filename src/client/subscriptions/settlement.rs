@@ -3,6 +3,8 @@
 //! That takes two steps, because a transaction puts time between them. The client's delivery tags
 //! are resolved at once, and the queues are told at the commit.
 
+use smallvec::SmallVec;
+
 use super::Subscriptions;
 use crate::base::{Columnar, Counter, Error, ErrorKind, QueueRef, Seq, SeqMap, SteadyTime};
 use crate::client::ClientContext;
@@ -12,6 +14,11 @@ use crate::message::{QueueRequest, Settlement};
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum DeliveryTags {
     Only(u64),
+    /// As if each were settled on its own, in order.
+    Each {
+        first: u64,
+        last: u64,
+    },
     /// This one, which must be unacknowledged, and all before it that are.
     UpTo(u64),
     All,
@@ -64,67 +71,108 @@ impl SettledDelivery {
     }
 }
 
+/// Settled deliveries of one entry, whose messages are consecutive in their queue.
+#[derive(Clone, Copy)]
+struct SettledRun {
+    serial: u32,
+    first: Seq,
+    count: u32,
+}
+
 impl Subscriptions {
-    /// Takes deliveries off the list of unacknowledged ones, oldest first. `on_settled` must see to
-    /// it that each goes to [`settle`](Self::settle) or [`reinstate`](Self::reinstate).
+    /// Takes deliveries off the list of unacknowledged ones, oldest first, and stops at an unknown
+    /// tag. `on_settled` must see to it that each goes to [`settle`](Self::settle) or
+    /// [`reinstate`](Self::reinstate).
     #[inline]
     pub(in crate::client) fn resolve(
         &mut self,
         tags: DeliveryTags,
         settlement: Settlement,
-        mut on_settled: impl FnMut(&mut Self, SettledDelivery),
+        mut on_settled: impl FnMut(SettledDelivery),
     ) -> Result<(), Error> {
-        let settled = |tag, unacked| SettledDelivery {
-            tag,
-            unacked,
-            settlement,
+        let mut visit = |tag, unacked| {
+            on_settled(SettledDelivery {
+                tag,
+                unacked,
+                settlement,
+            })
         };
         let last_tag = match tags {
             DeliveryTags::Only(tag) => {
                 let unacked = self.unacked.remove(Seq(tag));
-                let unacked = unacked.ok_or_else(|| unknown_tag(tag))?;
-                on_settled(self, settled(Seq(tag), unacked));
+                visit(Seq(tag), unacked.ok_or_else(|| unknown_tag(tag))?);
                 return Ok(());
             }
-            DeliveryTags::UpTo(tag) if self.unacked.get(Seq(tag)).is_none() => {
+            DeliveryTags::Each { first, last } => {
+                let unknown = (first..=last).find(|&tag| !self.unacked.contains(Seq(tag)));
+                let end = unknown.unwrap_or_else(|| last + 1);
+                self.unacked.remove_range(Seq(first)..Seq(end), visit);
+                return unknown.map_or(Ok(()), |tag| Err(unknown_tag(tag)));
+            }
+            DeliveryTags::UpTo(tag) if !self.unacked.contains(Seq(tag)) => {
                 return Err(unknown_tag(tag));
             }
             DeliveryTags::UpTo(tag) => Seq(tag),
             DeliveryTags::All => self.last_delivery_tag,
         };
-        while let Some((tag, unacked)) = self.unacked.first()
-            && tag <= last_tag
-        {
-            self.unacked.remove(tag);
-            on_settled(self, settled(tag, unacked));
-        }
+        self.unacked.remove_range(Seq(0)..last_tag.next(), visit);
         Ok(())
     }
 
     /// Tells a queue how its delivery ended, and returns that queue. It is `None` if the delivery's
     /// entry has been released, since the queue then has the message back already.
-    #[inline]
     pub(in crate::client) fn settle(
         &mut self,
         settled: SettledDelivery,
         context: &mut ClientContext,
     ) -> Option<QueueRef> {
-        let serial = settled.serial();
-        let entry = self.entries.get_mut(&serial)?;
+        self.settle_run(SettledRun::of(settled), settled.settlement, context)
+    }
+
+    /// Both steps at once, outside a transaction.
+    pub(in crate::client) fn resolve_and_settle(
+        &mut self,
+        tags: DeliveryTags,
+        settlement: Settlement,
+        context: &mut ClientContext,
+    ) -> Result<(), Error> {
+        let mut runs: SmallVec<[SettledRun; 4]> = SmallVec::new();
+        let result = self.resolve(tags, settlement, |settled| match runs.last_mut() {
+            Some(run) if run.is_continued_by(settled) => run.count += 1,
+            _ => runs.push(SettledRun::of(settled)),
+        });
+        for &run in &runs {
+            self.settle_run(run, settlement, context);
+        }
+        result
+    }
+
+    #[inline(always)]
+    fn settle_run(
+        &mut self,
+        run: SettledRun,
+        settlement: Settlement,
+        context: &mut ClientContext,
+    ) -> Option<QueueRef> {
+        let entry = self.entries.get_mut(&run.serial)?;
         let queue = entry.queue;
         let request = QueueRequest::Settle {
-            first: settled.unacked.seq,
-            count: 1,
-            settlement: settled.settlement,
+            first: run.first,
+            count: run.count,
+            settlement,
         };
-        context.send_request(self.channel, serial, queue, request);
+        context.send_request(self.channel, run.serial, queue, request);
 
-        let is_ack = settled.settlement == Settlement::Acked;
-        self.counters.add(Counter::Acked, is_ack.into());
-        self.prefetched_count -= u64::from(!entry.is_getter);
-        entry.unacked_count -= 1;
+        let count = u64::from(run.count);
+        if settlement == Settlement::Acked {
+            self.counters.add(Counter::Acked, count);
+        }
+        if !entry.is_getter {
+            self.prefetched_count -= count;
+        }
+        entry.unacked_count -= count;
         if entry.consumer.is_none() {
-            self.remove_if_idle(serial);
+            self.remove_if_idle(run.serial);
         }
         Some(queue)
     }
@@ -138,9 +186,7 @@ impl Subscriptions {
 
     /// Requeues every unacknowledged delivery at once, even inside a transaction.
     pub(crate) fn requeue_all(&mut self, context: &mut ClientContext) -> Result<(), Error> {
-        self.resolve(DeliveryTags::All, Settlement::Requeued, |this, settled| {
-            this.settle(settled, context);
-        })
+        self.resolve_and_settle(DeliveryTags::All, Settlement::Requeued, context)
     }
 
     /// A failover has put all that an entry holds back in its queue.
@@ -161,6 +207,22 @@ impl Subscriptions {
     /// Frees the list of unacknowledged deliveries, for a channel that takes no more acks.
     pub(in crate::client) fn forget_delivery_tags(&mut self) {
         self.unacked = SeqMap::default();
+    }
+}
+
+impl SettledRun {
+    #[inline(always)]
+    fn of(settled: SettledDelivery) -> Self {
+        Self {
+            serial: settled.serial(),
+            first: settled.unacked.seq,
+            count: 1,
+        }
+    }
+
+    #[inline(always)]
+    fn is_continued_by(self, next: SettledDelivery) -> bool {
+        next.serial() == self.serial && next.unacked.seq.0 == self.first.0 + u64::from(self.count)
     }
 }
 

@@ -61,15 +61,24 @@ impl ContentAssembler {
 
     /// The message, once all of it is here.
     pub(super) fn message(&self) -> Option<Message<'_>> {
-        let header = self.header.as_ref()?;
-        if self.body.len() < header.body_bytes {
+        self.message_with(&self.body)
+    }
+
+    /// The message, if `frame` is next and holds all of its body. That then needs no copy.
+    pub(super) fn message_if_whole_body<'a>(&'a self, frame: Frame<'a>) -> Option<Message<'a>> {
+        if frame.kind != FrameKind::Body || !self.body.is_empty() {
             return None;
         }
-        Some(Message {
+        self.message_with(frame.payload)
+    }
+
+    fn message_with<'a>(&'a self, body: &'a [u8]) -> Option<Message<'a>> {
+        let header = self.header.as_ref()?;
+        (body.len() == header.body_bytes).then(|| Message {
             exchange: &self.exchange,
             routing_key: &self.routing_key,
             properties: &header.properties,
-            body: &self.body,
+            body,
             ..Message::default()
         })
     }

@@ -71,7 +71,14 @@ impl Channel {
                 delivery_tag,
                 multiple,
             } => {
-                let tags = delivery_tags(delivery_tag, multiple);
+                let mut tags = delivery_tags(delivery_tag, multiple);
+                if let DeliveryTags::Only(first) = tags {
+                    let frame_max = context.writer.negotiated.frame_max;
+                    let last = take_following_acks(first, input, self.id().number, frame_max);
+                    if last > first {
+                        tags = DeliveryTags::Each { first, last };
+                    }
+                }
                 Ok(self
                     .core
                     .settle(tags, Settlement::Acked, &mut context.client)?)
@@ -130,8 +137,15 @@ impl Channel {
             return Ok(());
         };
         context.client.session.staged_bytes -= assembler.staged_bytes();
-        assembler.add(frame, context.client.server.amqp.max_message_bytes)?;
-        if let Some(message) = assembler.message() {
+        let max_bytes = context.client.server.amqp.max_message_bytes;
+        let message = match assembler.message_if_whole_body(frame) {
+            Some(message) => Some(message),
+            None => {
+                assembler.add(frame, max_bytes)?;
+                assembler.message()
+            }
+        };
+        if let Some(message) = message {
             let if_unroutable = assembler.if_unroutable;
             self.core.publisher.publish(
                 message,
@@ -263,6 +277,24 @@ impl Channel {
         }
         Ok(())
     }
+}
+
+/// Takes the single acks off `input` that continue from the tag `last` on this channel, and returns
+/// the last of their tags. A client that acks each delivery sends them so.
+#[inline(always)]
+fn take_following_acks(mut last: u64, input: &mut &[u8], channel: u16, frame_max: u32) -> u64 {
+    let mut rest = *input;
+    while let Some(payload) = take_payload(&mut rest, FrameKind::Method, channel, frame_max)
+        && let Some(Method::BasicAck {
+            delivery_tag,
+            multiple: false,
+        }) = Method::parse_hot(payload)
+        && last.checked_add(1) == Some(delivery_tag)
+    {
+        last = delivery_tag;
+        *input = rest;
+    }
+    last
 }
 
 /// The deliveries that an ack or a nack names.
