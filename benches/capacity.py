@@ -3,12 +3,12 @@
 The broker has one shard on the first CPU, and the load runs on the last. A cluster's nodes share all the CPUs.
 """
 
+import argparse
 import json
 import os
 import resource
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -18,6 +18,7 @@ from typing import Any
 from pika.spec import Channel, Connection, Queue
 
 import wire
+from bulk_client import Shape, consume, fill
 from harness.broker import BINARY, HOST, Broker
 from harness.cluster import Cluster
 
@@ -28,6 +29,8 @@ QUORUM_QUEUES, QUORUM = 1000, {"x-queue-type": "quorum"}
 PERSISTENT = "-s 256 -f persistent -c 2000"
 ACKS = "-q 1000 -A 100"
 PIPELINE = 100
+DEPTH, REQUEUED_SHARE = 50_000_000, 0.2
+VARYING_SIZES, HOUR_MS = range(16, 257), 3_600_000
 
 Figures = Iterator[tuple[str, str]]
 
@@ -50,6 +53,10 @@ def finish_load(process: "subprocess.Popen[bytes]") -> Any:
 
 def rate(broker: Broker, options: str) -> float:
     return float(finish_load(start_load(broker, options))["throughput"])
+
+
+def peak(broker: Broker) -> str:
+    return f"{broker.peak_rss_bytes / MIB:.0f} MiB"
 
 
 def disk_bytes(broker: Broker) -> int:
@@ -95,28 +102,95 @@ def backlog(scale: float) -> Figures:
     count = int(MESSAGES * scale)
     with new_broker() as broker:
         rate(broker, f"-u deep -y 0 -C {count} -s 256 -c 2000 --keep-queues")
-        yield "Transient backlog: peak resident memory", f"{broker.peak_rss_bytes / MIB:.0f} MiB"
+        yield "Transient backlog: peak resident memory", peak(broker)
     with new_broker() as broker:
         live = rate(broker, f"{PERSISTENT} {ACKS} -z 2 --warmup 0.5")
         rate(broker, f"-u deep -y 0 -C {count} {PERSISTENT} --keep-queues")
-        yield "Persistent backlog: peak resident memory", f"{broker.peak_rss_bytes / MIB:.0f} MiB"
+        yield "Persistent backlog: peak resident memory", peak(broker)
         yield "Serving again after `kill -9`", f"{restart_seconds(broker, 'deep'):.2f} s"
         cold = rate(broker, f"-u deep -x 0 -D {count} {ACKS}")
         yield "Cold drain, and its share of the live rate", f"{cold:,.0f}/s, {cold / live:.0%}"
-        yield "Peak resident memory from restart to empty", f"{broker.peak_rss_bytes / MIB:.0f} MiB"
+        yield "Peak resident memory from restart to empty", peak(broker)
         yield "Disk under 128 MiB after the drain", f"{seconds_until(lambda: disk_bytes(broker) < 128 * MIB):.1f} s"
+
+
+def requeue(broker: Broker, count: int) -> None:
+    """Has a consumer with no prefetch limit take a share of the `count` messages in "deep", and disconnect."""
+    consume(broker, "deep", int(count * REQUEUED_SHARE), acks=False)
+    channel = broker.channel()
+    seconds_until(lambda: channel.ready("deep") == count)
+
+
+def through_depth(name: str, shape: Shape, scale: float) -> Figures:
+    """Fills a queue, requeues a share of it, restarts the broker if the messages can outlive that, and drains it."""
+    count = int(DEPTH * scale)
+    with new_broker() as broker:
+        fill(broker, ["deep"], shape, count)
+        peaks = [peak(broker)]
+        requeue(broker, count)
+        peaks.append(peak(broker))
+        if shape.is_persistent:
+            yield f"{name}: serving again after `kill -9`", f"{restart_seconds(broker, 'deep'):.2f} s"
+        consume(broker, "deep", count, acks=True)
+        yield f"{name}: peak memory once full; after the requeue; once drained", "; ".join([*peaks, peak(broker)])
+
+
+def depth_equal(scale: float) -> Figures:
+    yield from through_depth("16 B, persistent", Shape(), scale)
+
+
+def depth_varying(scale: float) -> Figures:
+    yield from through_depth("16 to 256 B, persistent", Shape(sizes=VARYING_SIZES), scale)
+
+
+def depth_transient(scale: float) -> Figures:
+    yield from through_depth("16 B, transient", Shape(is_persistent=False), scale)
+    yield from through_depth("16 to 256 B, transient", Shape(sizes=VARYING_SIZES, is_persistent=False), scale)
+
+
+def depth_features(scale: float) -> Figures:
+    """The cost of a message is how much a restarted broker's memory exceeds that of an empty one."""
+    count = int(DEPTH * scale)
+    shapes = {
+        "no feature": Shape(),
+        "10 priorities": Shape(priorities=range(10), arguments={"x-max-priority": 9}),
+        "the same own TTL": Shape(ttls_ms=[HOUR_MS]),
+        "own TTLs of 1 to 2 h": Shape(ttls_ms=range(HOUR_MS, 2 * HOUR_MS)),
+        "100 interleaved queues": Shape(),
+    }
+    for name, shape in shapes.items():
+        names = [f"deep-{number}" for number in range(100 if "interleaved" in name else 1)]
+        with new_broker() as broker:
+            empty_bytes = broker.rss_bytes
+            fill(broker, names, shape, count)
+            full = peak(broker)
+            seconds = restart_seconds(broker, names[0])
+            each = (broker.rss_bytes - empty_bytes) / count
+            label = f"16 B with {name}: peak memory; restart; memory for each message after it"
+            yield label, f"{full}; {seconds:.2f} s; {each:.2f} B"
+
+
+def depth_quorum(scale: float) -> Figures:
+    count = int(DEPTH * scale)
+    with new_cluster() as cluster:
+        leader, follower, _ = cluster.nodes
+        label = "16 B in a quorum queue, {}: peak memory of the leader; of a follower"
+        fill(leader, ["deep"], Shape(arguments=QUORUM), count)
+        yield label.format("once full"), f"{peak(leader)}; {peak(follower)}"
+        requeue(leader, count)
+        yield label.format("after the requeue"), f"{peak(leader)}; {peak(follower)}"
 
 
 def interleaved(scale: float) -> Figures:
     each = int(MESSAGES * scale) // 100
     shape = "--queues 100 -s 256 -f persistent -c 20"
-    fill = f"-u mixed {shape} -x 100 -y 0 -C {each} --keep-queues"
+    filling = f"-u mixed {shape} -x 100 -y 0 -C {each} --keep-queues"
     with new_broker() as broker:
         live = rate(broker, f"{shape} -x 100 -y 100 {ACKS} -z 2 --warmup 0.5")
-        rate(broker, fill)
+        rate(broker, filling)
         together = rate(broker.restart(), f"-u mixed --queues 100 -x 0 -y 100 -D {each} {ACKS}")
         yield "100 interleaved queues drained together", f"{together:,.0f}/s, {together / live:.0%}"
-        rate(broker, fill)
+        rate(broker, filling)
         yield "One of them drained alone", f"{rate(broker.restart(), f'-u mixed-1 -x 0 -D {each} {ACKS}'):,.0f}/s"
 
         channel = broker.channel()
@@ -202,15 +276,15 @@ def replicas(scale: float) -> Figures:
         a.channel().declare_queue("deep", QUORUM)
         c.kill()
         rate(a, f"-u deep --quorum-queue -y 0 -C {count} {PERSISTENT} --keep-queues")
-        peaks = f"{a.peak_rss_bytes / MIB:.0f} MiB; {b.peak_rss_bytes / MIB:.0f} MiB"
+        peaks = f"{peak(a)}; {peak(b)}"
         yield "Quorum backlog with a replica down: peak memory of the leader; of the follower", peaks
         yield "Their disk for each byte of the bodies", f"{max(map(disk_bytes, (a, b))) / count / 256:.2f}"
         c.start()
         took = seconds_until(lambda: a.api.send("GET", "health/checks/node-is-quorum-critical").status_code == 200)
-        yield "The replica catches up: time; its peak memory", f"{took:.1f} s; {c.peak_rss_bytes / MIB:.0f} MiB"
+        yield "The replica catches up: time; its peak memory", f"{took:.1f} s; {peak(c)}"
         c.kill()
         rate(a, f"-u deep --quorum-queue -x 0 -D {count} {ACKS} --keep-queues")
-        yield "The leader's peak memory up to the end of a drain", f"{a.peak_rss_bytes / MIB:.0f} MiB"
+        yield "The leader's peak memory up to the end of a drain", peak(a)
         busy, most_bytes = start_load(a, f"-u deep --quorum-queue -s 1048576 -c 20 -z {10 * scale + 2}"), 0
         while busy.poll() is None:
             time.sleep(0.2)
@@ -225,19 +299,27 @@ def replicas(scale: float) -> Figures:
         yield "Idle quorum queues: the busiest node's share of a core", f"{busiest_share(cluster.nodes):.2%}"
 
 
-def main(wanted: list[str]) -> None:
-    parts = {part.__name__: part for part in (idle, backlog, interleaved, queues, connections, expiries, replicas)}
-    if unknown := set(wanted) - set(parts):
-        sys.exit(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
+def main() -> None:
+    depths = (depth_equal, depth_varying, depth_transient, depth_features, depth_quorum)
+    every_part = (idle, backlog, *depths, interleaved, queues, connections, expiries, replicas)
+    parts = {part.__name__: part for part in every_part}
+    parser = argparse.ArgumentParser(prog="benches/capacity")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--scale", type=float, action="append", help="a share of the full size [default: 0.1 and 1]")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
+    scales = options.scale or [0.1, 1.0]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     os.sched_setaffinity(0, CPUS[-1:])
-    print("| | A tenth | Full size |\n|---|---|---|")
-    for name in wanted or parts:
-        tenth, full = (dict(parts[name](scale)) for scale in (0.1, 1.0))
-        for figure in full:
-            print(f"| {figure} | {tenth[figure]} | {full[figure]} |", flush=True)
+    print("| |", " | ".join(f"{scale:.0%} of the full size" for scale in scales), "|")
+    print("|---" * (len(scales) + 1) + "|")
+    for name in options.parts or parts:
+        columns = [dict(parts[name](scale)) for scale in scales]
+        for figure in columns[0]:
+            print(f"| {figure} |", " | ".join(column[figure] for column in columns), "|", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
