@@ -35,6 +35,7 @@ pub(crate) use self::last_key_map::LastKeyMap;
 pub(crate) use self::paged_map::PagedMap;
 pub(crate) use self::quota::Permit;
 pub use self::quota::Quota;
+pub(crate) use self::seq_map::{BlockView, Numbers};
 pub use self::seq_map::{Columnar, DuplicateSeq, SeqMap, SeqMapBuilder};
 pub use self::seq_set::SeqSet;
 pub use self::time::{Deadline, Now, SteadyTime, Timestamp};

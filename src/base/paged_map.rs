@@ -227,7 +227,9 @@ impl<T: Copy> Page<T> {
         let lowest = self.stored & self.stored.wrapping_neg();
         // Most pages have no gaps. That spares counting bits, for which the oldest x86-64 has no
         // instruction.
-        if below.wrapping_add(lowest) == bit {
+        if below == bit - 1 {
+            bit.trailing_zeros() as usize
+        } else if below.wrapping_add(lowest) == bit {
             (bit.trailing_zeros() - lowest.trailing_zeros()) as usize
         } else {
             below.count_ones() as usize

@@ -13,6 +13,13 @@ use super::Seq;
 /// How many sequence numbers a page is for.
 pub(crate) const PAGE_LEN: u64 = 64;
 pub(super) const LAST_PAGE: u64 = u64::MAX / PAGE_LEN;
+/// How many neighbouring pages make a *block*.
+pub(crate) const BLOCK_PAGES: usize = 16;
+pub(super) const BLOCK_LEN: usize = BLOCK_PAGES * PAGE_LEN as usize;
+
+/// A bit for each of a block's sequence numbers.
+pub(crate) type Bitmap = [u64; BLOCK_PAGES];
+
 /// The window may always span this many pages.
 pub(super) const MIN_SPAN: u64 = 128;
 /// The window may span more while at least one page in this many is not empty.
@@ -74,7 +81,14 @@ impl<P: Page> Pages<P> {
     }
 
     /// Removes a page that was filled, although the caller may just have emptied it.
+    #[inline]
     pub(crate) fn remove(&mut self, number: u64) -> P {
+        // A queue whose consumers keep up removes its only page all the time.
+        let is_only_page = number == self.start && self.window.len() == 1;
+        if is_only_page && self.window.capacity() <= IDLE_PAGES {
+            self.filled_count = 0;
+            return self.window.pop_front().unwrap_or_default();
+        }
         let removed = match self.window.get_mut(self.window_index(number)) {
             Some(page) => {
                 self.filled_count -= 1;
@@ -126,6 +140,11 @@ impl<P: Page> Pages<P> {
 
     #[inline(never)]
     fn insert(&mut self, number: u64) -> &mut P {
+        if self.window.is_empty() && self.older.is_empty() {
+            self.start = number;
+            self.filled_count = 1;
+            return self.window.push_back_mut(P::default());
+        }
         let is_far_behind = !self.window.is_empty() && number + MIN_SPAN < self.start;
         let is_among_older = self
             .older
@@ -180,6 +199,22 @@ pub(crate) fn locate(seq: Seq) -> (u64, u64) {
     (seq.0 >> 6, 1 << (seq.0 & 63))
 }
 
+/// The number of the block that a page is in.
+#[inline(always)]
+pub(crate) fn block_of(page: u64) -> u64 {
+    page / BLOCK_PAGES as u64
+}
+
+#[inline(always)]
+pub(crate) fn block_of_seq(seq: Seq) -> u64 {
+    seq.0 / BLOCK_LEN as u64
+}
+
+#[inline(always)]
+pub(crate) fn pages_of(block: u64) -> Range<u64> {
+    block * BLOCK_PAGES as u64..(block + 1) * BLOCK_PAGES as u64
+}
+
 /// The sequence numbers that a page's bitmap stands for, in order.
 #[inline]
 pub(crate) fn members(page: u64, mut bits: u64) -> impl Iterator<Item = Seq> {
@@ -230,10 +265,10 @@ pub(crate) fn page_masks(seqs: Range<Seq>) -> impl Iterator<Item = (u64, u64)> {
 }
 
 /// The numbers of two rising sequences, in order and each once.
-pub(super) fn union(
-    left: impl Iterator<Item = u64>,
-    right: impl Iterator<Item = u64>,
-) -> impl Iterator<Item = u64> {
+pub(crate) fn union<T: Copy + Ord>(
+    left: impl Iterator<Item = T>,
+    right: impl Iterator<Item = T>,
+) -> impl Iterator<Item = T> {
     let mut left = left.peekable();
     let mut right = right.peekable();
     std::iter::from_fn(move || {

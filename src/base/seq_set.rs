@@ -4,7 +4,9 @@
 use std::ops::Range;
 
 use super::Seq;
-use super::pages::{LAST_PAGE, Page, Pages, locate, mask_from, members, page_masks, union};
+use super::pages::{
+    Bitmap, LAST_PAGE, Page, Pages, locate, mask_from, members, page_masks, pages_of, union,
+};
 
 /// A set with no more members than this keeps a bitmap even for a page that is full.
 const MAX_SHORT_LEN: usize = 2048;
@@ -62,9 +64,17 @@ impl SeqSet {
         }
     }
 
+    pub(crate) fn insert_block(&mut self, block: u64, bitmap: &Bitmap) {
+        for (page, &bits) in pages_of(block).zip(bitmap) {
+            if bits != 0 {
+                self.insert_bits(page, bits);
+            }
+        }
+    }
+
     /// Adds members of one page, and returns those that are new. `mask` must not be 0.
     #[inline(always)]
-    pub(crate) fn insert_bits(&mut self, page: u64, mask: u64) -> u64 {
+    fn insert_bits(&mut self, page: u64, mask: u64) -> u64 {
         let Some(bits) = self.pages.get_filled_mut(page) else {
             return self.add_page(page, mask);
         };

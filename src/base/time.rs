@@ -118,13 +118,6 @@ impl Deadline {
         }
     }
 
-    pub(crate) const fn wall(time: Option<Timestamp>) -> Self {
-        Self {
-            steady: None,
-            wall: time,
-        }
-    }
-
     /// The deadline that comes when this or `other` does.
     #[must_use]
     pub(crate) fn or(self, other: Self) -> Self {

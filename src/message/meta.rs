@@ -41,6 +41,12 @@ const TTL_LOW_BITS: u32 = 34;
 const MAX_TTL_MS: u64 = (1 << 40) - 2;
 
 impl Meta {
+    // The places of fields among the columns.
+    pub(crate) const TIME_COLUMN: usize = 0;
+    pub(crate) const BODY_BYTES_COLUMN: usize = 1;
+    pub(crate) const PRIORITY_COLUMN: usize = 2;
+    pub(crate) const TTL_COLUMN: usize = 3;
+
     /// Describes a transient message with no priority and no TTL. `envelope_bytes` is its size
     /// without the body.
     pub fn new(body_bytes: usize, envelope_bytes: usize) -> Self {
@@ -119,6 +125,14 @@ impl Meta {
         Self(words)
     }
 
+    /// A `Meta` that has only the field which one column stands for.
+    #[inline(always)]
+    pub(crate) fn from_column(column: usize, number: u64) -> Self {
+        let mut columns = [0; 5];
+        columns[column] = number;
+        Self::from_columns(columns)
+    }
+
     #[inline(always)]
     fn stored_ttl(self) -> u64 {
         let high = self.0[0] >> TTL_HIGH_SHIFT;
@@ -169,6 +183,12 @@ pub struct DeliveryState {
     pub not_before: Timestamp,
     /// If the message has died, the number of the reason. It then waits only to be dead-lettered.
     pub death: Option<NonZeroU8>,
+}
+
+impl DeliveryState {
+    // The places of fields among the columns.
+    pub(crate) const NOT_BEFORE_COLUMN: usize = 1;
+    pub(crate) const DEATH_COLUMN: usize = 2;
 }
 
 impl Columnar for DeliveryState {

@@ -126,6 +126,7 @@ impl QueueDriver {
             sent_dead_letter_count = self.send_dead_letters(def, backend, context);
         }
         self.carry_out_effects(def, backend, &mut context.shard);
+        self.queue.resume_if_room(&self.effects);
         Advanced {
             sent_dead_letter_count,
         }

@@ -5,13 +5,8 @@
 use super::Columnar;
 use super::column::{Column, RunsBuilder};
 use crate::base::Seq;
-use crate::base::pages::{PAGE_LEN, locate, members};
+use crate::base::pages::{BLOCK_LEN, BLOCK_PAGES, Bitmap, locate, members, pages_of};
 
-pub(super) const BLOCK_PAGES: usize = 16;
-pub(super) const BLOCK_LEN: usize = BLOCK_PAGES * PAGE_LEN as usize;
-
-/// A bit for each of a block's sequence numbers.
-pub(super) type Bitmap = [u64; BLOCK_PAGES];
 pub(super) const FULL: Bitmap = [u64::MAX; BLOCK_PAGES];
 
 /// Its methods take whole sequence numbers and page numbers, which must lie in the block.
@@ -117,10 +112,7 @@ impl<T: Columnar> Block<T> {
         if self.varying_mask == 0 {
             return self.first;
         }
-        let index = match &self.stored {
-            Some(stored) => stored.index(seq),
-            None => seq.0 as usize % BLOCK_LEN,
-        };
+        let index = self.index(seq);
         let mut columns = self.first.to_columns();
         let mut mask = self.varying_mask;
         for column in &self.varying {
@@ -128,6 +120,26 @@ impl<T: Columnar> Block<T> {
             mask &= mask - 1;
         }
         T::from_columns(columns)
+    }
+
+    /// Where the columns have a number that is live.
+    #[inline]
+    pub(super) fn index(&self, seq: Seq) -> usize {
+        match &self.stored {
+            Some(stored) => stored.index(seq),
+            None => seq.0 as usize % BLOCK_LEN,
+        }
+    }
+
+    /// `None` if all values have the [first number](Self::first_number) in this column.
+    pub(super) fn varying_column(&self, column: usize) -> Option<&Column> {
+        let bit = 1 << column;
+        let index = (self.varying_mask & (bit - 1)).count_ones() as usize;
+        (self.varying_mask & bit != 0).then(|| &self.varying[index])
+    }
+
+    pub(super) fn first_number(&self, column: usize) -> u64 {
+        self.first.to_columns().as_ref()[column]
     }
 
     /// `number` is this block's own.
@@ -215,17 +227,6 @@ impl<T: Columnar> Run<T> {
         }
         T::from_columns(columns)
     }
-}
-
-/// The number of the block that a page is in.
-#[inline(always)]
-pub(super) fn block_of(page: u64) -> u64 {
-    page / BLOCK_PAGES as u64
-}
-
-#[inline(always)]
-pub(super) fn pages_of(block: u64) -> std::ops::Range<u64> {
-    block * BLOCK_PAGES as u64..(block + 1) * BLOCK_PAGES as u64
 }
 
 fn column_count<T: Columnar>() -> usize {

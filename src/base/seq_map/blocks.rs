@@ -1,9 +1,9 @@
 //! The packed part of a [`SeqMap`](super::SeqMap): its blocks, by their numbers.
 
 use super::Columnar;
-use super::block::{Block, block_of, pages_of};
+use super::block::Block;
 use crate::base::Seq;
-use crate::base::pages::{Page, Pages, locate};
+use crate::base::pages::{LAST_PAGE, Page, Pages, block_of, locate, pages_of};
 
 /// No block is empty.
 #[derive(Clone, Debug)]
@@ -52,6 +52,11 @@ impl<T: Columnar> Blocks<T> {
         let (number, block) = self.blocks.first()?;
         let block = block.as_ref()?;
         pages_of(number).find(|&page| block.bits(page) != 0)
+    }
+
+    pub(super) fn numbers(&self) -> impl Iterator<Item = u64> {
+        let blocks = self.blocks.filled(0, block_of(LAST_PAGE));
+        blocks.map(|(number, _)| number)
     }
 
     /// The pages from `first` to `last` that are not empty.

@@ -1,8 +1,9 @@
 //! Fills a [`SeqMap`] with millions of entries at once, as a restart does.
 
-use super::block::{BLOCK_LEN, Block, FULL, Run};
+use super::block::{Block, FULL, Run};
 use super::{Columnar, SeqMap};
 use crate::base::Seq;
+use crate::base::pages::BLOCK_LEN;
 
 /// Runs are kept as such while they have about this many values each. Shorter ones take more
 /// memory and time than their values.

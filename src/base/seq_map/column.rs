@@ -101,6 +101,28 @@ impl Column {
         }
     }
 
+    /// Appends all its numbers, of which there are `count`.
+    pub(super) fn decode(&self, count: usize, output: &mut Vec<u64>) {
+        match self {
+            Self::Line(line) => output.extend((0..count).map(|index| line.get(index))),
+            Self::Runs {
+                stride,
+                starts,
+                offsets,
+            } => {
+                let ends = starts.iter().map(|&start| start.into()).chain([count]);
+                let mut start = 0;
+                for (run, end) in ends.enumerate() {
+                    let offset = offsets.get(run);
+                    let rises = (start..end).map(|index| stride.wrapping_mul(index as u64));
+                    output.extend(rises.map(|rise| offset.wrapping_add(rise)));
+                    start = end;
+                }
+            }
+            Self::Dictionary { .. } => output.extend((0..count).map(|index| self.get(index))),
+        }
+    }
+
     pub(super) fn heap_bytes(&self) -> usize {
         match self {
             Self::Line(line) => line.heap_bytes(),

@@ -4,26 +4,36 @@
 //! An entry is either *loose*, and kept as it is, or *packed* in a block of 1,024 neighbouring
 //! numbers. Every write makes a loose entry. When the writes to a long map move on to another
 //! block, the one that they have left is packed. So no call does more work than that of a few
-//! blocks, and a short map is never packed at all.
+//! blocks. A short map is not packed, nor is one whose entries soon leave again.
 
 mod block;
 mod blocks;
 mod builder;
 mod column;
+mod scan;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
-use self::block::{BLOCK_LEN, BLOCK_PAGES, Block, block_of, pages_of};
+use self::block::Block;
 use self::blocks::Blocks;
 pub use self::builder::{DuplicateSeq, SeqMapBuilder};
+pub(crate) use self::scan::{BlockView, Numbers};
 use super::Seq;
 use super::paged_map::{Page, PagedMap};
-use super::pages::{LAST_PAGE, locate, mask_from, members, page_masks, range_mask, union};
+use super::pages::{
+    BLOCK_LEN, BLOCK_PAGES, LAST_PAGE, block_of, block_of_seq, locate, mask_from, members,
+    page_masks, pages_of, range_mask, union,
+};
 
 /// A map with no more entries than this packs none.
 const MAX_SHORT_LEN: usize = 2 * BLOCK_LEN;
+/// A map whose first entries keep leaving packs none while it has no more than this. They would be
+/// gone before packing had saved anything.
+const MAX_FLOWING_LEN: usize = 16 * BLOCK_LEN;
+/// A map stops flowing when its writes move to another block this often while its head stays.
+const MAX_MOVES_AT_ONE_HEAD: u8 = 8;
 /// Fewer entries of a block take less memory loose than packed.
 const MIN_PACKED_LEN: usize = 8;
 /// A block is packed again once it has one loose entry for this many packed ones. That bounds both
@@ -57,6 +67,10 @@ pub struct SeqMap<T> {
     /// The highest block that has been written since then. It stays loose, since it is still
     /// growing.
     tail_block: u64,
+    /// The first page, as of the last time that the writes moved to another block.
+    head_page: Option<u64>,
+    /// For how many more of those moves the map counts as flowing.
+    flowing_moves: u8,
 }
 
 /// The loose and the packed entries of one page.
@@ -74,6 +88,8 @@ impl<T> Default for SeqMap<T> {
             packed: None,
             written_block: 0,
             tail_block: 0,
+            head_page: None,
+            flowing_moves: 0,
         }
     }
 }
@@ -244,7 +260,7 @@ impl<T: Columnar> SeqMap<T> {
     /// Follows the insertion of a loose entry in a long map. Returns the packed value that it
     /// replaces.
     fn finish_insert(&mut self, seq: Seq) -> Option<T> {
-        let block = block_of(locate(seq).0);
+        let block = block_of_seq(seq);
         let previous = self.remove_packed(seq);
         self.record_write(block);
         previous
@@ -280,13 +296,27 @@ impl<T: Columnar> SeqMap<T> {
         let left = std::mem::replace(&mut self.written_block, block);
         let old_tail = self.tail_block;
         self.tail_block = old_tail.max(block);
-        // The first loose block may be from when the map was short.
+        self.watch_head();
+        if self.flowing_moves > 0 && self.len() <= MAX_FLOWING_LEN {
+            return;
+        }
+        // The first loose block may be from when the map was short or flowing.
         let first = self.loose.first_page().map(|(page, _)| block_of(page));
         for number in [left, old_tail].into_iter().chain(first) {
             if number != block && number != self.tail_block && self.is_worth_packing(number) {
                 self.pack(number);
             }
         }
+    }
+
+    fn watch_head(&mut self) {
+        let head_page = self.first().map(|(seq, _)| locate(seq).0);
+        let previous = std::mem::replace(&mut self.head_page, head_page);
+        self.flowing_moves = if previous.is_some() && previous < head_page {
+            MAX_MOVES_AT_ONE_HEAD
+        } else {
+            self.flowing_moves.saturating_sub(1)
+        };
     }
 
     fn is_worth_packing(&self, block: u64) -> bool {
@@ -323,7 +353,7 @@ impl<T: Columnar> SeqMap<T> {
     /// their neighbours.
     #[inline(never)]
     fn shrink_if_thin(&mut self, removed: Seq) {
-        let number = block_of(locate(removed).0);
+        let number = block_of_seq(removed);
         let Some(block) = self.block(number) else {
             return;
         };

@@ -56,6 +56,30 @@ fn assert_agrees(map: &SeqMap<Value>, plain: &BTreeMap<Seq, Value>, from: Seq, c
     assert_eq!(map.contains(from), plain.contains_key(&from));
     let expected = plain.range(from..).map(copied);
     assert!(map.iter_from(from).take(count).eq(expected.take(count)));
+
+    let blocks = map
+        .block_views()
+        .skip_while(|block| block.number() < block_of_seq(from));
+    for block in blocks.take(count.div_ceil(BLOCK_LEN)) {
+        let start = block.number() * BLOCK_LEN as u64;
+        let entries = plain.range(Seq(start)..Seq(start + BLOCK_LEN as u64));
+        let expected: Vec<u64> = entries.clone().map(|(_, value)| value[1]).collect();
+        match block.column(1, &mut Vec::new()) {
+            Numbers::Equal(number) => assert!(expected.iter().all(|&other| other == number)),
+            Numbers::Each(numbers) => assert_eq!(numbers, expected),
+        }
+        let odd = pages_of(block.number()).flat_map(|page| {
+            members(
+                page,
+                map.select(page, u64::MAX, 1, |number| number % 2 == 1),
+            )
+        });
+        assert!(
+            odd.eq(entries
+                .filter(|(_, value)| value[1] % 2 == 1)
+                .map(|(&seq, _)| seq))
+        );
+    }
 }
 
 #[test]
@@ -204,4 +228,18 @@ fn few_old_entries_do_not_keep_the_memory_of_their_neighbours() {
         map.remove(Seq(seq));
     }
     assert_bits_each(&map, 3.0);
+}
+
+#[test]
+fn entries_are_packed_only_once_they_stop_leaving() {
+    let mut map = SeqMap::default();
+    for seq in 0..30_000 {
+        map.insert(Seq(seq + 5000), [seq, 0]);
+        map.remove(Seq(seq));
+        assert!(seq < 15_000 || map.packed.is_none());
+    }
+    for seq in 30_000..DEEP_LEN {
+        map.insert(Seq(seq + 5000), [seq, 0]);
+    }
+    assert_bits_each(&map, 2.5);
 }

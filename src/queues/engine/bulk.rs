@@ -14,7 +14,7 @@ use crate::message::{Reply, Settlement};
 
 /// A peek stops after the message that takes its total size past this.
 const MAX_PEEK_BYTES: u64 = 32 << 20;
-/// Skipping a message only reads one bit, so a step skips this many.
+/// Skipping a message only reads one bit, so a step skips up to this many.
 const SKIPS_PER_STEP: u64 = 64;
 
 #[derive(Debug)]
@@ -142,7 +142,8 @@ impl Peek {
 
     /// Shows one message, or skips a few.
     fn step(&mut self, states: &MessageStates, effects: &mut Effects) -> Progress {
-        let skip_count = self.left_to_skip.min(SKIPS_PER_STEP);
+        let most_skips = SKIPS_PER_STEP.div_ceil(states.index.iteration_cost());
+        let skip_count = self.left_to_skip.min(most_skips);
         let found = states.index.ready_from(self.next).nth(skip_count as usize);
         let wants_more = self.left_to_show > 0 && self.shown_bytes <= MAX_PEEK_BYTES;
         let Some(position) = found.filter(|_| wants_more) else {

@@ -2,12 +2,11 @@
 //!
 //! Each stays in the store until then, so a crash may duplicate a dead letter but never loses one.
 
-use std::collections::VecDeque;
 use std::num::NonZeroU8;
 
 use super::parked::Parked;
 use super::{Blockage, WorkBudget};
-use crate::base::{Columnar, Counter, QueueId, Seq, SteadyTime};
+use crate::base::{Columnar, Counter, QueueId, Seq, SeqMap, SteadyTime};
 use crate::message::Meta;
 
 /// Why a message died. The numbers are part of the data format.
@@ -87,14 +86,56 @@ pub enum DeadLetterResult {
 pub(super) struct DeadLetters {
     /// The next to be published. It does not change while its body is being read.
     next: Option<(Seq, Reason)>,
-    /// Those that have had no attempt yet, in the order of their deaths.
-    unsent: VecDeque<(Seq, Reason)>,
+    /// Those that have had no attempt yet. It is boxed, since most queues have none.
+    unsent: Option<Box<Unsent>>,
     /// Those whose attempt was blocked. It is boxed, since few queues ever have any.
     parked: Option<Box<Parked>>,
     /// This and `body_bytes` also include the dead letters that have been sent and await their
     /// result.
     count: u64,
     body_bytes: u64,
+}
+
+/// Dead letters in the order of their deaths. They are numbered in that order, so that those of a
+/// mass expiry or rejection are packed to next to nothing.
+#[derive(Debug, Default)]
+struct Unsent {
+    deaths: SeqMap<Death>,
+    next_number: Seq,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Death {
+    seq: Seq,
+    reason: Reason,
+}
+
+impl Columnar for Death {
+    type Columns = [u64; 2];
+
+    fn to_columns(self) -> [u64; 2] {
+        [self.seq.0, self.reason as u64]
+    }
+
+    fn from_columns([seq, reason]: [u64; 2]) -> Self {
+        Self {
+            seq: Seq(seq),
+            reason: Reason::from_columns([reason]),
+        }
+    }
+}
+
+impl Unsent {
+    fn push(&mut self, death: Death) {
+        self.deaths.insert(self.next_number, death);
+        self.next_number = self.next_number.next();
+    }
+
+    fn pop(&mut self) -> Option<(Seq, Reason)> {
+        let first_number = Seq(self.next_number.0 - self.deaths.len() as u64);
+        let Death { seq, reason } = self.deaths.remove(first_number)?;
+        Some((seq, reason))
+    }
 }
 
 impl DeadLetters {
@@ -116,7 +157,9 @@ impl DeadLetters {
     }
 
     pub(super) fn push(&mut self, seq: Seq, meta: Meta, reason: Reason) {
-        self.unsent.push_back((seq, reason));
+        self.unsent
+            .get_or_insert_default()
+            .push(Death { seq, reason });
         self.count += 1;
         self.body_bytes += meta.body_bytes();
     }
@@ -124,7 +167,8 @@ impl DeadLetters {
     /// In the order in which they will be published.
     pub(super) fn upcoming(&self) -> impl Iterator<Item = Seq> {
         let due = self.parked.iter().flat_map(|parked| parked.due());
-        let unsent = self.unsent.iter().map(|&(seq, _)| seq);
+        let deaths = self.unsent.iter().flat_map(|unsent| unsent.deaths.iter());
+        let unsent = deaths.map(|(_, death)| death.seq);
         let next = self.next.map(|(seq, _)| seq);
         next.into_iter().chain(due).chain(unsent)
     }
@@ -137,7 +181,7 @@ impl DeadLetters {
     ) -> Option<DeadMessage<'_>> {
         if self.next.is_none() {
             let retry = self.parked.as_mut().and_then(|parked| parked.pop_due());
-            self.next = retry.or_else(|| self.unsent.pop_front());
+            self.next = retry.or_else(|| self.unsent.as_mut()?.pop());
         }
         let (seq, reason) = self.next?;
         let taken_by = match &self.parked {
@@ -150,6 +194,13 @@ impl DeadLetters {
             weight_bytes: meta_of(seq).weight_bytes(),
             taken_by,
         })
+    }
+
+    #[cfg(test)]
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.unsent
+            .as_ref()
+            .map_or(0, |unsent| unsent.deaths.heap_bytes())
     }
 
     pub(super) fn mark_sent(&mut self) {

@@ -3,29 +3,17 @@
 //! A message that is neither is *checked out*: it is unacked, or on its way to a dead-letter
 //! exchange. It keeps its sequence number, and so its place for when it comes back.
 
-use std::collections::BTreeMap;
 use std::mem;
-use std::time::Duration;
 
 use super::arrivals::Arrivals;
 use super::deadlines::{Deadlines, Search};
+use super::delayed::{Delay, Delayed};
+use super::far::Priorities;
 use super::levels::{Position, PriorityLevels};
-use crate::base::{Deadline, Now, Seq, SeqMap, SeqSet, SteadyTime, Timestamp};
-use crate::message::{Meta, QueueKind, QueueSettings};
-
-/// The level of a quorum queue's messages that name no priority.
-const DEFAULT_QUORUM_PRIORITY: u8 = 4;
-
-/// The messages that wait out a retry delay, each with the end of that delay.
-type Delayed = BTreeMap<DelayKey, SteadyTime>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct DelayKey {
-    /// When to look at the message again: at the end of its delay, or when it expires if that is
-    /// sooner.
-    check_at: SteadyTime,
-    seq: Seq,
-}
+use super::rules::Rules;
+use super::stored_block::StoredBlock;
+use crate::base::{BlockView, Deadline, Now, Seq, SeqMap, SeqSet, SteadyTime, Timestamp};
+use crate::message::{Meta, QueueSettings};
 
 /// If [`reconfigure`](Self::reconfigure) asks for it, call [`reindex_one`](Self::reindex_one) until
 /// it returns false. Meanwhile messages may be added and counted, but none may be taken.
@@ -64,15 +52,6 @@ pub(super) enum Reconfigured {
     NeedsReindex,
 }
 
-/// The settings that give a message its level and its deadline.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Rules {
-    max_priority: u8,
-    default_priority: u8,
-    message_ttl: Option<Duration>,
-    ignores_own_ttl: bool,
-}
-
 impl MessageIndex {
     pub(super) fn new(settings: &QueueSettings) -> Self {
         Self {
@@ -85,7 +64,7 @@ impl MessageIndex {
             lowest_level_seen: u8::MAX,
             highest_level_seen: 0,
             deadlines: Deadlines::default(),
-            delayed: Delayed::new(),
+            delayed: Delayed::default(),
             outdated: Vec::new(),
         }
     }
@@ -139,7 +118,13 @@ impl MessageIndex {
 
     /// The ready messages in delivery order, from `start` on.
     pub(super) fn ready_from(&self, start: Position) -> impl Iterator<Item = Position> {
-        self.ready.iter_from(start)
+        let priorities = Priorities::new(&self.metas, &self.rules);
+        self.ready.iter_from(start, priorities)
+    }
+
+    /// About how many messages [`ready_from`](Self::ready_from) looks at for each that it yields.
+    pub(super) fn iteration_cost(&self) -> u64 {
+        self.ready.iteration_cost()
     }
 
     pub(super) fn oldest_enqueued_at(&self) -> Option<Timestamp> {
@@ -164,6 +149,32 @@ impl MessageIndex {
     #[inline]
     pub(super) fn record_arrival(&mut self, seq: Seq, meta: Meta, now: Now) {
         self.arrivals.record(seq, meta, now.steady);
+    }
+
+    /// Records the arrival of a block of stored messages, and makes them ready. Returns false, and
+    /// does nothing, if they must be taken one by one. `buffer` is only to spare allocations.
+    pub(super) fn try_make_block_ready(
+        &mut self,
+        block: BlockView<Meta>,
+        now: Now,
+        buffer: &mut Vec<u64>,
+    ) -> bool {
+        let Some(block) = StoredBlock::read(block, self.rules, buffer) else {
+            return false;
+        };
+        let (seq, meta) = block.first;
+        self.record_arrival(seq, meta, now);
+        self.record_arrival(seq, meta.with_enqueued_at(block.last_enqueued_at), now);
+        for (level, bitmap) in &block.levels {
+            self.ready.insert_block(*level, block.number, bitmap);
+        }
+        self.ready_count += block.count;
+        self.ready_bytes += block.body_bytes;
+        if let Some((bitmap, shortest)) = &block.own_ttls {
+            let earliest = self.arrivals.deadline(seq, meta, *shortest);
+            self.deadlines.insert_block(block.number, bitmap, earliest);
+        }
+        true
     }
 
     /// Takes over the entries of messages whose arrival has been recorded. It spares a start-up the
@@ -195,20 +206,20 @@ impl MessageIndex {
         let expiry = self.expiry(seq, meta);
         let expiry_by_wall = expiry.wall.map(|time| now.steady + time.since(now.wall));
         let check_at = until.or_sooner(expiry.steady).or_sooner(expiry_by_wall);
-        self.delayed.insert(DelayKey { check_at, seq }, until);
+        self.delayed.insert(Delay { seq, until }, check_at);
     }
 
     /// Makes one delayed message ready whose delay has ended, or which has expired and is now left
     /// to the search for those. Returns whether any was due.
     pub(super) fn release_delayed(&mut self, now: Now) -> bool {
-        let Some(entry) = self.delayed.first_entry() else {
-            return false;
-        };
-        let DelayKey { check_at, seq } = *entry.key();
-        if now.steady < check_at {
+        if self
+            .delayed
+            .next_check()
+            .is_none_or(|time| now.steady < time)
+        {
             return false;
         }
-        let until = entry.remove();
+        let Delay { seq, until } = self.delayed.pop_first().expect("a message is due");
         let meta = self.meta(seq);
         if until <= now.steady || self.has_expired(seq, meta, now) {
             self.make_ready(seq, meta);
@@ -223,7 +234,8 @@ impl MessageIndex {
     #[inline]
     pub(super) fn take_head(&mut self) -> Option<(Seq, Meta)> {
         debug_assert!(self.outdated.is_empty());
-        let seq = self.ready.pop_head()?;
+        let priorities = Priorities::new(&self.metas, &self.rules);
+        let seq = self.ready.pop_head(priorities)?;
         Some((seq, self.uncount_ready(seq)))
     }
 
@@ -235,7 +247,7 @@ impl MessageIndex {
 
     /// Checks out a message that is ready.
     pub(super) fn take(&mut self, seq: Seq) -> Meta {
-        let was_ready = self.ready.remove(self.rules.level(self.meta(seq)), seq);
+        let was_ready = self.remove_ready(seq, self.meta(seq));
         debug_assert!(was_ready);
         self.uncount_ready(seq)
     }
@@ -245,7 +257,7 @@ impl MessageIndex {
         let Some(meta) = self.metas.get(seq) else {
             return false;
         };
-        let was_ready = self.ready.remove(self.rules.level(meta), seq);
+        let was_ready = self.remove_ready(seq, meta);
         if was_ready {
             self.uncount_ready(seq);
         }
@@ -289,7 +301,7 @@ impl MessageIndex {
 
     /// When a message may next expire or end its delay.
     pub(super) fn next_timeout(&self) -> Deadline {
-        let delayed = self.delayed.keys().next().map(|key| key.check_at);
+        let delayed = self.delayed.next_check();
         let mut timeout = self.deadlines.next_check().or(Deadline::steady(delayed));
         if self.rules.message_ttl.is_some() {
             for seq in self.oldest_of_each_run() {
@@ -330,7 +342,7 @@ impl MessageIndex {
                 }
             }
             Detached::Delayed(delayed) => {
-                if let Some((DelayKey { seq, .. }, until)) = delayed.pop_first() {
+                if let Some(Delay { seq, until }) = delayed.pop_first() {
                     self.delay(seq, self.meta(seq), until, now);
                     return true;
                 }
@@ -338,6 +350,12 @@ impl MessageIndex {
         }
         self.outdated.pop();
         true
+    }
+
+    #[cfg(test)]
+    pub(super) fn heap_bytes(&self) -> usize {
+        let waiting_bytes = self.ready.heap_bytes() + self.delayed.heap_bytes();
+        self.metas.heap_bytes() + waiting_bytes + self.deadlines.heap_bytes()
     }
 
     /// Finds a ready message that has expired, among those that the queue's TTL would take first.
@@ -373,6 +391,12 @@ impl MessageIndex {
         }
     }
 
+    /// Returns whether the message was ready.
+    fn remove_ready(&mut self, seq: Seq, meta: Meta) -> bool {
+        let priorities = Priorities::new(&self.metas, &self.rules);
+        self.ready.remove(self.rules.level(meta), seq, priorities)
+    }
+
     /// Finishes checking out a message that has been removed from `self.ready`.
     #[inline]
     fn uncount_ready(&mut self, seq: Seq) -> Meta {
@@ -390,43 +414,7 @@ impl Detached {
     pub(super) fn pop(&mut self) -> Option<Seq> {
         match self {
             Self::Set(seqs) => seqs.pop_first(),
-            Self::Delayed(delayed) => delayed.pop_first().map(|(key, _)| key.seq),
-        }
-    }
-}
-
-impl Rules {
-    fn of(settings: &QueueSettings) -> Self {
-        let default_priority = if settings.kind == QueueKind::Quorum {
-            DEFAULT_QUORUM_PRIORITY
-        } else {
-            0
-        };
-        Self {
-            max_priority: settings.max_priority,
-            default_priority,
-            message_ttl: settings.message_ttl,
-            ignores_own_ttl: settings.is_salvaged,
-        }
-    }
-
-    fn level(self, meta: Meta) -> u8 {
-        meta.priority()
-            .unwrap_or(self.default_priority)
-            .min(self.max_priority)
-    }
-
-    #[inline]
-    fn own_ttl(self, meta: Meta) -> Option<Duration> {
-        meta.ttl().filter(|_| !self.ignores_own_ttl)
-    }
-
-    /// The shorter of the message's TTL and the queue's.
-    #[inline]
-    fn ttl(self, meta: Meta) -> Option<Duration> {
-        match (self.own_ttl(meta), self.message_ttl) {
-            (Some(own), Some(of_queue)) => Some(own.min(of_queue)),
-            (own, of_queue) => own.or(of_queue),
+            Self::Delayed(delayed) => delayed.pop_first().map(|delay| delay.seq),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The state machine of one queue, classic or quorum.
 //!
-//! It keeps a 16-byte [`Meta`] for each message, and never a body. It must do no I/O and read no
-//! clock: requests and the time go in, and [`Effect`]s come out.
+//! It keeps a [`Meta`] for each message, packed once the queue is deep, and never a body. It must
+//! do no I/O and read no clock: requests and the time go in, and [`Effect`]s come out.
 //!
 //! Each message is in exactly one state:
 //!
@@ -23,15 +23,19 @@ mod consumers;
 mod damage;
 mod dead_letters;
 mod deadlines;
+mod delayed;
 mod deletion;
 mod delivery;
 mod effect;
 mod enqueue;
+mod far;
 mod index;
 mod levels;
 mod parked;
 mod requests;
+mod rules;
 mod states;
+mod stored_block;
 #[cfg(test)]
 mod tests;
 mod x_death;
@@ -59,6 +63,10 @@ use crate::message::{
     DeliveryState, Event, Meta, QueueMetrics, QueueRequest, QueueSettings, ShardCounters,
 };
 
+/// A queue that is behind with its work does no more of it while this many effects wait. Otherwise
+/// one delivery that waits for its body would let a purge pile up an effect for each message.
+const MAX_WAITING_EFFECTS: usize = 8192;
+
 /// One queue's messages and consumers.
 ///
 /// # Calling contract
@@ -75,7 +83,8 @@ use crate::message::{
 ///    [`next_dead_letter`](Self::next_dead_letter) returns, and call
 ///    [`mark_dead_letter_sent`](Self::mark_dead_letter_sent).
 /// 4. Carry out the effects in order. If one must wait for its body, all later ones wait too. If
-///    that body turns out to be lost, call [`drop_lost`](Self::drop_lost).
+///    that body turns out to be lost, call [`drop_lost`](Self::drop_lost). Then call
+///    [`resume_if_room`](Self::resume_if_room).
 /// 5. Call [`report`](Self::report) before any client hears of the batch, and call `advance` again
 ///    by [`next_timeout`](Self::next_timeout).
 ///
@@ -102,6 +111,8 @@ pub struct Queue {
     /// When the last slice of work ended, if it left some undone. It is the queue's next timeout,
     /// so that the queue which has waited longest goes first.
     paused_at: Option<SteadyTime>,
+    /// Whether the undone work waits for effects to be carried out, and so for no time.
+    is_suspended: bool,
     lifecycle: Lifecycle,
 }
 
@@ -124,6 +135,7 @@ impl Queue {
             next_seq: first_seq,
             last_used: now.steady,
             paused_at: None,
+            is_suspended: false,
             lifecycle,
         }
     }
@@ -187,6 +199,11 @@ impl Queue {
 
     /// Does a slice of whatever is due: bulk operations, expiry, deliveries and the length limit.
     pub fn advance(&mut self, now: Now, budget: &mut WorkBudget, effects: &mut Effects) {
+        self.is_suspended = effects.len() >= MAX_WAITING_EFFECTS
+            && (self.paused_at.is_some() || self.has_bulk_work());
+        if self.is_suspended {
+            return;
+        }
         let mut slice = budget.take_slice();
         self.states.dead_letters.retry_due(now.steady, &mut slice);
         if self.is_closed() {
@@ -202,10 +219,20 @@ impl Queue {
     /// Asks for another [`advance`](Self::advance) as soon as other queues have had their turn.
     pub(crate) fn pause(&mut self, now: Now) {
         self.paused_at = Some(now.steady);
+        self.is_suspended = false;
+    }
+
+    /// Lets work go on that [`advance`](Self::advance) put off because too many effects waited.
+    #[inline]
+    pub(crate) fn resume_if_room(&mut self, effects: &Effects) {
+        self.is_suspended &= effects.len() >= MAX_WAITING_EFFECTS;
     }
 
     /// When [`advance`](Self::advance) must next be called, if no input comes first.
     pub fn next_timeout(&self) -> Deadline {
+        if self.is_suspended {
+            return Deadline::NEVER;
+        }
         if self.paused_at.is_some() {
             return Deadline::steady(self.paused_at);
         }

@@ -2,7 +2,7 @@
 //!
 //! They are grouped by what blocks them, so that letters for a target that stays blocked do not
 //! hold up those for one that has recovered. A group retries its oldest letter from time to time,
-//! and each letter that gets through lets two more follow. A parked letter costs about two bytes.
+//! and each letter that gets through lets two more follow. A parked letter costs a few bits.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;

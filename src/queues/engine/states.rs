@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::dead_letters::DeadLetters;
 use super::deadlines::Search;
 use super::index::MessageIndex;
+use super::stored_block::are_all_ready;
 use super::{DeadLetterResult, Dispatch, Effect, Effects, Reason};
 use crate::base::{ClientAddress, Counter, Deadline, LocalCounters, Now, Seq, SeqMap};
 use crate::message::{
@@ -68,9 +69,18 @@ impl MessageStates {
             unacked_count: 0,
             unacked_bytes: 0,
         };
-        for (seq, meta) in stored.messages.iter() {
-            states.index.record_arrival(seq, meta, now);
-            states.place_stored(seq, meta, now);
+        let buffer = &mut Vec::new();
+        for block in stored.messages.block_views() {
+            let delivery_states = states.delivery_states.block_view(block.number());
+            if are_all_ready(delivery_states, now.wall, buffer)
+                && states.index.try_make_block_ready(block, now, buffer)
+            {
+                continue;
+            }
+            for (seq, meta) in block.entries() {
+                states.index.record_arrival(seq, meta, now);
+                states.place_stored(seq, meta, now);
+            }
         }
         states.index.adopt(stored.messages);
         states
@@ -343,6 +353,11 @@ impl MessageStates {
         metrics
             .oldest_enqueued_at
             .set(self.index.oldest_enqueued_at().unwrap_or_default().0);
+    }
+
+    #[cfg(test)]
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.index.heap_bytes() + self.delivery_states.heap_bytes() + self.dead_letters.heap_bytes()
     }
 
     /// Makes a stored message ready, delayed or dead, as its delivery state says.

@@ -4,6 +4,7 @@ mod bulk_work;
 mod clock;
 mod damage;
 mod dead_letters;
+mod depth;
 mod model;
 
 use std::time::Duration;
@@ -134,6 +135,7 @@ impl Harness {
                 Effect::Drained => self.output.drained += 1,
             }
         }
+        self.queue.resume_if_room(&self.effects);
     }
 
     fn take_output(&mut self) -> Output {
