@@ -16,7 +16,8 @@ use super::format::{Corruption, segment};
 use super::{BlockingDir, Error, Journal, journal};
 use crate::base::{BootEpoch, LogId, Seq};
 
-const FORMAT: u32 = 1;
+/// The format that is written. Every earlier one is read as it is.
+const FORMAT: u32 = 2;
 const FORMAT_NAME: &str = "format";
 const FORMAT_PREFIX: &str = "lepus data format ";
 
@@ -55,6 +56,7 @@ impl DataDir {
             return Err(Error::damaged(boot_path, corruption));
         };
         prepare_log_directories(path, last_boot.log_count, shard_count)?;
+        upgrade_format(path)?;
         let boot = last_boot.next(shard_count);
         boot.write(&boot_file).map_err(|cause| Error::Sync {
             path: boot_path,
@@ -160,7 +162,8 @@ pub(super) fn lock(path: &Path) -> Result<File, Error> {
     }
 }
 
-pub(super) fn check_format(data_dir: &Path) -> Result<(), Error> {
+/// Returns the directory's format, if this release can read it.
+pub(super) fn check_format(data_dir: &Path) -> Result<u32, Error> {
     let path = data_dir.join(FORMAT_NAME);
     let text = match fs::read_to_string(&path) {
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
@@ -169,7 +172,7 @@ pub(super) fn check_format(data_dir: &Path) -> Result<(), Error> {
         text => text.unwrap_or_default(),
     };
     match parse_format(&text) {
-        Some(FORMAT) => Ok(()),
+        Some(found @ 1..=FORMAT) => Ok(found),
         Some(found) if found > FORMAT => Err(Error::NewerFormat {
             path: data_dir.to_owned(),
             found,
@@ -177,6 +180,25 @@ pub(super) fn check_format(data_dir: &Path) -> Result<(), Error> {
         }),
         _ => Err(Error::NoFormat { path }),
     }
+}
+
+/// Call it before writing to a log, so that an earlier release refuses the directory instead of
+/// taking the new records for damage. The line is overwritten in place, which needs no new space.
+pub(super) fn upgrade_format(data_dir: &Path) -> Result<(), Error> {
+    if check_format(data_dir)? == FORMAT {
+        return Ok(());
+    }
+    let path = data_dir.join(FORMAT_NAME);
+    let overwrite = || {
+        let file = File::options().write(true).open(&path)?;
+        file.write_all_at(format_line().as_bytes(), 0)?;
+        file.sync_all()
+    };
+    overwrite().map_err(|cause| Error::io("write", &path, cause))
+}
+
+fn format_line() -> String {
+    format!("{FORMAT_PREFIX}{FORMAT}\n")
 }
 
 fn parse_format(text: &str) -> Option<u32> {
@@ -251,7 +273,7 @@ fn initialise(path: &Path) -> Result<(), Error> {
     Journal::create_in(&dir)?;
     let write_format = || {
         let file = dir.create("format.next")?;
-        file.write(0, format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
+        file.write(0, format_line().as_bytes())?;
         file.sync()?;
         dir.rename("format.next", FORMAT_NAME)?;
         dir.sync()
@@ -346,6 +368,15 @@ mod tests {
                 .write(offset, &[9; 512])
                 .unwrap();
         }
+    }
+
+    #[test]
+    fn earlier_release_refuses_a_directory_that_this_one_has_opened() {
+        let temp = tempfile::tempdir().unwrap();
+        drop(DataDir::open(temp.path(), 1).unwrap());
+        fs::write(temp.path().join(FORMAT_NAME), "lepus data format 1\n").unwrap();
+        drop(DataDir::open(temp.path(), 1).unwrap());
+        assert_eq!(check_format(temp.path()).unwrap(), 2);
     }
 
     #[test]

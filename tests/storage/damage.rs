@@ -22,7 +22,7 @@ const IN_A_SEALED_SEGMENT: u64 = 17;
 const IN_THE_NEWEST_SEGMENT: u64 = COUNT - 1;
 
 /// Opens the log, does `work` beside its driver, and closes it.
-fn with_open_log(
+pub fn with_open_log(
     disk: &FakeDisk,
     options: Options,
     work: impl AsyncFnOnce(&Store<FakeDisk>, BTreeSet<u64>),
@@ -69,7 +69,7 @@ fn invert_byte(disk: &FakeDisk, name: &str, offset: usize) {
 }
 
 /// The offsets of a file's frames of one kind.
-fn frames(disk: &FakeDisk, name: &str, kind: Kind) -> Vec<usize> {
+pub fn frames(disk: &FakeDisk, name: &str, kind: Kind) -> Vec<usize> {
     let file = disk.device().contents(name).to_vec();
     let salt = Header::parse(&file, 0).unwrap().salt;
     let is_of_kind =

@@ -142,7 +142,8 @@ pub struct Frame {
     bytes: AlignedBuf,
     salt: u64,
     offset: u64,
-    bodies_checksum: crc32fast::Hasher,
+    /// The bodies' checksums, which are quicker to hash together than one by one.
+    checksums: Vec<[u8; CHECKSUM_BYTES]>,
 }
 
 impl Frame {
@@ -153,7 +154,7 @@ impl Frame {
             bytes,
             salt,
             offset,
-            bodies_checksum: crc32fast::Hasher::new(),
+            checksums: Vec::new(),
         }
     }
 
@@ -192,7 +193,7 @@ impl Frame {
         );
         self.bytes.extend(body);
         self.bytes.extend(&checksum);
-        self.bodies_checksum.update(&checksum);
+        self.checksums.push(checksum);
     }
 
     /// Appends the index records and the padding, and fills in the header.
@@ -219,7 +220,7 @@ impl Frame {
         ] {
             fields.put_u32_le(section_bytes.try_into().expect("a section is under 4 GiB"));
         }
-        fields.put_u32_le(self.bodies_checksum.finalize());
+        fields.put_u32_le(crc32fast::hash(self.checksums.as_flattened()));
         fields.put_u32_le(records_checksum);
         let checksum = crc32fast::hash(&self.bytes[..HEADER_FIELDS_BYTES]);
         self.bytes[HEADER_FIELDS_BYTES..HEADER_BYTES].copy_from_slice(&checksum.to_le_bytes());
@@ -234,11 +235,28 @@ pub(crate) fn verify_body(salt: u64, offset: u64, record: &[u8]) -> Option<&[u8]
     (body_checksum(salt, offset, body) == *checksum).then_some(body)
 }
 
-/// The salt and the offset seed the checksum, so a body passes only in the place it was written to.
+/// The size of the body that `bytes` start with, if it is whole and they include its checksum. It
+/// tries every size, so it is slow, and each one tried may match by a chance of one in 2³².
+pub(crate) fn find_body_size(salt: u64, offset: u64, bytes: &[u8]) -> Option<usize> {
+    let mut hasher = body_hasher(salt, offset);
+    for (body_bytes, following) in bytes.windows(CHECKSUM_BYTES).enumerate() {
+        if hasher.clone().finalize().to_le_bytes() == following {
+            return Some(body_bytes);
+        }
+        hasher.update(&following[..1]);
+    }
+    None
+}
+
 fn body_checksum(salt: u64, offset: u64, body: &[u8]) -> [u8; CHECKSUM_BYTES] {
-    let mut hasher = crc32fast::Hasher::new_with_initial((salt ^ offset) as u32);
+    let mut hasher = body_hasher(salt, offset);
     hasher.update(body);
     hasher.finalize().to_le_bytes()
+}
+
+/// The salt and the offset seed the checksum, so a body passes only in the place it was written to.
+fn body_hasher(salt: u64, offset: u64) -> crc32fast::Hasher {
+    crc32fast::Hasher::new_with_initial((salt ^ offset) as u32)
 }
 
 /// The size of a frame whose sections come to `section_bytes`.

@@ -1,4 +1,4 @@
-//! The bytes of data format 1. Nothing here does I/O, and no input may make it panic.
+//! The bytes of data formats 1 and 2. Nothing here does I/O, and no input may make it panic.
 //!
 //! From the outside in: a [`segment`] file is a series of [`frame`]s, and a frame holds message
 //! bodies and the [`index_records`] that describe them. `docs/storage.md` has the layout.

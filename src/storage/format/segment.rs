@@ -7,7 +7,7 @@
 use bytes::{Buf, BufMut};
 
 use super::frame::{self, BLOCK_BYTES, Frame, Header, IndexRecords, Kind};
-use super::index_records::EntryReader;
+use super::index_records::RunReader;
 
 /// Identifies one of a log's files.
 pub type Slot = u32;
@@ -155,10 +155,10 @@ impl Index {
 
     /// `None` if the entries are malformed.
     pub(crate) fn entry_count(&self) -> Option<u32> {
-        let mut reader = EntryReader::new(&self.entries);
+        let mut reader = RunReader::new(&self.entries);
         let mut count = 0;
-        while let Some(message) = reader.next_message().ok()? {
-            count = message.first_entry + message.targets.len() as u32;
+        while let Some(run) = reader.next_run().ok()? {
+            count = run.end_entry();
         }
         Some(count)
     }

@@ -1,11 +1,18 @@
 //! The read cache. It holds *extents*: ranges of segment files that are in memory or are being
 //! read. Extents never overlap, and the oldest is evicted first.
+//!
+//! A commit stays here after it is written, unless nobody is likely to read it. Its memory then
+//! serves the next commit, while the CPU still has it cached.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Deref, Range};
 
+use super::segments::{SegmentId, Segments};
 use crate::runtime::AlignedBuf;
+
+/// This many of the latest commits are dropped as soon as all their messages are removed.
+const WATCHED_COMMITS: usize = 8;
 
 /// Where an extent starts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,6 +34,32 @@ pub(super) struct Cache {
     /// The extents that may be evicted: all but those that are pinned or being read.
     oldest_first: VecDeque<ExtentKey>,
     bytes: usize,
+    /// Oldest first.
+    watched_commits: VecDeque<CachedCommit>,
+    /// How much has been committed since a queue last read from a segment.
+    unread_bytes: usize,
+}
+
+/// A commit whose frame is in the cache.
+#[derive(Clone)]
+pub(super) struct CachedCommit {
+    pub(super) segment: SegmentId,
+    pub(super) offset: usize,
+    pub(super) entries: Range<u32>,
+}
+
+impl CachedCommit {
+    fn key(&self) -> ExtentKey {
+        ExtentKey::new(self.segment.number, self.offset)
+    }
+
+    fn has_live_entries(&self, segments: &Segments) -> bool {
+        let segment = segments.find(self.segment.slot, self.segment.number);
+        segment.is_some_and(|segment| {
+            let mut live = segment.tombstones.live_ranges(self.entries.clone());
+            live.next().is_some()
+        })
+    }
 }
 
 struct Extent {
@@ -123,7 +156,8 @@ impl Cache {
     }
 
     /// Adds a commit that is about to be written. It stays at least until [`unpin`](Self::unpin).
-    pub(super) fn pin(&mut self, key: ExtentKey, frame: AlignedBuf) {
+    pub(super) fn pin(&mut self, commit: &CachedCommit, frame: AlignedBuf) {
+        let key = commit.key();
         let end = key.offset + frame.len();
         let allocated_bytes = frame.allocated_bytes();
         self.bytes += allocated_bytes;
@@ -138,8 +172,47 @@ impl Cache {
         );
     }
 
-    pub(super) fn unpin(&mut self, key: ExtentKey) {
+    /// Call it when a commit has been written. `max_bytes` is what the cache may take now.
+    pub(super) fn unpin(&mut self, commit: CachedCommit, max_bytes: usize) {
+        let key = commit.key();
+        let frame_bytes = self.extents[&key].allocated_bytes;
+        // While nobody reads, a backlog's oldest messages are worth more than its newest.
+        let is_unwanted = self.unread_bytes > max_bytes / 2 && self.bytes > max_bytes;
+        // One huge message must not push everything else out.
+        let is_huge = frame_bytes > max_bytes / 4;
+        self.unread_bytes = self.unread_bytes.saturating_add(frame_bytes);
+        if is_unwanted || is_huge {
+            self.drop_extent(key);
+            return;
+        }
         self.oldest_first.push_back(key);
+        if self.watched_commits.len() == WATCHED_COMMITS {
+            self.watched_commits.pop_front();
+        }
+        self.watched_commits.push_back(commit);
+    }
+
+    /// Records that a queue reads from a segment.
+    #[inline]
+    pub(super) fn count_read(&mut self) {
+        self.unread_bytes = 0;
+    }
+
+    /// Drops those of the latest commits whose messages have all been removed.
+    pub(super) fn drop_consumed_commits(&mut self, segments: &Segments) {
+        let mut watched = std::mem::take(&mut self.watched_commits);
+        watched.retain(|commit| {
+            if commit.has_live_entries(segments) {
+                return true;
+            }
+            let key = commit.key();
+            if let Some(position) = self.oldest_first.iter().rposition(|&other| other == key) {
+                self.oldest_first.remove(position);
+                self.drop_extent(key);
+            }
+            false
+        });
+        self.watched_commits = watched;
     }
 
     pub(super) fn evict_to(&mut self, max_bytes: usize) {
@@ -158,7 +231,7 @@ impl Cache {
         self.oldest_first.retain(|key| key.segment != segment);
     }
 
-    pub(super) fn drop_extent(&mut self, key: ExtentKey) {
+    fn drop_extent(&mut self, key: ExtentKey) {
         if let Some(extent) = self.extents.remove(&key) {
             self.bytes -= extent.allocated_bytes;
         }

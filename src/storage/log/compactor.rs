@@ -13,9 +13,10 @@ use smallvec::SmallVec;
 
 use super::Log;
 use super::live_records::{LiveRecords, load_index};
-use super::location::MessageId;
+use super::location::take_runs;
 use super::segments::{SegmentId, Usage};
 use super::state::State;
+use crate::base::Seq;
 use crate::message::Meta;
 use crate::runtime::disk::Disk;
 use crate::storage::{Error, Target};
@@ -158,9 +159,11 @@ fn choose_segment(state: &State) -> Option<SegmentId> {
     if !(is_over_limit || has_time_to_tidy || state.is_full()) {
         return None;
     }
-    let (slot, segment) = segments.emptiest(can_empty)?;
-    let is_sparse = segment.usage.live_bytes < segment.usage.file_bytes / 3;
-    (is_over_limit || is_sparse).then(|| segments.id(slot))
+    let mut slot = segments.emptiest_sparse(can_empty);
+    if slot.is_none() && is_over_limit {
+        slot = segments.emptiest(can_empty);
+    }
+    slot.map(|slot| segments.id(slot))
 }
 
 /// Stops early if the writer refuses the moves, or the segment's index is lost.
@@ -203,19 +206,19 @@ pub(super) async fn sweep<D: Disk>(log: &Log<D>) -> Result<(), Error> {
 }
 
 fn sweep_slice(state: &mut State) {
-    for _ in 0..SLICE_MESSAGES {
-        let Some(queue) = state.dropped_queues.last_mut() else {
-            return;
-        };
-        let Some((seq, packed)) = queue.locations.first() else {
+    let mut left_count = SLICE_MESSAGES;
+    while left_count > 0
+        && let Some(queue) = state.dropped_queues.last_mut()
+    {
+        let Some((first, _)) = queue.locations.first() else {
             state.dropped_queues.pop();
+            left_count -= 1;
             continue;
         };
-        queue.locations.remove(seq);
-        let id = MessageId {
-            queue: queue.id,
-            seq,
-        };
-        state.release(id, packed.unpack());
+        let seqs = first..Seq(first.0.saturating_add(left_count as u64));
+        for run in take_runs(queue.id, &mut queue.locations, seqs) {
+            left_count -= run.count as usize;
+            state.release(run);
+        }
     }
 }

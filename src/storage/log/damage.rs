@@ -12,7 +12,7 @@ use smallvec::smallvec;
 use super::Log;
 use super::cache::Lookup;
 use super::compactor::Move;
-use super::location::{Location, MessageId, locate};
+use super::location::{MessageId, StoredBody, locate};
 use super::set_aside::SetAsideFiles;
 use super::state::State;
 use crate::base::{QueueId, Seq};
@@ -41,7 +41,8 @@ pub(super) struct Damage {
 
 #[derive(Clone, Copy)]
 struct BadMessage {
-    location: Location,
+    body: StoredBody,
+    is_durable: bool,
     status: Status,
 }
 
@@ -86,14 +87,14 @@ impl Damage {
         if self.messages.is_empty() {
             return false;
         }
-        let Some(BadMessage { location, .. }) = self.messages.remove(&id) else {
+        let Some(BadMessage { body, .. }) = self.messages.remove(&id) else {
             return false;
         };
-        let count = self.counts_by_slot.get_mut(&location.slot);
+        let count = self.counts_by_slot.get_mut(&body.slot);
         let count = count.expect("each damaged message is counted");
         *count -= 1;
         if *count == 0 {
-            self.counts_by_slot.remove(&location.slot);
+            self.counts_by_slot.remove(&body.slot);
         }
         true
     }
@@ -107,6 +108,10 @@ impl Damage {
     /// Whether compaction cannot empty the segment for now.
     pub(super) fn pins(&self, slot: Slot) -> bool {
         self.counts_by_slot.contains_key(&slot) || self.unmovable.contains(&slot)
+    }
+
+    pub(super) fn is_unmovable(&self, slot: Slot) -> bool {
+        self.unmovable.contains(&slot)
     }
 
     /// Each slot for which [`pins`](Self::pins) is true, once.
@@ -143,16 +148,10 @@ impl Damage {
 }
 
 impl State {
-    /// Reports that the body at `offset` of a segment failed its checksum.
-    pub(super) fn report_bad_body(
-        &mut self,
-        id: MessageId,
-        slot: Slot,
-        offset: usize,
-        meta: Option<Meta>,
-    ) {
+    /// Reports that a message's body failed its checksum.
+    pub(super) fn report_bad_body(&mut self, id: MessageId, body: StoredBody, meta: Option<Meta>) {
         let location = locate(&self.queues, id).filter(|location| {
-            !location.is_buffered && location.slot == slot && location.offset == offset
+            !location.is_buffered && location.slot == body.slot && location.entry == body.entry
         });
         let Some(location) = location else {
             // It was moved or removed during the read, so a reader may try again.
@@ -160,10 +159,14 @@ impl State {
             return;
         };
         if !self.damage.contains(id) {
-            let status = Status::Suspect(meta);
+            let message = BadMessage {
+                body,
+                is_durable: location.is_durable,
+                status: Status::Suspect(meta),
+            };
             let damage = &mut self.damage;
-            damage.messages.insert(id, BadMessage { location, status });
-            *damage.counts_by_slot.entry(slot).or_default() += 1;
+            damage.messages.insert(id, message);
+            *damage.counts_by_slot.entry(body.slot).or_default() += 1;
             damage.suspects.push_back(id);
             self.wake_driver();
         }
@@ -177,7 +180,7 @@ impl State {
         let target = Target {
             queue: id.queue,
             seq: id.seq,
-            durable: self.damage.messages[&id].location.is_durable,
+            durable: self.damage.messages[&id].is_durable,
         };
         self.damage.set_status(id, Status::BeingReplaced);
         self.damage.replacements.push_back(Move {
@@ -191,25 +194,25 @@ impl State {
 
     /// Repairs the message from the cache if it can, and otherwise tells its queue.
     fn confirm_damage(&mut self, id: MessageId) {
-        let Some(BadMessage { location, status }) = self.damage.suspect(id) else {
+        let Some(BadMessage { body, status, .. }) = self.damage.suspect(id) else {
             return;
         };
         self.damage.set_status(id, Status::Confirmed);
         self.options.metrics.damaged_messages.add(1);
-        match (status, self.cached_body(location)) {
-            (Status::Suspect(Some(meta)), Some(body)) => self.replace_body(id, &body, meta),
+        match (status, self.cached_body(body)) {
+            (Status::Suspect(Some(meta)), Some(bytes)) => self.replace_body(id, &bytes, meta),
             _ => self.reads.wake_queue(id.queue),
         }
     }
 
     /// The cache may have the body from before the disk changed it.
-    fn cached_body(&self, location: Location) -> Option<Vec<u8>> {
-        let segment = self.segments.get(location.slot);
-        let cached = self.reads.cache.lookup(segment.number, location.record());
+    fn cached_body(&self, body: StoredBody) -> Option<Vec<u8>> {
+        let segment = self.segments.get(body.slot);
+        let cached = self.reads.cache.lookup(segment.number, body.record());
         let Lookup::Found { bytes, .. } = cached else {
             return None;
         };
-        frame::verify_body(segment.salt, location.offset as u64, &bytes).map(<[u8]>::to_vec)
+        frame::verify_body(segment.salt, body.offset as u64, &bytes).map(<[u8]>::to_vec)
     }
 }
 
@@ -232,25 +235,25 @@ async fn read_again<D: Disk>(
     id: MessageId,
     set_aside: &mut SetAsideFiles,
 ) -> Result<(), Error> {
-    let Some(BadMessage { location, .. }) = log.state.borrow().damage.suspect(id) else {
+    let Some(BadMessage { body, .. }) = log.state.borrow().damage.suspect(id) else {
         return Ok(());
     };
-    let segment = log.state.borrow().segments.id(location.slot);
-    let range = whole_blocks(location.record());
-    let read = log.files.read(location.slot, range.clone()).await;
+    let segment = log.state.borrow().segments.id(body.slot);
+    let range = whole_blocks(body.record());
+    let read = log.files.read(body.slot, range.clone()).await;
     // If the message has gone meanwhile, its file may have been recycled under the read.
     let current = log.state.borrow().damage.suspect(id);
-    if current.is_none_or(|current| current.location != location) {
+    if current.is_none_or(|current| current.body != body) {
         return Ok(());
     }
     let bytes = read?;
-    let record = &bytes[location.offset - range.start..][..location.record().len()];
+    let record = &bytes[body.offset - range.start..][..body.record().len()];
 
-    if frame::verify_body(segment.salt, location.offset as u64, record).is_some() {
-        let file = log.files.path(location.slot);
+    if frame::verify_body(segment.salt, body.offset as u64, record).is_some() {
+        let file = log.files.path(body.slot);
         tracing::warn!(
             file = %file.display(),
-            offset = location.offset,
+            offset = body.offset,
             "a message failed its checksum, and was whole when read again: \
              check the disk and the memory"
         );
@@ -262,9 +265,8 @@ async fn read_again<D: Disk>(
         });
         return Ok(());
     }
-    let body = &record[..location.message_bytes];
     set_aside
-        .keep(&log.files, segment, location.offset, body)
+        .keep(&log.files, segment, body.offset, &record[..body.bytes])
         .await;
     log.update(|state| state.confirm_damage(id));
     Ok(())

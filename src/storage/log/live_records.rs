@@ -11,11 +11,12 @@ use smallvec::SmallVec;
 
 use super::Log;
 use super::compactor::{Move, SLICE_MESSAGES};
+use super::location::StoredBody;
 use super::read_scheduler::MAX_GAP_BYTES;
 use super::segments::SegmentId;
 use crate::message::Meta;
 use crate::runtime::disk::Disk;
-use crate::storage::format::frame::{self, whole_blocks};
+use crate::storage::format::frame::{self, CHECKSUM_BYTES, whole_blocks};
 use crate::storage::format::index_records::EntryReader;
 use crate::storage::format::segment::{self, Index, IntactCommits};
 use crate::storage::format::{Corruption, correction};
@@ -31,11 +32,12 @@ pub(super) struct LiveRecords<'a, D: Disk> {
     visited_count: usize,
 }
 
-/// A body that has live entries, and their targets.
+/// A body that has live entries.
 struct LiveRecord {
     range: Range<usize>,
     meta: Meta,
-    targets: SmallVec<[Target; 1]>,
+    /// Each target with the number of its entry.
+    entries: SmallVec<[(u32, Target); 1]>,
 }
 
 /// Neighbouring messages that were read from the disk at once.
@@ -78,12 +80,18 @@ impl<'a, D: Disk> LiveRecords<'a, D> {
                 messages.push(Move {
                     body: body.to_vec(),
                     meta: record.meta,
-                    targets: record.targets,
+                    targets: record.entries.iter().map(|&(_, target)| target).collect(),
                 });
                 continue;
             }
-            for target in record.targets {
-                state.report_bad_body(target.into(), slot, offset, Some(record.meta));
+            for (entry, target) in record.entries {
+                let body = StoredBody {
+                    slot,
+                    entry,
+                    offset,
+                    bytes: stored.len() - CHECKSUM_BYTES,
+                };
+                state.report_bad_body(target.into(), body, Some(record.meta));
             }
         }
         Ok(Some(Batch {
@@ -126,16 +134,15 @@ impl<'a, D: Disk> LiveRecords<'a, D> {
             let Some(message) = self.entries.next_message().map_err(malformed)? else {
                 return Ok(None);
             };
-            let targets: SmallVec<_> = message
+            let entries: SmallVec<_> = message
                 .entries()
                 .filter(|&(entry, _)| !segment.tombstones.is_dead(entry))
-                .map(|(_, target)| target)
                 .collect();
-            if !targets.is_empty() {
+            if !entries.is_empty() {
                 return Ok(Some(LiveRecord {
                     range: message.record(),
                     meta: message.meta,
-                    targets,
+                    entries,
                 }));
             }
         }
@@ -169,7 +176,7 @@ pub(super) async fn load_index<D: Disk>(
     }
     report_damaged_frame(log, segment, corruption);
     let state = &mut *log.state.borrow_mut();
-    let entry_count = state.segments.get(slot).tombstones.entry_count();
+    let entry_count = state.segments.get(slot).entries.count();
     if index.entry_count() == Some(entry_count) {
         return Ok(Some(index));
     }

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `writer` | Turns the write buffer and the pending tombstones into commits, one at a time |
 //! | `reader` | Loads the bodies that are not in memory |
+//! | `size_loader` | Loads the body sizes that have been evicted |
 //! | `compactor` | Copies live messages out of sparse segments, and sweeps dropped queues |
 //! | `spare_segments` | Keeps empty files ready for the writer |
 //! | `scrub` | Reads everything that is live, to find damage early |
@@ -31,14 +32,16 @@ mod recovery;
 mod scrub;
 mod segments;
 mod set_aside;
+mod size_loader;
 mod spare_segments;
 mod state;
-mod tombstones;
 mod write_buffer;
 mod writer;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::iter;
+use std::ops::Range;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -65,6 +68,8 @@ use crate::runtime::disk::Disk;
 pub struct Options {
     /// The memory for bodies, written or not. It is allocated only as it is used.
     pub cache_bytes: usize,
+    /// The memory for the sizes of the bodies in sealed segments, where they vary.
+    pub sizes_bytes: usize,
     /// A commit takes no more messages once it is this large.
     pub commit_bytes: usize,
     /// A file starts at this size and doubles as it fills.
@@ -80,6 +85,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             cache_bytes: 32 << 20,
+            sizes_bytes: 8 << 20,
             commit_bytes: 512 << 10,
             min_file_bytes: 256 << 10,
             segment_bytes: MAX_BODY_OFFSET,
@@ -205,7 +211,10 @@ impl<D: Disk> Store<D> {
         };
         // These only read, and return only with an error. A close drops them wherever they are.
         let reading_loops = future::or(
-            future::or(reader::run(log), scrub::run(log)),
+            future::or(
+                reader::run(log),
+                future::or(size_loader::run(log), scrub::run(log)),
+            ),
             future::or(compactor::run(log), compactor::sweep(log)),
         );
         let mut loops = pin!(future::or(writing_loops, reading_loops));
@@ -228,7 +237,23 @@ impl<D: Disk> Store<D> {
     pub(crate) fn append_parts(&self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
         let mut state = self.0.state.borrow_mut();
         for targets in targets.chunks(MAX_TARGETS) {
-            state.append(message, meta, targets);
+            state.append(iter::once((message, meta)), targets);
+        }
+    }
+
+    /// As [`append`](Self::append) for each of `messages`, with one look-up of each queue.
+    /// `first_targets` are those of the first message. Each later one goes to the same queues, with
+    /// the next sequence number in each. `messages` must not use the store.
+    #[inline]
+    pub fn append_run<'a>(
+        &self,
+        messages: impl Iterator<Item = (&'a [u8], Meta)> + Clone,
+        first_targets: &[Target],
+    ) {
+        let mut state = self.0.state.borrow_mut();
+        for targets in first_targets.chunks(MAX_TARGETS) {
+            let in_parts = messages.clone().map(|(message, meta)| ([message], meta));
+            state.append(in_parts, targets);
         }
     }
 
@@ -287,6 +312,12 @@ impl<D: Disk> Store<D> {
     /// Removes a message from one queue. It does nothing if the queue has no such message.
     pub fn remove(&self, queue: QueueId, seq: Seq) {
         self.0.state.borrow_mut().remove(MessageId { queue, seq });
+    }
+
+    /// As [`remove`](Self::remove) for each of `seqs`, with one look-up of the queue. The range may be of
+    /// any width, and the caller must bound the number of messages in it.
+    pub fn remove_range(&self, queue: QueueId, seqs: Range<Seq>) {
+        self.0.state.borrow_mut().remove_range(queue, seqs);
     }
 
     /// Stores a durable message's delivery state, in place of any earlier one.

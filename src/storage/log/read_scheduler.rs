@@ -12,8 +12,9 @@ use std::ops::Range;
 use foldhash::{HashMap, HashSet};
 
 use super::cache::{Cache, ExtentKey, Lookup};
-use super::location::{Location, MessageId, QueueIndexes, ReadAhead, locate};
-use super::segments::Segments;
+use super::location::{Location, MessageId, QueueIndexes, ReadAhead, StoredBody, locate};
+use super::segments::{SegmentId, Segments};
+use super::size_loader::WantedSizes;
 use crate::base::{QueueId, Seq};
 use crate::storage::format::frame::{self, BLOCK_BYTES, CHECKSUM_BYTES, whole_blocks};
 use crate::storage::format::segment::Slot;
@@ -38,7 +39,7 @@ enum Purpose {
     /// Fills an extent that has been claimed in the cache.
     Extent,
     /// Serves one miss, and bypasses the cache.
-    Message(MessageId, Location),
+    Message(MessageId, StoredBody),
 }
 
 enum Miss {
@@ -50,7 +51,8 @@ enum Miss {
 pub(super) struct ReadScheduler {
     pub(super) cache: Cache,
     /// The messages that have failed their checksums, until the state reports them as damage.
-    pub(super) bad_bodies: Vec<(MessageId, Location)>,
+    pub(super) bad_bodies: Vec<(MessageId, StoredBody)>,
+    pub(super) wanted_sizes: WantedSizes,
     cache_bytes: usize,
     misses: HashMap<MessageId, Miss>,
     /// The misses that wait for each extent that is being read.
@@ -109,26 +111,28 @@ impl ReadScheduler {
             miss.remove();
             return Some(result);
         }
-        let segment = segments.get(location.slot);
+        self.cache.count_read();
+        let Some(body) = segments.body(location) else {
+            self.begin_miss(id, location, segments);
+            return None;
+        };
+        let segment = segments.get(body.slot);
         let Lookup::Found {
             bytes,
             is_from_disk,
-        } = self.cache.lookup(segment.number, location.record())
+        } = self.cache.lookup(segment.number, body.record())
         else {
-            self.misses.insert(id, Miss::Loading);
-            if location.message_bytes <= self.window_bytes() {
-                self.plan_extents(location.slot, whole_blocks(location.record()), segments);
+            if body.bytes <= self.window_bytes() {
+                self.plan_extents(body.slot, whole_blocks(body.record()), segments);
             }
-            self.advance_miss(id, location, segments);
+            self.begin_miss(id, location, segments);
             return None;
         };
-        if is_from_disk
-            && frame::verify_body(segment.salt, location.offset as u64, &bytes).is_none()
-        {
-            self.bad_bodies.push((id, location));
+        if is_from_disk && frame::verify_body(segment.salt, body.offset as u64, &bytes).is_none() {
+            self.bad_bodies.push((id, body));
             return None;
         }
-        Some(visit(&bytes[..location.message_bytes]))
+        Some(visit(&bytes[..body.bytes]))
     }
 
     /// Plans reads for the first of a queue's `upcoming` messages. If their sequence numbers rise,
@@ -154,7 +158,14 @@ impl ReadScheduler {
         let mut open_span: Option<Span> = None;
 
         for (seq, location) in upcoming.take(MAX_READ_AHEAD_MESSAGES) {
-            if location.is_buffered || location.message_bytes > self.window_bytes() {
+            if location.is_buffered {
+                break;
+            }
+            let Some(body) = segments.body(location) else {
+                self.wanted_sizes.add(segments.id(location.slot), None);
+                break;
+            };
+            if body.bytes > self.window_bytes() {
                 break;
             }
             let continuation = continuation.get_or_insert(ReadAhead {
@@ -164,7 +175,7 @@ impl ReadScheduler {
             is_ordered &= continuation.resume <= seq;
             continuation.resume = seq.next();
 
-            let needed = whole_blocks(location.record());
+            let needed = whole_blocks(body.record());
             if let Some(span) = open_span.take_if(|span| !span.is_near(location.slot, &needed)) {
                 claimed_bytes += self.plan_extents(span.slot, span.range, segments);
             }
@@ -188,7 +199,9 @@ impl ReadScheduler {
     }
 
     pub(super) fn has_planned_reads(&self) -> bool {
-        !self.extent_reads.is_empty() || !self.message_reads.is_empty()
+        !self.extent_reads.is_empty()
+            || !self.message_reads.is_empty()
+            || self.wanted_sizes.first().is_some()
     }
 
     /// The read to start next. Among extents the lowest goes first. That lets queues that lag catch
@@ -218,10 +231,10 @@ impl ReadScheduler {
         segments: &Segments,
     ) {
         let waiting = match (read.purpose, bytes) {
-            (Purpose::Message(id, location), Some(mut record)) => {
-                record.truncate(location.record().end - read.range.start);
-                record.drain(..location.offset - read.range.start);
-                self.complete_miss(id, location, record, segments);
+            (Purpose::Message(id, body), Some(mut record)) => {
+                record.truncate(body.record().end - read.range.start);
+                record.drain(..body.offset - read.range.start);
+                self.complete_miss(id, body, record, segments);
                 return;
             }
             (Purpose::Message(id, _), None) => vec![id],
@@ -232,13 +245,18 @@ impl ReadScheduler {
                 self.waiting.remove(&key).unwrap_or_default()
             }
         };
-        // Each message may have been moved or removed during the read.
-        for id in waiting {
-            match locate(queues, id) {
-                Some(location) => self.advance_miss(id, location, segments),
-                None => self.wake_queue(id.queue),
-            }
-        }
+        self.advance_misses(waiting, queues, segments);
+    }
+
+    /// Call it as soon as a segment's sizes have been loaded, or the segment is found to be gone.
+    pub(super) fn finish_sizes(
+        &mut self,
+        segment: SegmentId,
+        queues: &QueueIndexes,
+        segments: &Segments,
+    ) {
+        let waiting = self.wanted_sizes.remove(segment);
+        self.advance_misses(waiting, queues, segments);
     }
 
     /// Whether any read for a queue is planned or under way.
@@ -259,26 +277,48 @@ impl ReadScheduler {
         queues.append(&mut self.loaded);
     }
 
+    #[inline]
     pub(super) fn forget_message(&mut self, id: MessageId) {
         if !self.misses.is_empty() {
             self.misses.remove(&id);
         }
     }
 
+    fn begin_miss(&mut self, id: MessageId, location: Location, segments: &Segments) {
+        self.misses.insert(id, Miss::Loading);
+        self.advance_miss(id, location, segments);
+    }
+
+    /// Each message may have been moved or removed while it waited.
+    fn advance_misses(&mut self, ids: Vec<MessageId>, queues: &QueueIndexes, segments: &Segments) {
+        for id in ids {
+            match locate(queues, id) {
+                Some(location) if !location.is_buffered => {
+                    self.advance_miss(id, location, segments)
+                }
+                _ => self.wake_queue(id.queue),
+            }
+        }
+    }
+
     /// Completes a miss, or makes it wait for a read. If part of the body has been evicted again,
     /// the body gets a read of its own, so every miss ends.
     fn advance_miss(&mut self, id: MessageId, location: Location, segments: &Segments) {
-        let segment = segments.get(location.slot).number;
-        match self.cache.lookup(segment, location.record()) {
+        let Some(body) = segments.body(location) else {
+            self.wanted_sizes.add(segments.id(location.slot), Some(id));
+            return;
+        };
+        let segment = segments.get(body.slot).number;
+        match self.cache.lookup(segment, body.record()) {
             Lookup::Found { bytes, .. } => {
-                self.complete_miss(id, location, bytes.into_owned(), segments)
+                self.complete_miss(id, body, bytes.into_owned(), segments)
             }
             Lookup::Loading(key) => self.waiting.entry(key).or_default().push(id),
             Lookup::Absent => self.message_reads.push_back(PlannedRead {
-                slot: location.slot,
+                slot: body.slot,
                 segment,
-                range: whole_blocks(location.record()),
-                purpose: Purpose::Message(id, location),
+                range: whole_blocks(body.record()),
+                purpose: Purpose::Message(id, body),
             }),
         }
     }
@@ -287,14 +327,14 @@ impl ReadScheduler {
     fn complete_miss(
         &mut self,
         id: MessageId,
-        location: Location,
+        body: StoredBody,
         mut record: Vec<u8>,
         segments: &Segments,
     ) {
-        let salt = segments.get(location.slot).salt;
-        if frame::verify_body(salt, location.offset as u64, &record).is_none() {
+        let salt = segments.get(body.slot).salt;
+        if frame::verify_body(salt, body.offset as u64, &record).is_none() {
             self.misses.remove(&id);
-            self.bad_bodies.push((id, location));
+            self.bad_bodies.push((id, body));
             return;
         }
         record.truncate(record.len() - CHECKSUM_BYTES);

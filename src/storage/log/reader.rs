@@ -70,5 +70,8 @@ async fn read<D: Disk>(log: &Log<D>, planned: PlannedRead) -> Result<(), Error> 
         .finish(planned, bytes, &state.queues, &state.segments);
     state.report_failed_checksums();
     state.trim_cache();
+    if state.reads.wanted_sizes.first().is_some() {
+        state.wake_driver();
+    }
     Ok(())
 }

@@ -2,16 +2,19 @@
 //! and wakes the driver to do it.
 
 use std::mem;
+use std::ops::Range;
 use std::task::{Context, Poll, Waker};
 
 use foldhash::HashMap;
 
 use super::compactor::{self, Moves};
 use super::damage::Damage;
-use super::location::{Location, MessageId, PackedLocation, QueueIndexes, locate};
+use super::location::{
+    LocatedRun, Location, MessageId, PackedLocation, QueueIndexes, locate, take_runs,
+};
 use super::progress::{Status, StatusWatcher};
 use super::read_scheduler::ReadScheduler;
-use super::segments::Segments;
+use super::segments::{EntryBits, Segments};
 use super::spare_segments::Spares;
 use super::write_buffer::{Durability, WriteBuffer};
 use super::{Lsn, Options, TransientRoom};
@@ -23,7 +26,8 @@ pub(super) struct State {
     pub(super) queues: QueueIndexes,
     pub(super) dropped_queues: Vec<DroppedQueue>,
     pub(super) write_buffer: WriteBuffer,
-    /// The delivery states of messages in the write buffer. Each is committed with its message.
+    /// The delivery states of messages that are in the write buffer, or are being moved. Each is
+    /// committed with its message.
     pub(super) buffered_delivery_states: HashMap<MessageId, DeliveryState>,
     pub(super) segments: Segments,
     pub(super) reads: ReadScheduler,
@@ -59,6 +63,13 @@ pub(super) struct DroppedQueue {
     pub(super) locations: SeqMap<PackedLocation>,
 }
 
+/// The part of an appended run that has gone into one chunk.
+struct ChunkRun {
+    /// How many of the run's messages come before it.
+    start: usize,
+    location: Location,
+}
+
 impl State {
     pub(super) fn new(
         options: Options,
@@ -91,36 +102,68 @@ impl State {
         }
     }
 
+    /// `first_targets` are those of the first message. Each later one has the next sequence number
+    /// in each queue.
     #[inline]
-    pub(super) fn append(&mut self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
-        let is_durable = targets.iter().any(|target| target.durable);
-        let (durability, lsn) = if is_durable {
-            (Durability::Durable, self.segments.new_lsn())
-        } else {
-            (Durability::Transient, Lsn::default())
-        };
-        let location = self
-            .write_buffer
-            .push(durability, lsn, message, meta, targets);
-        for target in targets {
-            let packed = Location {
-                is_durable: target.durable,
-                ..location
+    pub(super) fn append<'a>(
+        &mut self,
+        messages: impl Iterator<Item = (impl AsRef<[&'a [u8]]>, Meta)>,
+        first_targets: &[Target],
+    ) {
+        let is_durable = first_targets.iter().any(|target| target.durable);
+        let mut appended_count = 0;
+        let mut unindexed: Option<ChunkRun> = None;
+        for (parts, meta) in messages {
+            let (durability, lsn) = if is_durable {
+                (Durability::Durable, self.segments.new_lsn())
+            } else {
+                (Durability::Transient, Lsn::default())
+            };
+            let targets = first_targets
+                .iter()
+                .map(|target| target.after(appended_count));
+            let location = self
+                .write_buffer
+                .push(durability, lsn, parts.as_ref(), meta, targets);
+            if let Some(run) = unindexed.take_if(|run| run.location.slot != location.slot) {
+                self.index_appended(first_targets, run.start..appended_count, run.location);
             }
-            .pack();
+            unindexed.get_or_insert(ChunkRun {
+                start: appended_count,
+                location,
+            });
+            appended_count += 1;
+        }
+        if let Some(run) = unindexed {
+            self.index_appended(first_targets, run.start..appended_count, run.location);
+        }
+        if is_durable || self.must_spill() {
+            self.wake_driver();
+        }
+    }
+
+    /// Adds some messages of a run to their queues' indexes. They are in one chunk, from `location`
+    /// on.
+    #[inline]
+    fn index_appended(
+        &mut self,
+        first_targets: &[Target],
+        messages: Range<usize>,
+        mut location: Location,
+    ) {
+        for target in first_targets {
+            location.is_durable = target.durable;
             // `get_mut` is quicker than `entry`, and the queue nearly always has an index.
             let index = match self.queues.get_mut(&target.queue) {
                 Some(index) => index,
                 None => self.queues.entry(target.queue).or_default(),
             };
-            let earlier = index.locations.insert(target.seq, packed);
+            let first = target.after(messages.start).seq;
+            let replaced_count = index.insert_run(first, messages.len(), location, 1);
             assert!(
-                earlier.is_none(),
+                replaced_count == 0,
                 "a queue never uses a sequence number twice"
             );
-        }
-        if is_durable || self.must_spill() {
-            self.wake_driver();
         }
     }
 
@@ -155,8 +198,8 @@ impl State {
 
     /// Reports the bad bodies that the read scheduler has come across as damage.
     pub(super) fn report_failed_checksums(&mut self) {
-        for (id, location) in mem::take(&mut self.reads.bad_bodies) {
-            self.report_bad_body(id, location.slot, location.offset, None);
+        for (id, body) in mem::take(&mut self.reads.bad_bodies) {
+            self.report_bad_body(id, body, None);
         }
     }
 
@@ -188,20 +231,39 @@ impl State {
         if index.locations.is_empty() {
             self.queues.remove(&id.queue);
         }
-        self.release(id, packed.unpack());
+        self.release(LocatedRun::of_one(id, packed.unpack()));
     }
 
-    /// Frees what is kept for a message that has been taken out of its queue's index.
-    pub(super) fn release(&mut self, id: MessageId, location: Location) {
+    pub(super) fn remove_range(&mut self, queue: QueueId, seqs: Range<Seq>) {
+        let Some(index) = self.queues.get_mut(&queue) else {
+            return;
+        };
+        let runs = take_runs(queue, &mut index.locations, seqs);
+        if index.locations.is_empty() {
+            self.queues.remove(&queue);
+        }
+        for run in runs {
+            self.release(run);
+        }
+    }
+
+    /// Frees what is kept for messages that have been taken out of their queue's index.
+    #[inline]
+    pub(super) fn release(&mut self, run: LocatedRun) {
+        let location = run.location;
         if location.is_buffered {
-            self.write_buffer.release(location.slot, 1);
+            self.write_buffer.remove(location.slot, run.count as usize);
             if !self.buffered_delivery_states.is_empty() {
-                self.buffered_delivery_states.remove(&id);
+                for id in run.ids() {
+                    self.buffered_delivery_states.remove(&id);
+                }
             }
         } else {
-            self.segments.remove(location);
-            self.reads.forget_message(id);
-            self.damage.forget_message(id);
+            self.segments.remove(run);
+            for id in run.ids() {
+                self.reads.forget_message(id);
+                self.damage.forget_message(id);
+            }
         }
         // A transient message that was never spilled is of no concern to the driver.
         if location.is_durable || !location.is_buffered {
@@ -219,7 +281,9 @@ impl State {
         if location.is_buffered {
             self.buffered_delivery_states.insert(id, delivery_state);
         } else {
-            self.segments.set_delivery_state(location, delivery_state);
+            let entry = EntryBits::of_entry(location.entry);
+            self.segments
+                .save_delivery_state(location.slot, entry, delivery_state);
         }
         self.wake_driver();
     }
@@ -278,12 +342,17 @@ impl State {
         self.wake_driver();
     }
 
-    /// Fits the read cache into the memory that the write buffer leaves. It may always keep a
-    /// quarter, so that read-ahead works while publishers are ahead of the disk.
     pub(super) fn trim_cache(&mut self) {
+        let max_bytes = self.max_read_cache_bytes();
+        self.reads.cache.evict_to(max_bytes);
+    }
+
+    /// The memory that the write buffer leaves. The read cache may always keep a quarter, so that
+    /// read-ahead works while publishers are ahead of the disk.
+    pub(super) fn max_read_cache_bytes(&self) -> usize {
         let cache_bytes = self.options.cache_bytes;
         let left_bytes = cache_bytes.saturating_sub(self.write_buffer.total_bytes());
-        self.reads.cache.evict_to(left_bytes.max(cache_bytes / 4));
+        left_bytes.max(cache_bytes / 4)
     }
 
     pub(super) fn wake_driver(&mut self) {

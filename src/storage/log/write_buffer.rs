@@ -52,6 +52,8 @@ struct Chunk {
     committed_count: usize,
     /// How many queue indexes still point here. The chunk is freed when none does.
     live_target_count: usize,
+    /// Whether any of its messages has been removed from a queue.
+    has_removals: bool,
 }
 
 /// One message of a chunk. Its body and its targets start where those of the record before end.
@@ -63,13 +65,15 @@ struct Record {
     targets_end: u32,
 }
 
-/// A message that waits for a commit. Some or all of its targets may have been removed since it was
-/// appended.
+/// A message that waits for a commit.
 pub(super) struct BufferedMessage<'a> {
-    pub(super) slot: Slot,
+    /// Its `is_durable` must be set for each target.
+    pub(super) location: Location,
+    /// Whether some or all of its targets may have been removed since it was appended.
+    pub(super) may_be_removed: bool,
     pub(super) lsn: Lsn,
     pub(super) meta: Meta,
-    pub(super) body: &'a [u8],
+    pub(super) body_bytes: usize,
     pub(super) targets: &'a [Target],
 }
 
@@ -114,18 +118,18 @@ impl WriteBuffer {
         lsn: Lsn,
         parts: &[&[u8]],
         meta: Meta,
-        targets: &[Target],
+        targets: impl ExactSizeIterator<Item = Target>,
     ) -> Location {
+        let target_count = targets.len();
         let body_bytes = parts.iter().map(|part| part.len()).sum();
-        let bytes = body_bytes + size_of::<Record>() + size_of_val(targets);
+        let bytes = body_bytes + size_of::<Record>() + target_count * size_of::<Target>();
         let slot = match self.lists[durability as usize].oldest_first.back() {
             Some(&slot) if self.chunks[slot as usize].bytes() + bytes <= self.chunk_bytes => slot,
             _ => self.begin_chunk(durability, body_bytes),
         };
         self.lists[durability as usize].bytes += bytes;
         let chunk = &mut self.chunks[slot as usize];
-        let offset = chunk.bodies.len();
-        chunk.targets.extend(targets.iter().copied());
+        chunk.targets.extend(targets);
         for part in parts {
             chunk.bodies.extend_from_slice(part);
         }
@@ -135,35 +139,40 @@ impl WriteBuffer {
             bodies_end: chunk.bodies.len() as u32,
             targets_end: chunk.targets.len() as u32,
         });
-        chunk.live_target_count += targets.len();
-        Location {
-            is_buffered: true,
-            is_durable: false,
-            slot,
-            entry: 0,
-            offset,
-            message_bytes: body_bytes,
-        }
+        chunk.live_target_count += target_count;
+        buffered_location(slot, chunk.records.len() - 1)
     }
 
+    #[inline]
     pub(super) fn body(&self, location: Location) -> &[u8] {
-        &self.chunks[location.slot as usize].bodies[location.offset..][..location.message_bytes]
+        let chunk = &self.chunks[location.slot as usize];
+        let (earlier, rest) = chunk.records.split_at(location.entry as usize);
+        let start = earlier.last().map_or(0, |previous| previous.bodies_end);
+        &chunk.bodies[start as usize..rest[0].bodies_end as usize]
     }
 
     /// The next message to be committed.
+    #[inline]
     pub(super) fn oldest(&self, durability: Durability) -> Option<BufferedMessage<'_>> {
         let slots = &self.lists[durability as usize].oldest_first;
         slots.iter().find_map(|&slot| self.oldest_in_chunk(slot))
     }
 
-    /// Moves past the [`oldest`](Self::oldest) message, whose `target_count` live targets now point
-    /// into a segment.
-    pub(super) fn pop_oldest(&mut self, slot: Slot, target_count: usize) {
+    /// Moves past the [`oldest`](Self::oldest) message, which is in the chunk in `slot`. Its body
+    /// stays until its live targets are [released](Self::release).
+    pub(super) fn pass_oldest(&mut self, slot: Slot) {
         self.chunks[slot as usize].committed_count += 1;
+    }
+
+    /// Releases targets that their queues have removed.
+    #[inline]
+    pub(super) fn remove(&mut self, slot: Slot, target_count: usize) {
+        self.chunks[slot as usize].has_removals = true;
         self.release(slot, target_count);
     }
 
     /// Records that `target_count` fewer queue indexes point into a chunk.
+    #[inline]
     pub(super) fn release(&mut self, slot: Slot, target_count: usize) {
         let chunk = &mut self.chunks[slot as usize];
         chunk.live_target_count -= target_count;
@@ -179,6 +188,7 @@ impl WriteBuffer {
         }
     }
 
+    #[inline]
     fn oldest_in_chunk(&self, slot: Slot) -> Option<BufferedMessage<'_>> {
         let chunk = &self.chunks[slot as usize];
         let record = chunk.records.get(chunk.committed_count)?;
@@ -186,10 +196,11 @@ impl WriteBuffer {
         let body_start = previous.map_or(0, |previous| previous.bodies_end);
         let targets_start = previous.map_or(0, |previous| previous.targets_end);
         Some(BufferedMessage {
-            slot,
+            location: buffered_location(slot, chunk.committed_count),
+            may_be_removed: chunk.has_removals,
             lsn: record.lsn,
             meta: record.meta,
-            body: &chunk.bodies[body_start as usize..record.bodies_end as usize],
+            body_bytes: (record.bodies_end - body_start) as usize,
             targets: &chunk.targets[targets_start as usize..record.targets_end as usize],
         })
     }
@@ -232,6 +243,7 @@ impl WriteBuffer {
         let chunk = &mut self.chunks[slot as usize];
         chunk.durability = durability;
         chunk.committed_count = 0;
+        chunk.has_removals = false;
         chunk.bodies.clear();
         chunk.records.clear();
         chunk.targets.clear();
@@ -243,5 +255,14 @@ impl WriteBuffer {
 impl Chunk {
     fn bytes(&self) -> usize {
         self.bodies.len() + size_of_val(&self.records[..]) + size_of_val(&self.targets[..])
+    }
+}
+
+fn buffered_location(slot: Slot, record: usize) -> Location {
+    Location {
+        is_buffered: true,
+        is_durable: false,
+        slot,
+        entry: record as u32,
     }
 }

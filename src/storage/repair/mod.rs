@@ -220,6 +220,7 @@ impl Repair {
         last_id: u64,
         progress: Progress,
     ) -> Result<PathBuf, Error> {
+        data_dir::upgrade_format(&self.path)?;
         let backup = self.create_backup_directory()?;
         let dir =
             LocalDir::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))?;

@@ -171,12 +171,17 @@ impl Salvage {
             } => {
                 *self.tombstones.entry((segment, word)).or_default() |= bits;
             }
-            Change::DeliveryState {
+            Change::DeliveryStates {
                 segment,
-                entry,
+                word,
+                bits,
                 state,
             } => {
-                self.delivery_states.insert((segment, entry), state);
+                for position in (0..ENTRIES_PER_WORD).filter(|position| bits & (1 << position) != 0)
+                {
+                    let entry = word * ENTRIES_PER_WORD + position;
+                    self.delivery_states.insert((segment, entry), state);
+                }
             }
             Change::Retired { .. } => {}
         }

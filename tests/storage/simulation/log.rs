@@ -1,5 +1,5 @@
-//! The store against a plain model of it: fan-out, transient messages, stragglers, delivery states
-//! and dropped queues.
+//! The store against a plain model of it: runs, fan-out, transient messages, stragglers, delivery
+//! states and dropped queues.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
@@ -236,24 +236,22 @@ impl Model {
                     } else {
                         random.usize(..max_bytes)
                     };
-                    self.append(store, bytes, random);
+                    let sizes = match random.u8(..24) {
+                        0 => vec![random.usize(..100); random.usize(2..150)],
+                        1 => (0..random.u8(2..80)).map(|_| random.usize(..200)).collect(),
+                        _ => vec![bytes],
+                    };
+                    self.append(store, &sizes, random);
                 }
-                (..72, Some(key)) => self.remove(store, key),
+                (..68, Some(key)) => self.remove(store, key),
+                (68..72, Some(key)) => self.remove_range(store, key, random.u64(..120)),
                 (72..78, Some(key)) => self.read(store, key).await,
-                (78..83, Some(key)) => {
-                    store.save_delivery_state(
-                        QueueId(key.queue),
-                        Seq(key.seq),
-                        DeliveryState {
-                            count: self.step as u32,
-                            ..DeliveryState::default()
-                        },
-                    );
-                    self.live
-                        .get_mut(&key)
-                        .unwrap()
-                        .requeue_steps
-                        .push(self.step);
+                (78..81, Some(key)) => self.requeue(store, key),
+                (81..83, Some(key)) => {
+                    let keys = self.live_keys_from(key, random.u64(..200));
+                    for key in keys.into_iter().step_by(random.usize(1..3)) {
+                        self.requeue(store, key);
+                    }
                 }
                 (83..90, _) => self
                     .unsynced_lsns
@@ -301,7 +299,8 @@ impl Model {
         }
     }
 
-    fn append(&mut self, store: &Log, bytes: usize, random: &mut Rng) {
+    /// Appends a run with a message of each size. Each message takes a step.
+    fn append(&mut self, store: &Log, sizes: &[usize], random: &mut Rng) {
         let first = random.usize(..4);
         let count = if random.u8(..4) == 0 {
             random.usize(2..=4)
@@ -315,25 +314,52 @@ impl Model {
             durable: random.u8(..4) != 0,
         };
         let targets: Vec<_> = queues.map(target).collect();
-        store.append(&body(self.step, bytes), Meta::new(bytes, 0), &targets);
-        for Target {
-            queue,
-            seq,
-            durable,
-        } in targets
-        {
-            self.live.insert(
-                Key {
-                    queue: queue.0,
-                    seq: seq.0,
-                },
-                Message {
-                    bytes,
-                    durable,
-                    requeue_steps: Vec::new(),
-                },
-            );
+        let bodies: Vec<_> = (self.step..)
+            .zip(sizes)
+            .map(|(seq, &bytes)| body(seq, bytes))
+            .collect();
+        let messages = bodies
+            .iter()
+            .map(|body| (&body[..], Meta::new(body.len(), 0)));
+        if random.bool() {
+            store.append_run(messages, &targets);
+        } else {
+            for (index, (body, meta)) in messages.enumerate() {
+                let own: Vec<_> = targets.iter().map(|target| target.after(index)).collect();
+                store.append(body, meta, &own);
+            }
         }
+        for (seq, &bytes) in (self.step..).zip(sizes) {
+            for target in &targets {
+                let queue = target.queue.0;
+                let message = Message {
+                    bytes,
+                    durable: target.durable,
+                    requeue_steps: Vec::new(),
+                };
+                self.live.insert(Key { queue, seq }, message);
+            }
+            self.step = seq;
+        }
+    }
+
+    /// The live messages among `count` sequence numbers of a queue.
+    fn live_keys_from(&self, first: Key, count: u64) -> Vec<Key> {
+        let end = Key {
+            seq: first.seq + count,
+            ..first
+        };
+        self.live.range(first..end).map(|(&key, _)| key).collect()
+    }
+
+    fn requeue(&mut self, store: &Log, key: Key) {
+        let state = DeliveryState {
+            count: self.step as u32,
+            ..DeliveryState::default()
+        };
+        store.save_delivery_state(QueueId(key.queue), Seq(key.seq), state);
+        let message = self.live.get_mut(&key).unwrap();
+        message.requeue_steps.push(self.step);
     }
 
     async fn read(&self, store: &Log, key: Key) {
@@ -373,6 +399,18 @@ impl Model {
 
     fn remove(&mut self, store: &Log, key: Key) {
         store.remove(QueueId(key.queue), Seq(key.seq));
+        self.record_removal(key);
+    }
+
+    fn remove_range(&mut self, store: &Log, first: Key, count: u64) {
+        let seqs = Seq(first.seq)..Seq(first.seq + count);
+        store.remove_range(QueueId(first.queue), seqs);
+        for key in self.live_keys_from(first, count) {
+            self.record_removal(key);
+        }
+    }
+
+    fn record_removal(&mut self, key: Key) {
         self.removed
             .insert(key, (self.step, self.live.remove(&key).unwrap()));
     }

@@ -32,6 +32,7 @@ impl World {
         let min_file_bytes = 32 << 10 << random.u8(..2);
         let options = Options {
             cache_bytes: 64 << 10 << random.u8(..4),
+            sizes_bytes: [0, 500, 1 << 20][random.usize(..3)],
             commit_bytes: 8 << 10 << random.u8(..3),
             min_file_bytes,
             segment_bytes: min_file_bytes << random.u8(1..3),

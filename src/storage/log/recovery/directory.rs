@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::StoredSegment;
+use super::in_order::InOrder;
 use crate::runtime::disk::Disk;
 use crate::storage::Error;
 use crate::storage::format::Corruption;
@@ -16,7 +17,7 @@ use crate::storage::format::segment::{
 };
 use crate::storage::log::Options;
 use crate::storage::log::files::Files;
-use crate::storage::log::location::MessageId;
+use crate::storage::log::location::{MessageId, StoredBody};
 use crate::storage::log::segments::SegmentId;
 use crate::storage::log::spare_segments::{Spare, Spares};
 use crate::storage::log::state::State;
@@ -34,6 +35,8 @@ pub(super) struct Directory<'a, D: Disk> {
     /// Where each segment's commits end according to its successor's start, by number.
     commits_ends: BTreeMap<u64, usize>,
     newest: Option<NewestStart>,
+    /// The number of the segment whose sealing a crash may have interrupted.
+    maybe_unsealed: Option<u64>,
     /// For each file, damage that a second copy or a correction has made up for.
     damaged_frames: BTreeMap<Slot, Corruption>,
     bad_bodies: Vec<BadBody>,
@@ -50,8 +53,7 @@ pub(super) struct NewestStart {
 /// A message of the head segment that fails its checksum.
 struct BadBody {
     id: MessageId,
-    slot: Slot,
-    offset: usize,
+    body: StoredBody,
 }
 
 /// Frames that must be written before the log is used, but not before its state is known.
@@ -82,14 +84,16 @@ impl<'a, D: Disk> Directory<'a, D> {
             ids: BTreeMap::new(),
             commits_ends: BTreeMap::new(),
             newest: None,
+            maybe_unsealed: None,
             damaged_frames: BTreeMap::new(),
             bad_bodies: Vec::new(),
             deferred_writes: Vec::new(),
         };
-        for (slot, bytes) in file_bytes {
-            if bytes > 0 {
-                directory.read_start(slot, bytes).await?;
-            }
+        file_bytes.retain(|_, bytes| *bytes > 0);
+        let read_start = async |(slot, bytes)| (slot, files.read_start(slot, bytes).await);
+        let mut reads = InOrder::new(file_bytes.into_iter().map(&read_start));
+        while let Some((slot, frame)) = reads.next().await {
+            directory.add_start(slot, frame?);
         }
         Ok(directory)
     }
@@ -164,25 +168,20 @@ impl<'a, D: Disk> Directory<'a, D> {
         })
     }
 
-    pub(super) fn describe_head(&self, start: &Start, head: &HeadSegment) -> StoredSegment {
-        StoredSegment {
-            slot: head.slot,
-            number: start.number,
-            salt: start.salt,
-            file_bytes: self.file_bytes[&head.slot],
-            index: head.index.clone(),
-        }
-    }
-
-    /// The segments that were in use when the head began and that it has not retired, oldest first.
-    pub(super) async fn read_sealed(
+    /// The segments that were in use when the head began and that it has not retired, oldest first,
+    /// and then the head.
+    pub(super) async fn list_needed(
         &mut self,
         head_start: &Start,
         head: &HeadSegment,
     ) -> Result<Vec<StoredSegment>, Error> {
+        // Nothing is committed to a segment until the one before it is sealed. So a crash can have
+        // interrupted that sealing only if the head is still empty.
+        if head.end == head_start.frame_bytes() {
+            self.maybe_unsealed = head_start.number.checked_sub(1);
+        }
         let retired = retired_slots(&head.index);
-        let is_head_empty = head.end == head_start.frame_bytes();
-        let mut sealed = Vec::new();
+        let mut needed = Vec::new();
         for slot in head_start.slots_in_use() {
             if retired.contains(&slot) {
                 continue;
@@ -194,30 +193,39 @@ impl<'a, D: Disk> Directory<'a, D> {
                 Some(&id) if id.number < head_start.number => id,
                 _ => self.identify_by_seal(slot, head_start.number).await?,
             };
-            // Nothing is committed to a segment until the one before it is sealed. So a crash can
-            // have interrupted this segment's sealing only if the next one is still empty.
-            let may_be_unsealed = id.number + 1 == head_start.number && is_head_empty;
-            let index = match self.files.read_index(slot, id.salt, file_bytes).await? {
-                Ok(index) => index,
-                Err(_) if may_be_unsealed => {
-                    self.finish_sealing(id, head_start.previous_end).await?
-                }
-                Err(corruption) => {
-                    self.damaged_frames.insert(slot, corruption);
-                    let rebuilt = self.rebuild_index(id).await?;
-                    rebuilt.ok_or_else(|| self.files.damaged(slot, corruption))?
-                }
-            };
-            sealed.push(StoredSegment {
-                slot,
-                number: id.number,
-                salt: id.salt,
-                file_bytes,
-                index,
-            });
+            needed.push(StoredSegment { id, file_bytes });
         }
-        sealed.sort_by_key(|segment| segment.number);
-        Ok(sealed)
+        needed.sort_by_key(|segment| segment.id.number);
+        needed.push(StoredSegment {
+            id: SegmentId {
+                slot: head.slot,
+                number: head_start.number,
+                salt: head_start.salt,
+            },
+            file_bytes: self.file_bytes[&head.slot],
+        });
+        Ok(needed)
+    }
+
+    /// Takes the result of reading a sealed segment's index, and makes up for any damage to it.
+    pub(super) async fn index_or_other_copy(
+        &mut self,
+        segment: StoredSegment,
+        read: Result<Index, Corruption>,
+    ) -> Result<Index, Error> {
+        let id = segment.id;
+        match read {
+            Ok(index) => Ok(index),
+            Err(_) if self.maybe_unsealed == Some(id.number) => {
+                let newest = self.newest.as_ref().expect("the head has a start");
+                self.finish_sealing(id, newest.start.previous_end).await
+            }
+            Err(corruption) => {
+                self.damaged_frames.insert(id.slot, corruption);
+                let rebuilt = self.rebuild_index(id).await?;
+                rebuilt.ok_or_else(|| self.files.damaged(id.slot, corruption))
+            }
+        }
     }
 
     /// Makes sure that the recovered state will survive a power cut.
@@ -279,8 +287,8 @@ impl<'a, D: Disk> Directory<'a, D> {
                 self.files.log_damaged_frame(slot, corruption);
             }
         }
-        for body in &self.bad_bodies {
-            state.report_bad_body(body.id, body.slot, body.offset, None);
+        for &BadBody { id, body } in &self.bad_bodies {
+            state.report_bad_body(id, body, None);
         }
     }
 
@@ -292,14 +300,13 @@ impl<'a, D: Disk> Directory<'a, D> {
         self.files.read(slot, 0..self.file_bytes[&slot]).await
     }
 
-    async fn read_start(&mut self, slot: Slot, file_bytes: usize) -> Result<(), Error> {
-        let mut frame = self.files.read_start(slot, file_bytes).await?;
+    fn add_start(&mut self, slot: Slot, mut frame: Vec<u8>) {
         if correct_start(&mut frame) {
             let corruption = Corruption::at(0, "the first block has a flipped bit");
             self.damaged_frames.insert(slot, corruption);
         }
         let Some(start) = Start::parse(&frame) else {
-            return Ok(());
+            return;
         };
         let Start { number, salt, .. } = start;
         self.commits_ends
@@ -312,7 +319,6 @@ impl<'a, D: Disk> Directory<'a, D> {
         {
             self.newest = Some(NewestStart { slot, start });
         }
-        Ok(())
     }
 
     /// Returns the error to report when the successor of segment `previous_number` cannot be found.
@@ -347,9 +353,15 @@ impl<'a, D: Disk> Directory<'a, D> {
             if frame::verify_body(salt, offset as u64, record).is_some() {
                 continue;
             }
-            for &target in message.targets {
+            for (entry, target) in message.entries() {
                 let id = target.into();
-                self.bad_bodies.push(BadBody { id, slot, offset });
+                let body = StoredBody {
+                    slot,
+                    entry,
+                    offset,
+                    bytes: message.body_bytes,
+                };
+                self.bad_bodies.push(BadBody { id, body });
             }
         }
     }
@@ -396,6 +408,8 @@ impl<'a, D: Disk> Directory<'a, D> {
         let scan = Scan::new(&file, salt, commits_start, Some(commits_end));
         let index = self.complete_index(slot, &scan)?;
         let seal = index.to_frames(salt, number, commits_end, file.len());
+        // The index may be asked for twice.
+        self.deferred_writes.retain(|write| write.slot != slot);
         self.deferred_writes.push(DeferredWrite {
             slot,
             offset: seal.offset,

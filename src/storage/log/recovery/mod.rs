@@ -4,13 +4,16 @@
 //! state is known. It refuses to open the log only if damage has made that state unknowable.
 
 mod directory;
+mod in_order;
 mod replay;
 
 use std::collections::HashMap;
 
 use self::directory::Directory;
-use self::replay::{Replayed, replay};
+use self::in_order::InOrder;
+use self::replay::{DuplicateMessage, Replay, Replayed};
 use super::files::Files;
+use super::segments::SegmentId;
 use super::set_aside::SetAsideFiles;
 use super::state::State;
 use super::{DriverState, Options, Recovered};
@@ -18,6 +21,7 @@ use crate::base::QueueId;
 use crate::runtime::disk::Disk;
 use crate::storage::Error;
 use crate::storage::format::Corruption;
+use crate::storage::format::index_records::Malformed;
 use crate::storage::format::segment::{Index, Slot};
 
 pub(super) struct RecoveredLog {
@@ -26,13 +30,11 @@ pub(super) struct RecoveredLog {
     pub(super) queues: HashMap<QueueId, Recovered>,
 }
 
-/// A segment that the log needs, as read from the disk.
+/// A segment that the log needs.
+#[derive(Clone, Copy)]
 struct StoredSegment {
-    slot: Slot,
-    number: u64,
-    salt: u64,
+    id: SegmentId,
     file_bytes: usize,
-    index: Index,
 }
 
 pub(super) async fn recover<D: Disk>(
@@ -47,22 +49,28 @@ pub(super) async fn recover<D: Disk>(
         None => directory.create_first_segment(options).await?,
     };
     let head = directory.read_head(&newest).await?;
-    let mut stored = directory.read_sealed(&newest.start, &head).await?;
-    stored.push(directory.describe_head(&newest.start, &head));
+    let stored = directory.list_needed(&newest.start, &head).await?;
     // Only the head and the segment before it can have had a write in flight.
     let last_written: Vec<Slot> = stored
         .iter()
-        .filter(|segment| segment.number + 1 >= newest.start.number)
-        .map(|segment| segment.slot)
+        .filter(|segment| segment.id.number + 1 >= newest.start.number)
+        .map(|segment| segment.id.slot)
         .collect();
-    let slots_in_use: Vec<Slot> = stored.iter().map(|segment| segment.slot).collect();
+    let slots_in_use: Vec<Slot> = stored.iter().map(|segment| segment.id.slot).collect();
 
     let Replayed {
         indexes,
         segments,
         queues,
-    } = replay(stored, is_live)
-        .map_err(|malformed| files.damaged(malformed.slot, Corruption::MALFORMED_INDEX))?;
+    } = replay(
+        files,
+        &mut directory,
+        &stored,
+        &head.index,
+        options,
+        is_live,
+    )
+    .await?;
 
     // The state is known, so the files may now be changed.
     directory.make_durable(&last_written).await?;
@@ -77,4 +85,62 @@ pub(super) async fn recover<D: Disk>(
         driver_state: DriverState { head, set_aside },
         queues,
     })
+}
+
+/// `stored` is in the order of the segments' numbers, so the head is last.
+///
+/// No entry can be applied before all changes are. Only as many indexes are kept until then as take
+/// the place of the empty cache, and the others are read twice.
+async fn replay<D: Disk>(
+    files: &Files<D>,
+    directory: &mut Directory<'_, D>,
+    stored: &[StoredSegment],
+    head_index: &Index,
+    options: &Options,
+    is_live: impl Fn(QueueId) -> bool,
+) -> Result<Replayed, Error> {
+    let malformed = |slot| move |Malformed| files.damaged(slot, Corruption::MALFORMED_INDEX);
+    let read_index = async |&segment: &StoredSegment| {
+        let StoredSegment { id, file_bytes } = segment;
+        (
+            segment,
+            files.read_index(id.slot, id.salt, file_bytes).await,
+        )
+    };
+    let (head, sealed) = stored.split_last().expect("a log has a head");
+    let head = head.id.slot;
+    let mut replay = Replay::new(stored, options.sizes_bytes, is_live);
+
+    let mut kept_entries = Vec::new();
+    let mut entries_bytes = 0;
+    let mut reads = InOrder::new(sealed.iter().map(&read_index));
+    while let Some((segment, read)) = reads.next().await {
+        let index = directory.index_or_other_copy(segment, read?).await?;
+        let slot = segment.id.slot;
+        let applied = replay.apply_changes(slot, &index.changes);
+        applied.map_err(malformed(slot))?;
+        entries_bytes += index.entries.len();
+        if entries_bytes <= options.cache_bytes / 2 {
+            kept_entries.push((slot, index.entries));
+        }
+    }
+    let applied = replay.apply_changes(head, &head_index.changes);
+    applied.map_err(malformed(head))?;
+
+    let mut reads = InOrder::new(sealed[kept_entries.len()..].iter().map(&read_index));
+    for (slot, entries) in kept_entries {
+        let applied = replay.apply_entries(slot, &entries);
+        applied.map_err(malformed(slot))?;
+    }
+    while let Some((segment, read)) = reads.next().await {
+        let index = directory.index_or_other_copy(segment, read?).await?;
+        let slot = segment.id.slot;
+        let applied = replay.apply_entries(slot, &index.entries);
+        applied.map_err(malformed(slot))?;
+    }
+    let applied = replay.apply_entries(head, &head_index.entries);
+    applied.map_err(malformed(head))?;
+
+    let duplicate = |DuplicateMessage { slot }| malformed(slot)(Malformed);
+    replay.finish().map_err(duplicate)
 }

@@ -1,17 +1,19 @@
 //! Builds a log's state in memory from the index records of its segments. It does no I/O.
 //!
-//! All changes are applied before any entry, so that a removed message costs next to nothing.
+//! It works on whole runs where it can, so a deep backlog costs little for each message, and a
+//! removed message next to nothing.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::StoredSegment;
-use crate::base::QueueId;
-use crate::storage::format::index_records::{Change, EntryReader, Malformed, MessageRecord};
+use crate::base::{DuplicateSeq, LastKeyMap, QueueId, Seq, SeqMapBuilder};
+use crate::message::{DeliveryState, Meta};
+use crate::storage::format::index_records::{Change, Malformed, Run, RunReader, Values};
 use crate::storage::format::segment::Slot;
 use crate::storage::log::Recovered;
-use crate::storage::log::location::{Location, QueueIndex, QueueIndexes};
-use crate::storage::log::segments::Segments;
-use crate::storage::log::tombstones::ChangeKey;
+use crate::storage::log::location::{Location, PackedLocation, QueueIndex, QueueIndexes};
+use crate::storage::log::segments::{EntryBits, Segment, Segments};
 
 pub(super) struct Replayed {
     pub(super) indexes: QueueIndexes,
@@ -19,187 +21,200 @@ pub(super) struct Replayed {
     pub(super) queues: HashMap<QueueId, Recovered>,
 }
 
-/// A segment's index records pass their checksum and still make no sense.
-pub(super) struct MalformedIndex {
-    pub(super) slot: Slot,
-}
-
-#[derive(Default)]
-struct Replay {
+/// Call [`apply_changes`](Self::apply_changes) for every segment, then
+/// [`apply_entries`](Self::apply_entries) for every segment, and then [`finish`](Self::finish). The
+/// segments go in the order of their numbers, so the head is last.
+pub(super) struct Replay<L> {
     segments: Segments,
+    slots_by_number: foldhash::HashMap<u64, Slot>,
+    is_live: L,
     /// `None` for a queue that has been deleted.
-    queues: foldhash::HashMap<QueueId, Option<ReplayedQueue>>,
+    queues: LastKeyMap<QueueId, Option<Box<ReplayedQueue>>>,
+    /// Each segment but the head, with the size of its entries.
+    to_seal: Vec<(Slot, usize)>,
 }
 
 #[derive(Default)]
 struct ReplayedQueue {
     /// What the store keeps.
-    index: QueueIndex,
+    locations: SeqMapBuilder<PackedLocation>,
     /// What the queue's owner is given.
-    recovered: Recovered,
+    messages: SeqMapBuilder<Meta>,
+    delivery_states: SeqMapBuilder<DeliveryState>,
+    /// The last segment that has given it messages.
+    last_slot: Slot,
 }
 
-/// `stored` is in the order of the segments' numbers, so the head is last.
-pub(super) fn replay(
-    stored: Vec<StoredSegment>,
-    is_live: impl Fn(QueueId) -> bool,
-) -> Result<Replayed, MalformedIndex> {
-    let mut replay = Replay::default();
-    let mut slots_by_number = HashMap::new();
-    for segment in &stored {
-        slots_by_number.insert(segment.number, segment.slot);
-        replay.segments.begin(
-            segment.slot,
-            segment.number,
-            segment.salt,
-            segment.file_bytes,
-        );
-    }
-    for segment in &stored {
-        replay
-            .apply_changes(segment, &slots_by_number)
-            .map_err(|Malformed| MalformedIndex { slot: segment.slot })?;
-    }
-    // Each index is freed as soon as it has been applied, which lowers the peak of memory.
-    let mut to_seal = Vec::new();
-    for segment in stored {
-        replay
-            .apply_entries(&segment, &is_live)
-            .map_err(|Malformed| MalformedIndex { slot: segment.slot })?;
-        to_seal.push((segment.slot, segment.index.entries.len()));
-    }
-    // The head stays open.
-    to_seal.pop();
-    for (slot, entries_bytes) in to_seal {
-        replay.segments.seal(slot, entries_bytes);
-    }
-    Ok(replay.finish())
+/// A queue has two live messages with one sequence number. The slot is of its last segment.
+pub(super) struct DuplicateMessage {
+    pub(super) slot: Slot,
 }
 
-impl Replay {
-    /// Applies the change records that `source` holds. Those about a retired segment are skipped.
-    fn apply_changes(
-        &mut self,
-        source: &StoredSegment,
-        slots_by_number: &HashMap<u64, Slot>,
-    ) -> Result<(), Malformed> {
-        let mut changes = &source.index.changes[..];
-        while let Some(change) = Change::read(&mut changes)? {
-            match change {
-                Change::Tombstones {
-                    segment,
-                    word,
-                    bits,
-                } => {
-                    if let Some(&slot) = slots_by_number.get(&segment) {
-                        let tombstones = &mut self.segments.get_mut(slot).tombstones;
-                        tombstones.merge_word(word, bits);
-                        let key = ChangeKey::Word(word);
-                        self.segments.add_change_record(source.slot, slot, key);
-                    }
-                }
-                Change::DeliveryState {
-                    segment,
-                    entry,
-                    state,
-                } => {
-                    if let Some(&slot) = slots_by_number.get(&segment) {
-                        let tombstones = &mut self.segments.get_mut(slot).tombstones;
-                        tombstones.set_delivery_state(entry, state);
-                        let key = ChangeKey::DeliveryState(entry);
-                        self.segments.add_change_record(source.slot, slot, key);
-                    }
-                }
-                Change::Retired { .. } => {}
-            }
+impl<L: Fn(QueueId) -> bool> Replay<L> {
+    pub(super) fn new(stored: &[StoredSegment], sizes_bytes: usize, is_live: L) -> Self {
+        let mut segments = Segments::new(sizes_bytes);
+        let mut slots_by_number = foldhash::HashMap::default();
+        for &StoredSegment { id, file_bytes } in stored {
+            slots_by_number.insert(id.number, id.slot);
+            segments.begin(id.slot, id.number, id.salt, file_bytes);
         }
-        Ok(())
+        Self {
+            segments,
+            slots_by_number,
+            is_live,
+            queues: LastKeyMap::default(),
+            to_seal: Vec::new(),
+        }
     }
 
-    fn apply_entries(
-        &mut self,
-        stored: &StoredSegment,
-        is_live: impl Fn(QueueId) -> bool,
-    ) -> Result<(), Malformed> {
-        let mut reader = EntryReader::new(&stored.index.entries);
-        while let Some(message) = reader.next_message()? {
-            let tombstones = &mut self.segments.get_mut(stored.slot).tombstones;
-            let first_entry = tombstones.add_entries(message.targets.len() as u32);
-            if message.first_entry != first_entry || message.record().end > stored.file_bytes {
-                return Err(Malformed);
-            }
-            self.apply_message(stored.slot, &message, &is_live)?;
-        }
-        Ok(())
-    }
-
-    /// Gives a message to each queue that still has it, and marks its other entries as dead.
-    #[inline]
-    fn apply_message(
+    /// Applies the change records that a segment holds. Those about a retired segment are skipped.
+    pub(super) fn apply_changes(
         &mut self,
         slot: Slot,
-        message: &MessageRecord,
-        is_live: impl Fn(QueueId) -> bool,
+        mut changes: &[u8],
     ) -> Result<(), Malformed> {
-        let mut is_body_live = false;
-        for (entry, target) in message.entries() {
-            let segment = self.segments.get_mut(slot);
-            let queue = if target.durable && !segment.tombstones.is_dead(entry) {
-                let first_look = || is_live(target.queue).then(ReplayedQueue::default);
-                self.queues
-                    .entry(target.queue)
-                    .or_insert_with(first_look)
-                    .as_mut()
-            } else {
-                None
-            };
-            let Some(ReplayedQueue { index, recovered }) = queue else {
-                self.segments.mark_dead(slot, entry);
-                continue;
-            };
+        while let Some(change) = Change::read(&mut changes)? {
+            if let Change::Tombstones { segment, .. } | Change::DeliveryStates { segment, .. } =
+                change
+                && let Some(&changed_slot) = self.slots_by_number.get(&segment)
+            {
+                self.segments.replay(slot, changed_slot, change);
+            }
+        }
+        Ok(())
+    }
 
-            // Every sequence number must have a successor, and be used only once.
-            if target.seq.0 == u64::MAX {
+    pub(super) fn apply_entries(&mut self, slot: Slot, entries: &[u8]) -> Result<(), Malformed> {
+        let file_bytes = self.segments.get(slot).usage.file_bytes;
+        let mut reader = RunReader::new(entries);
+        while let Some(run) = reader.next_run()? {
+            let entries = &mut self.segments.get_mut(slot).entries;
+            if run.first_entry != entries.count() {
                 return Err(Malformed);
             }
+            entries.add(&run);
+            for position in 0..run.targets.len() {
+                self.apply_target(slot, &run, position)?;
+            }
+            if reader.end_offset() > file_bytes {
+                return Err(Malformed);
+            }
+        }
+        self.segments.count_live(slot);
+        if self.segments.get(slot).number != self.segments.head().number {
+            self.segments.let_sizes_be_evicted(slot);
+            self.to_seal.push((slot, entries.len()));
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(mut self) -> Result<Replayed, DuplicateMessage> {
+        for (slot, entries_bytes) in self.to_seal {
+            self.segments.seal(slot, entries_bytes);
+        }
+        let mut indexes = QueueIndexes::default();
+        let mut queues = HashMap::new();
+        for (id, queue) in self.queues.drain(..) {
+            let Some(queue) = queue else {
+                continue;
+            };
+            let slot = queue.last_slot;
+            let duplicate = |DuplicateSeq| DuplicateMessage { slot };
+            let index = QueueIndex {
+                locations: queue.locations.finish().map_err(duplicate)?,
+                read_ahead: None,
+            };
+            let recovered = Recovered {
+                messages: queue.messages.finish().map_err(duplicate)?,
+                delivery_states: queue.delivery_states.finish().map_err(duplicate)?,
+            };
+            if !index.locations.is_empty() {
+                indexes.insert(id, index);
+                queues.insert(id, recovered);
+            }
+        }
+        Ok(Replayed {
+            indexes,
+            segments: self.segments,
+            queues,
+        })
+    }
+
+    /// Gives the queue of one of a run's targets the messages that it still has. If it is to have
+    /// none, their entries are marked as dead.
+    fn apply_target(&mut self, slot: Slot, run: &Run, position: usize) -> Result<(), Malformed> {
+        let target = run.targets[position];
+        let queue = if target.durable {
+            let first_look = || (self.is_live)(target.queue).then(Box::default);
+            let queue = self.queues.entry(target.queue).or_insert_with(first_look);
+            queue.as_deref_mut()
+        } else {
+            None
+        };
+        let Some(queue) = queue else {
+            for index in 0..run.count {
+                let entry = EntryBits::of_entry(run.entry(index, position));
+                self.segments.mark_dead(slot, entry);
+            }
+            return Ok(());
+        };
+        queue.add_live(slot, self.segments.get(slot), run, position)
+    }
+}
+
+impl ReplayedQueue {
+    fn add_live(
+        &mut self,
+        slot: Slot,
+        segment: &Segment,
+        run: &Run,
+        position: usize,
+    ) -> Result<(), Malformed> {
+        let stride = run.targets.len();
+        let mut index = 0;
+        while index < run.count {
+            let entry = run.entry(index, position);
+            let alike = segment.alike_from(entry);
+            let count = (alike.count as usize)
+                .div_ceil(stride)
+                .min(run.count - index);
+            let messages = index..index + count;
+            index += count;
+            if !alike.is_live {
+                continue;
+            }
+            let first = run.targets[position].after(messages.start).seq;
+            // Every sequence number must have a successor.
+            first.0.checked_add(count as u64).ok_or(Malformed)?;
             let location = Location {
                 is_buffered: false,
                 is_durable: true,
                 slot,
                 entry,
-                offset: message.offset,
-                message_bytes: message.body_bytes,
             };
-            let earlier = index.locations.insert(target.seq, location.pack());
-            if earlier.is_some() {
-                return Err(Malformed);
+            self.locations
+                .push_run(first, count, location.pack(), PackedLocation::step(stride));
+            self.add_metas(first, run.metas, messages);
+            if let Some(state) = alike.delivery_state {
+                self.delivery_states
+                    .push_run(first, count, state, Default::default());
             }
-            recovered.messages.insert(target.seq, message.meta);
-            if let Some(state) = segment.tombstones.delivery_state(entry) {
-                recovered.delivery_states.insert(target.seq, state);
-            }
-            segment.live_entries += 1;
-            is_body_live = true;
-        }
-        if is_body_live {
-            self.segments.get_mut(slot).usage.live_bytes += message.record().len();
+            self.last_slot = slot;
         }
         Ok(())
     }
 
-    fn finish(self) -> Replayed {
-        let mut indexes = QueueIndexes::default();
-        let mut queues = HashMap::new();
-        for (id, queue) in self.queues {
-            if let Some(ReplayedQueue { index, recovered }) = queue {
-                indexes.insert(id, index);
-                queues.insert(id, recovered);
+    fn add_metas(&mut self, first: Seq, metas: Values<Meta>, messages: Range<usize>) {
+        match metas {
+            Values::Same(meta) => {
+                self.messages
+                    .push_run(first, messages.len(), meta, Default::default());
             }
-        }
-        Replayed {
-            indexes,
-            segments: self.segments,
-            queues,
+            Values::Each(metas) => {
+                for (index, &meta) in metas[messages].iter().enumerate() {
+                    self.messages.push(Seq(first.0 + index as u64), meta);
+                }
+            }
         }
     }
 }

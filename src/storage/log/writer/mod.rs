@@ -16,7 +16,6 @@ use futures_lite::future::{poll_fn, yield_now};
 
 use self::timer::Timer;
 use super::Log;
-use super::cache::ExtentKey;
 use super::commit::{self, BuiltCommit, CommitBuilder, PerClass, WriteClass};
 use super::files::RETRY_DELAY;
 use super::spare_segments::Spare;
@@ -239,6 +238,7 @@ impl<'a, D: Disk> Writer<'a, D> {
 
     fn build_commit(&mut self) -> BuiltCommit {
         let state = &mut *self.log.state.borrow_mut();
+        state.reads.cache.drop_consumed_commits(&state.segments);
         let room_bytes = PerClass::from_fn(|class| self.room_bytes(state, class));
         CommitBuilder::new(state, &self.head, room_bytes).build(state, &mut self.head.index)
     }
@@ -276,13 +276,6 @@ impl<'a, D: Disk> Writer<'a, D> {
             .metrics
             .end
             .set(LogEnd::new(segment.number, end));
-        let key = ExtentKey::new(segment.number, offset);
-        if frame.len() > state.options.cache_bytes / 4 {
-            // One huge message must not push everything else out of the cache.
-            state.reads.cache.drop_extent(key);
-        } else {
-            state.reads.cache.unpin(key);
-        }
         Ok(())
     }
 
@@ -407,6 +400,10 @@ impl<'a, D: Disk> Writer<'a, D> {
 
 fn apply_synced_commit(state: &mut State, commit: &BuiltCommit) {
     state.synced = commit.lsn;
+    if let Some(cached) = commit.cached.clone() {
+        let max_bytes = state.max_read_cache_bytes();
+        state.reads.cache.unpin(cached, max_bytes);
+    }
     if commit.has_messages {
         state.is_idle = false;
     }

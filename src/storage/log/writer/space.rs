@@ -59,9 +59,10 @@ impl<D: Disk> Writer<'_, D> {
                 return Ok(false);
             }
             let body_offset = self.head.end + HEADER_BYTES;
+            let entry_count = state.segments.head().entries.count();
             room_bytes = self.room_bytes(&state, class);
             head_takes_item = class == WriteClass::Changes
-                || commit::can_address_body(&state.segments, body_offset, segment_bytes);
+                || commit::can_address_body(body_offset, entry_count, segment_bytes);
         }
         if head_takes_item && room_bytes >= item_bytes {
             return Ok(true);
@@ -176,6 +177,7 @@ impl<D: Disk> Writer<'_, D> {
             let segments = &mut state.segments;
             segments.begin(spare.slot, start.number, start.salt, spare.file_bytes);
             segments.get_mut(spare.slot).prewritten_bytes = spare.prewritten_bytes;
+            segments.let_sizes_be_evicted(old_head.slot);
             segments.seal(old_head.slot, old_head.index.entries.len());
         });
         Ok(())
