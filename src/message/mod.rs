@@ -48,8 +48,8 @@ pub use self::replicas::GroupMembers;
 pub(crate) use self::replicas::{LogPosition, ReplicaReport, is_majority};
 pub(crate) use self::request::WINDOW_BYTES;
 pub use self::request::{ConsumerOptions, QueueRequest, Settlement};
-pub(crate) use self::request_batch::publish_cost_bytes;
 pub use self::request_batch::{Messages, PublishRun, Request, Requests};
+pub(crate) use self::request_batch::{OwnedMessages, publish_cost_bytes};
 
 pub(crate) use self::settings::RetryOn;
 pub use self::settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings};

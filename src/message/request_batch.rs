@@ -66,6 +66,13 @@ pub struct Messages<'a> {
     batch_bytes: &'a [u8],
 }
 
+/// A copy of [`Messages`] that outlives their batch.
+#[derive(Debug)]
+pub(crate) struct OwnedMessages {
+    placed: Vec<PlacedMessage>,
+    bytes: Vec<u8>,
+}
+
 impl Requests {
     pub fn iter(&self) -> impl Iterator<Item = (ClientAddress, Request<'_>)> {
         let mut targets = &self.targets[..];
@@ -200,6 +207,33 @@ impl<'a> Messages<'a> {
     #[inline]
     pub(super) fn bytes(self) -> &'a [u8] {
         &self.batch_bytes[self.range_in_batch()]
+    }
+}
+
+impl From<Messages<'_>> for OwnedMessages {
+    fn from(messages: Messages) -> Self {
+        let start = messages.range_in_batch().start;
+        let moved = |placed: &PlacedMessage| PlacedMessage {
+            meta: placed.meta,
+            bytes: placed.bytes.start - start..placed.bytes.end - start,
+        };
+        Self {
+            placed: messages.placed.iter().map(moved).collect(),
+            bytes: messages.bytes().to_vec(),
+        }
+    }
+}
+
+impl OwnedMessages {
+    pub(crate) fn as_messages(&self) -> Messages<'_> {
+        Messages {
+            placed: &self.placed,
+            batch_bytes: &self.bytes,
+        }
+    }
+
+    pub(crate) fn stored_bytes(&self) -> usize {
+        self.bytes.len()
     }
 }
 

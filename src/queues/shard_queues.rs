@@ -210,7 +210,7 @@ impl<D: Disk> ShardQueues<D> {
             return Poll::Ready(());
         }
         for partition in &self.partitions {
-            if partition.store().poll_progress(task).is_ready() {
+            if partition.has_wide_work() || partition.store().poll_progress(task).is_ready() {
                 return Poll::Ready(());
             }
         }
@@ -230,10 +230,12 @@ impl<D: Disk> ShardQueues<D> {
         deadline
     }
 
-    /// Whether no confirm of a dead letter is expected soon. A clean stop waits for that, because
-    /// an unconfirmed dead letter is published again after the restart.
+    /// Whether no wide work is left, and no confirm of a dead letter is expected soon. A
+    /// clean stop waits for that, because an unconfirmed dead letter is published again after the
+    /// restart.
     pub(crate) fn is_idle(&self) -> bool {
         self.dead_letter_publisher.is_idle()
+            && !self.partitions.iter().any(Partition::has_wide_work)
     }
 
     /// Records all that has been settled, and tells each store to flush and end its task.

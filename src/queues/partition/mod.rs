@@ -7,11 +7,15 @@ mod lifecycle;
 mod publish;
 mod table;
 mod timers;
+mod wide_publish;
+mod wide_work;
 
 use std::collections::BTreeMap;
+use std::mem;
 
-use self::publish::{DeadLetterConfirm, RunOutcome, is_dead_letter_publisher};
+use self::publish::{DeadLetterConfirm, RunOutcome};
 use self::table::{AfterVisit, DiskState, QueueTable};
+use self::wide_work::{ListedRequest, WideWork};
 use super::QueueContext;
 use super::cluster_resources::{ClusterResources, ClusterSetup};
 use super::confirms::ConfirmsAndCredit;
@@ -43,6 +47,7 @@ pub(crate) struct Partition<D: Disk> {
     /// What is left of this turn's work on queues.
     budget: WorkBudget,
     outcome: RunOutcome,
+    wide_work: WideWork,
 }
 
 /// What is needed to open one log.
@@ -87,6 +92,7 @@ impl<D: Disk> Partition<D> {
             first_seq: setup.first_seq,
             budget: WorkBudget::for_turn(),
             outcome: RunOutcome::default(),
+            wide_work: WideWork::default(),
         };
         for def in defs.into_values() {
             let take_recovered = |id| recovered.remove(&id).unwrap_or_default();
@@ -111,6 +117,11 @@ impl<D: Disk> Partition<D> {
         self.queues.classic_count()
     }
 
+    /// Whether work for many queues waits for further turns.
+    pub(super) fn has_wide_work(&self) -> bool {
+        !self.wide_work.is_empty()
+    }
+
     pub(super) fn next_timeout(&self) -> Deadline {
         self.queues.next_timeout()
     }
@@ -119,6 +130,7 @@ impl<D: Disk> Partition<D> {
     /// bodies have been loaded.
     pub(super) fn begin_turn(&mut self, now: Now) {
         self.budget = WorkBudget::for_turn();
+        self.wide_work.begin_turn();
         self.queues.wake_due(now);
         let mut loaded = Vec::new();
         self.store.take_loaded(&mut loaded);
@@ -134,22 +146,48 @@ impl<D: Disk> Partition<D> {
     }
 
     pub(super) fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
+        // Consecutive requests of one client that came after the batch had reached many queues.
+        let mut surplus: Vec<ListedRequest> = Vec::new();
         for (from, request) in requests.iter() {
+            if let Some(last) = surplus.last()
+                && (last.from.owner != from.owner || matches!(request, Request::Publish(_)))
+            {
+                self.handle_or_put_off_requests(mem::take(&mut surplus), now, outbox);
+            }
             match request {
-                Request::Publish(run) if is_dead_letter_publisher(from) => {
-                    self.publish_dead_letters(from, run, now, outbox);
-                }
-                Request::Publish(run) => self.publish(from, run, now, outbox),
-                Request::Queue(id, request) => {
-                    let Some(entry) = self.queues.mark_dirty(id) else {
-                        reply_that_queue_is_gone(from, request, outbox);
-                        continue;
+                Request::Publish(run) => self.handle_run(from, run, now, outbox),
+                Request::Queue(queue, request) => {
+                    let listed = ListedRequest {
+                        from,
+                        queue,
+                        request,
                     };
-                    let slot = &mut entry.slot;
-                    slot.handle_request(&entry.def, from, request, &mut self.cluster, now, outbox);
+                    if self.is_batch_full() {
+                        surplus.push(listed);
+                    } else {
+                        self.catch_up(queue, now, outbox);
+                        self.handle_request(listed, now, outbox);
+                    }
                 }
             }
         }
+        if !surplus.is_empty() {
+            self.handle_or_put_off_requests(surplus, now, outbox);
+        }
+    }
+
+    #[inline]
+    fn handle_request(&mut self, listed: ListedRequest, now: Now, outbox: &mut Outbox) {
+        let ListedRequest {
+            from,
+            queue,
+            request,
+        } = listed;
+        let Some(entry) = self.queues.mark_dirty(queue) else {
+            return reply_that_queue_is_gone(from, request, outbox);
+        };
+        let slot = &mut entry.slot;
+        slot.handle_request(&entry.def, from, request, &mut self.cluster, now, outbox);
     }
 
     pub(super) fn handle_notice(&mut self, notice: Notice, now: Now) {
@@ -220,6 +258,7 @@ impl<D: Disk> Partition<D> {
         dead_letter_publisher: Option<&mut DeadLetterPublisher>,
         context: &mut QueueContext,
     ) {
+        self.advance_wide_work(context.now, context.outbox);
         let disk_state = DiskState {
             synced: self.store.synced(),
             is_congested: self.store.is_congested(),
@@ -250,6 +289,7 @@ impl<D: Disk> Partition<D> {
 
     /// Records all that has been settled, and tells the store to flush and end its task.
     pub(super) fn close(&mut self, context: &mut QueueContext) {
+        self.finish_wide_work(context.now, context.outbox);
         // A quorum queue needs nothing: its next leader takes every message as maybe delivered.
         for entry in self.queues.mark_all_dirty() {
             if let QueueSlot::Classic(classic) = &mut entry.slot {

@@ -19,7 +19,7 @@ use crate::message::{
 use crate::queues::classic::Enqueued;
 use crate::queues::confirms::{PublishOutcome, depth_bytes, is_held_back};
 use crate::queues::driver::{record_dead_letter_received, with_delay_as_ttl};
-use crate::queues::proxy::{OwedConfirm, ProxiedPublish};
+use crate::queues::proxy::{OwedConfirm, PendingId, ProxiedPublish};
 use crate::queues::slot::{QueueSlot, expect_cluster};
 use crate::runtime::disk::Disk;
 use crate::storage::Target;
@@ -30,11 +30,11 @@ pub(super) struct RunOutcome {
     /// The messages that classic queues want stored.
     stored: Vec<StoredSpan>,
     /// The indexes of the messages that a classic queue has refused.
-    refused: BTreeSet<usize>,
+    pub(super) refused: BTreeSet<usize>,
     /// Whether a durable classic queue stores any. A proxied queue syncs before it confirms.
-    needs_classic_sync: bool,
+    pub(super) needs_classic_sync: bool,
     /// The targets that are reached through a proxy.
-    proxied_targets: Vec<QueueId>,
+    pub(super) proxied_targets: Vec<QueueId>,
     /// The targets of the messages that are being appended to the store.
     targets: Vec<Target>,
 }
@@ -66,62 +66,103 @@ pub(super) struct DeadLetterConfirm {
 }
 
 impl<D: Disk> Partition<D> {
-    pub(super) fn publish(
+    #[inline]
+    pub(super) fn handle_run(
         &mut self,
         from: ClientAddress,
         run: PublishRun,
         now: Now,
         outbox: &mut Outbox,
     ) {
-        self.outcome.clear();
-        outbox.begin_fan_out();
-        for &id in run.targets {
-            self.offer(id, run.messages, now, outbox);
+        if self.is_too_wide(run.targets.len()) {
+            return self.put_off_publish(from, run);
         }
-        self.store_for_targets(run.messages, now);
+        if !self.wide_work.is_empty() {
+            for &id in run.targets {
+                self.catch_up(id, now, outbox);
+            }
+        }
+        if is_dead_letter_publisher(from) {
+            self.publish_dead_letters(from, run, 0..run.targets.len(), now, outbox);
+        } else {
+            self.publish(from, run, now, outbox);
+        }
+    }
 
+    fn publish(&mut self, from: ClientAddress, run: PublishRun, now: Now, outbox: &mut Outbox) {
+        self.enqueue_run(run.targets, run.messages, now, outbox);
         let credit_to_return_now = if self.outcome.proxied_targets.is_empty() {
             self.confirm_run(from, run);
             run.cost_bytes()
         } else {
             self.publish_run_through_proxies(from, run, now)
         };
-        if self.outcome.needs_classic_sync {
-            self.confirms
-                .return_credit_when_uncongested(from.owner, credit_to_return_now);
-        } else {
-            let deepest_target = || {
-                let entries = run.targets.iter().filter_map(|&id| self.queues.get(id));
-                let classic = entries.filter(|entry| entry.is_classic());
-                let deepest = classic.max_by_key(|entry| depth_bytes(&entry.def))?;
-                Some(deepest.def.clone())
-            };
-            self.confirms.return_credit_when_memory_allows(
-                from.owner,
-                credit_to_return_now,
-                deepest_target,
-            );
-        }
+        let needs_sync = self.outcome.needs_classic_sync;
+        self.return_credit(from.owner, credit_to_return_now, needs_sync, run.targets);
     }
 
-    /// Takes dead letters, or delayed messages that are due. Each target confirms each message under
-    /// a number of its own, so that only those which could not take it are sent it again.
+    /// Gives messages to the classic queues among `targets`, and stores them. The result replaces
+    /// `self.outcome`.
+    #[inline(always)]
+    pub(super) fn enqueue_run(
+        &mut self,
+        targets: &[QueueId],
+        messages: Messages,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
+        self.outcome.clear();
+        outbox.begin_fan_out();
+        for &id in targets {
+            self.offer(id, messages, now, outbox);
+        }
+        self.store_for_targets(messages, now);
+    }
+
+    /// Returns the credit for messages that `targets` have taken, as soon as the store allows.
+    #[inline(always)]
+    pub(super) fn return_credit(
+        &mut self,
+        to: Address,
+        bytes: u64,
+        needs_classic_sync: bool,
+        targets: &[QueueId],
+    ) {
+        if needs_classic_sync {
+            return self.confirms.return_credit_when_uncongested(to, bytes);
+        }
+        let deepest_target = || {
+            let entries = targets.iter().filter_map(|&id| self.queues.get(id));
+            let classic = entries.filter(|entry| entry.is_classic());
+            let deepest = classic.max_by_key(|entry| depth_bytes(&entry.def))?;
+            Some(deepest.def.clone())
+        };
+        self.confirms
+            .return_credit_when_memory_allows(to, bytes, deepest_target);
+    }
+
+    /// Gives dead letters, or delayed messages that are due, to the run's targets at `positions`.
+    /// Each target confirms each message under a number of its own, so that only those which could
+    /// not take it are sent it again.
     pub(super) fn publish_dead_letters(
         &mut self,
         from: ClientAddress,
         run: PublishRun,
+        positions: impl Iterator<Item = usize> + Clone,
         now: Now,
         outbox: &mut Outbox,
     ) {
         let first_confirm_number = run
             .first_confirm_number
             .expect("dead letters are confirmed");
-        let mut confirm_numbers = first_confirm_number.get()..;
         for index in 0..run.messages.count() {
             let letter = run.messages.slice(index..index + 1);
+            let first_of_letter = first_confirm_number.get() + (index * run.targets.len()) as u64;
             self.outcome.clear();
             outbox.begin_fan_out();
-            for (&id, confirm_number) in run.targets.iter().zip(&mut confirm_numbers) {
+            for position in positions.clone() {
+                let id = run.targets[position];
+                let confirm_number = first_of_letter + position as u64;
                 self.offer_dead_letter(id, letter, from, confirm_number, now, outbox);
             }
             self.store_for_targets(letter, now);
@@ -372,21 +413,35 @@ impl<D: Disk> Partition<D> {
         message: &[u8],
         now: Now,
     ) -> u64 {
-        let meta = meta.with_enqueued_at(now.wall);
         let cluster = expect_cluster(&mut self.cluster);
         let proxy_count = self.outcome.proxied_targets.len() as u32;
         let added = cluster.awaiting_proxies.add(owed, proxy_count);
+        self.give_to_proxies(added.id, owed.publisher, meta, message, now);
+        added.early_credit_bytes
+    }
+
+    /// The publish `pending_id` must be waiting for each of the proxies of `proxied_targets`.
+    #[inline]
+    pub(super) fn give_to_proxies(
+        &mut self,
+        pending_id: PendingId,
+        from: ClientAddress,
+        meta: Meta,
+        message: &[u8],
+        now: Now,
+    ) {
+        let meta = meta.with_enqueued_at(now.wall);
+        let cluster = expect_cluster(&mut self.cluster);
         let message = Bytes::copy_from_slice(message);
         for &id in &self.outcome.proxied_targets {
             let entry = self.queues.mark_dirty(id).expect("the target was found");
             let proxy = entry.slot.proxy().expect("the target has a proxy");
             let dead_letters_overflow = entry.def.settings.overflow == Overflow::RejectPublishDlx;
             let publish = ProxiedPublish {
-                pending_id: added.id,
+                pending_id,
                 meta,
                 message: message.clone(),
-                nack_counts_as_ack: dead_letters_overflow
-                    && is_dead_letter_publisher(owed.publisher),
+                nack_counts_as_ack: dead_letters_overflow && is_dead_letter_publisher(from),
             };
             proxy.publish(
                 publish,
@@ -395,7 +450,6 @@ impl<D: Disk> Partition<D> {
                 &mut cluster.awaiting_proxies,
             );
         }
-        added.early_credit_bytes
     }
 }
 

@@ -40,6 +40,8 @@ pub(super) struct QueueEntry {
     pub(super) def: Arc<QueueDef>,
     pub(super) slot: QueueSlot,
     is_dirty: bool,
+    /// It has taken its parts of the wide jobs with numbers below this.
+    caught_up_below: u64,
     timer: TimerHandle,
     /// The count of changes of policy that `def` is known to reflect.
     policy_change_count: u64,
@@ -67,6 +69,7 @@ impl QueueTable {
             def,
             slot,
             is_dirty: false,
+            caught_up_below: 0,
             timer: TimerHandle::default(),
             policy_change_count: self.policies.change_count(),
         };
@@ -95,6 +98,20 @@ impl QueueTable {
 
     pub(super) fn classic_count(&self) -> usize {
         self.classic_count
+    }
+
+    #[inline]
+    pub(super) fn dirty_count(&self) -> usize {
+        self.dirty.len()
+    }
+
+    /// Notes that a queue has caught up with the jobs below `job_number`, and returns the previous
+    /// such number. That is 0 for a queue that is gone.
+    pub(super) fn replace_caught_up_mark(&mut self, id: QueueId, job_number: u64) -> u64 {
+        let entry = self.entries.get_mut(&id);
+        entry.map_or(0, |entry| {
+            mem::replace(&mut entry.caught_up_below, job_number)
+        })
     }
 
     pub(super) fn next_timeout(&self) -> Deadline {

@@ -75,6 +75,36 @@ impl PublishesAwaitingProxies {
         }
     }
 
+    /// Adds a publish whose proxies are not all known yet. Tell them to
+    /// [`expect_more`](Self::expect_more), and then call [`finish_adding`](Self::finish_adding).
+    pub(crate) fn add_unfinished(&mut self, publish: OwedConfirm) -> PendingId {
+        debug_assert_eq!(publish.credit_bytes, 0);
+        // The caller counts as one more proxy.
+        self.add(publish, 1).id
+    }
+
+    pub(crate) fn expect_more(&mut self, id: PendingId, proxy_count: u32) {
+        self.update(id, |waiting| waiting.unconfirmed_proxy_count += proxy_count);
+    }
+
+    /// `publish` has the credit, and the outcome at the classic queues of this log.
+    pub(crate) fn finish_adding(&mut self, id: PendingId, publish: OwedConfirm) {
+        self.update(id, |waiting| {
+            waiting.owed.credit_bytes = publish.credit_bytes;
+            waiting.owed.needs_classic_sync = publish.needs_classic_sync;
+        });
+        self.confirm(id, publish.outcome);
+    }
+
+    fn update(&mut self, id: PendingId, change: impl FnOnce(&mut Waiting)) {
+        let mut waiting = self
+            .waiting
+            .remove(id.0)
+            .expect("the publish is unfinished");
+        change(&mut waiting);
+        self.waiting.insert(id.0, waiting);
+    }
+
     pub(super) fn confirm(&mut self, id: PendingId, outcome: PublishOutcome) {
         let waiting = self.waiting.remove(id.0);
         let mut waiting = waiting.expect("a proxy confirms each publish once");

@@ -16,8 +16,8 @@ mod unconfirmed;
 
 use std::time::Duration;
 
-pub(crate) use self::awaiting_proxies::OwedConfirm;
 pub use self::awaiting_proxies::PublishesAwaitingProxies;
+pub(crate) use self::awaiting_proxies::{OwedConfirm, PendingId};
 use self::clients::{FORCED_DELETE, ProxiedClients, Reaction, reply_without_queue};
 pub(crate) use self::sessions::{ClientInput, ConfirmGate, ProxySessions};
 pub(crate) use self::unconfirmed::ProxiedPublish;
