@@ -3,9 +3,11 @@
 
 use smallvec::SmallVec;
 
+use super::route::SlicedWalk;
 use super::{Exchange, Routes, Vhost};
-use crate::base::{Counter, Error, LocalCounters};
+use crate::base::{Counter, Error, LocalCounters, QueueRef};
 use crate::message::{Message, Meta, Properties, UnroutableKeys};
+use crate::routing::{Allowance, Progress, Subject};
 
 /// What becomes of a message that reaches no queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,10 +27,30 @@ pub(crate) struct MessageRouter<'a> {
     pub(crate) continues_exchange: bool,
     /// The exchange's counts for the current batch. The caller adds them to its metrics.
     pub(crate) counters: &'a mut LocalCounters,
+    pub(crate) allowance: Allowance<'a>,
+}
+
+/// How far a message has been routed.
+pub(crate) enum Routing {
+    /// Its queues are in the router's `routes`, and it has been counted.
+    Done(Meta),
+    /// The allowance has run out, and the router's `routes` mean nothing.
+    Sliced(Box<SlicedRoute>),
+}
+
+/// The routing of one message, spread over several turns.
+///
+/// Call [`advance`](Self::advance) in each turn until it is done, and then
+/// [`finish`](Self::finish), once. A caller that keeps no client waiting may finish it at once.
+#[derive(Debug)]
+pub(crate) struct SlicedRoute {
+    walk: SlicedWalk,
+    pub(crate) meta: Meta,
+    pub(crate) if_unroutable: IfUnroutable,
 }
 
 impl MessageRouter<'_> {
-    /// Finds the queues of `message`, counts it, and returns its `Meta`.
+    /// Finds the queues of `message`, and counts it, if the allowance is enough.
     ///
     /// `check_keys` is shown the routing key and the keys of `CC` and `BCC`, and may refuse the
     /// message. A message that is refused or invalid is neither routed nor counted.
@@ -39,25 +61,77 @@ impl MessageRouter<'_> {
         properties: &Properties<'m>,
         if_unroutable: IfUnroutable,
         check_keys: impl FnOnce(&[&[u8]]) -> Result<(), Error>,
-    ) -> Result<Meta, Error> {
+    ) -> Result<Routing, Error> {
         let meta = message.meta(properties)?;
         let mut keys = SmallVec::new();
         message.add_routing_keys(properties, &mut keys)?;
         check_keys(&keys)?;
 
         if !(self.continues_exchange && self.routes.hold_for(&keys)) {
-            self.vhost
-                .route(self.exchange, &keys, properties, self.routes);
+            let Self {
+                vhost, exchange, ..
+            } = self;
+            let subject = Subject {
+                keys: &keys,
+                properties,
+            };
+            let progress = vhost.route_within(exchange, subject, self.routes, self.allowance);
+            if progress == Progress::Paused {
+                return Ok(Routing::Sliced(Box::new(SlicedRoute {
+                    walk: SlicedWalk::new(vhost, exchange, message, properties),
+                    meta,
+                    if_unroutable,
+                })));
+            }
         }
         let queue_count = self.routes.queues().len();
         count_publish(self.counters, queue_count, if_unroutable);
-        // Remembering a key takes a lock, so only the first few of a batch are remembered.
-        if queue_count == 0
-            && self.counters.get(if_unroutable.counter()) <= UnroutableKeys::KEPT as u64
-        {
-            self.exchange.unroutable_keys.note(message.routing_key);
+        if queue_count == 0 {
+            note_unroutable(
+                self.exchange,
+                message.routing_key,
+                self.counters,
+                if_unroutable,
+            );
         }
-        Ok(meta)
+        Ok(Routing::Done(meta))
+    }
+}
+
+impl SlicedRoute {
+    pub(crate) fn advance(&mut self, allowance: Allowance) -> Progress {
+        self.walk.advance(allowance)
+    }
+
+    /// Does whatever is left, and counts the message in the exchange's `counters`.
+    pub(crate) fn finish(&mut self, counters: &mut LocalCounters) {
+        self.walk.finish();
+        count_publish(counters, self.queues().len(), self.if_unroutable);
+        if self.queues().is_empty() {
+            let routing_key = self.walk.routing_key();
+            note_unroutable(self.exchange(), routing_key, counters, self.if_unroutable);
+        }
+    }
+
+    /// The message's queues, once the route is finished.
+    pub(crate) fn queues(&self) -> &[QueueRef] {
+        self.walk.queues()
+    }
+
+    pub(crate) fn exchange(&self) -> &Exchange {
+        self.walk.exchange()
+    }
+}
+
+/// Remembering a key takes a lock, so only the first few of a batch are remembered.
+fn note_unroutable(
+    exchange: &Exchange,
+    routing_key: &[u8],
+    counters: &LocalCounters,
+    if_unroutable: IfUnroutable,
+) {
+    if counters.get(if_unroutable.counter()) <= UnroutableKeys::KEPT as u64 {
+        exchange.unroutable_keys.note(routing_key);
     }
 }
 

@@ -66,7 +66,9 @@ pub(crate) use self::handle::{CatalogMessage, SnapshotWriter};
 pub use self::members::Members;
 pub(crate) use self::members::Origin;
 pub use self::membership::{HiddenReplica, MembershipCommand};
-pub(crate) use self::message_router::{IfUnroutable, MessageRouter, count_publish};
+pub(crate) use self::message_router::{
+    IfUnroutable, MessageRouter, Routing, SlicedRoute, count_publish,
+};
 use self::owner::ExclusiveQueues;
 pub(crate) use self::password::Hashing;
 pub use self::password::Password;

@@ -14,6 +14,7 @@ use crate::base::{
 };
 use crate::catalog::{Catalog, Command, Exchange, Routes, Vhost};
 use crate::message::{Delivery, Event, Outbox, Payload, QueueRequest, ShardCounters};
+use crate::routing::RoutingBudget;
 
 /// The serial under which a channel publishes, purges, deletes and commits. Consumers and gets have
 /// the serials between this one and [`DESCRIBE_SERIAL`].
@@ -38,6 +39,7 @@ pub(crate) struct ClientContext<'a> {
     pub(super) routes: &'a mut Routes,
     /// The exchange that `routes` began at, if they were found during this borrow.
     pub(super) routed_exchange: Option<&'a Exchange>,
+    pub(super) routing_budget: &'a mut RoutingBudget,
     pub(super) shard_counters: &'a ShardCounters,
     pub(super) windows: &'a Arc<WindowPool>,
     catalog: &'a Catalog,
@@ -59,6 +61,7 @@ impl<'a> ClientContext<'a> {
             outbox: &mut shard.outbox,
             routes: &mut shard.routes,
             routed_exchange: None,
+            routing_budget: &mut shard.routing_budget,
             shard_counters: &shard.counters,
             windows: &shard.windows,
             catalog: &shard.catalog,

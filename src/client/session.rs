@@ -10,9 +10,10 @@ use crate::auth::{Access, Credentials, Principal};
 use crate::base::{ChannelId, ConnectionId, Error, ErrorKind, Name, Permit, SteadyTime, Timestamp};
 use crate::catalog::{Catalog, Command};
 use crate::config::Mechanism;
+use crate::routing::RoutingShare;
 
 /// What a connection's publishes may cost before its queues have taken them.
-const CREDIT_BYTES: u64 = 512 << 10;
+pub(super) const CREDIT_BYTES: u64 = 512 << 10;
 /// For how long after running out of credit a connection is reported as in `flow`.
 const FLOW_STATE_HOLD: Duration = Duration::from_secs(1);
 
@@ -39,10 +40,11 @@ pub(crate) struct ClientSession {
     pub(super) opened_at: SteadyTime,
     /// The same moment as a time of day, for reports.
     pub(crate) connected_at: Timestamp,
-    /// The credit in use by publishes that were sent or that wait for the lease. A proxied publish
-    /// may hold it until its confirm.
+    /// The credit in use by publishes that were sent or that wait for the lease or for their route.
+    /// A proxied publish may hold it until its confirm.
     pub(super) in_flight_bytes: u64,
     out_of_credit_at: Option<SteadyTime>,
+    pub(super) routing_share: RoutingShare,
     /// The bytes of open transactions. The protocol adds those of half-received messages.
     pub(crate) staged_bytes: usize,
     /// Whether the client has ever asked for a queue that must be deleted when it goes.
@@ -141,6 +143,7 @@ impl ClientSession {
             connected_at: context.now.wall,
             in_flight_bytes: 0,
             out_of_credit_at: None,
+            routing_share: RoutingShare::default(),
             staged_bytes: 0,
             owns_queues: false,
             exchange_cache: ExchangeCache::default(),

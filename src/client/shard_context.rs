@@ -9,6 +9,7 @@ use super::window::WindowPool;
 use crate::base::{Alarm, ChannelAddress, ClientAddress, Now};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::message::{Event, Outbox, ShardCounters};
+use crate::routing::RoutingBudget;
 
 /// There is one for each shard, and all of the shard's connections take turns with it.
 ///
@@ -31,6 +32,8 @@ pub struct ShardContext {
     pub commands: Vec<(Option<ChannelAddress>, Command)>,
     /// Reused for each message, so that routing does not allocate.
     pub(crate) routes: Routes,
+    /// The shard renews it in each turn.
+    pub routing_budget: RoutingBudget,
     pub counters: Arc<ShardCounters>,
     pub(crate) server: Arc<Server>,
     pub(crate) random: fastrand::Rng,
@@ -50,6 +53,7 @@ impl ShardContext {
             outbox: Outbox::default(),
             commands: Vec::new(),
             routes: Routes::default(),
+            routing_budget: RoutingBudget::default(),
             counters: Arc::default(),
             server,
             random: fastrand::Rng::with_seed(seed),

@@ -3,6 +3,7 @@
 use crate::base::{ChannelAddress, Now};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::message::{Outbox, ShardCounters};
+use crate::routing::RoutingBudget;
 
 /// The queues' view of the node, and the places for their output.
 pub(crate) struct QueueContext<'a> {
@@ -16,6 +17,7 @@ pub(crate) struct QueueContext<'a> {
     pub(crate) commands: &'a mut Vec<(Option<ChannelAddress>, Command)>,
     /// Scratch space for routing dead letters.
     pub(crate) routes: &'a mut Routes,
+    pub(crate) routing_budget: &'a mut RoutingBudget,
     pub(crate) counters: &'a ShardCounters,
 }
 
@@ -37,6 +39,7 @@ impl QueueContext<'_> {
             outbox: self.outbox,
             commands: self.commands,
             routes: self.routes,
+            routing_budget: self.routing_budget,
             counters: self.counters,
         }
     }

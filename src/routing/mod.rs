@@ -2,9 +2,11 @@
 //! and shares its structure, and a change costs O(log n). Following a match to the next exchange is
 //! the catalog's job.
 //!
-//! Every search counts its [`Steps`], and can pause when they run out.
+//! Every search counts its [`Steps`], and can pause when they run out. A shard's
+//! [`RoutingBudget`] says how many there are.
 
 mod arguments;
+mod budget;
 mod consistent_hash;
 mod direct;
 mod headers;
@@ -18,6 +20,8 @@ mod tests;
 mod topic;
 
 pub(crate) use self::arguments::{BindingArguments, same_value};
+pub use self::budget::RoutingBudget;
+pub(crate) use self::budget::{Allowance, FREE_STEPS, RoutingShare};
 pub(crate) use self::consistent_hash::HashOn;
 use self::consistent_hash::{HashSearch, WeightedTargets};
 use self::direct::{DirectIndex, DirectSearch};

@@ -183,6 +183,7 @@ impl<R: Runtime> Shard<R> {
     /// Reads once from each connection that has input, and does all that follows from it.
     fn turn(&mut self, node_state: &NodeState) {
         refresh(&mut self.context, node_state);
+        self.context.routing_budget.renew();
         self.connections.begin_turn(&mut self.context);
         self.queues
             .begin_turn(&mut queue_context(&mut self.context));
@@ -388,6 +389,7 @@ fn queue_context(context: &mut ShardContext) -> QueueContext<'_> {
         outbox: &mut context.outbox,
         commands: &mut context.commands,
         routes: &mut context.routes,
+        routing_budget: &mut context.routing_budget,
         counters: &context.counters,
     }
 }

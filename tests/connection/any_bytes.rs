@@ -180,6 +180,7 @@ impl World {
                 }
             }
             self.connection.advance(&mut self.context);
+            self.context.routing_budget.renew();
             let written = self.connection.poll_transmit().len();
             self.output.extend(self.connection.poll_transmit());
             if written > 0 {

@@ -10,5 +10,6 @@ mod leaving;
 mod purge;
 mod revocation;
 mod script;
+mod sliced;
 mod timeouts;
 mod withheld;

@@ -369,6 +369,7 @@ impl Script {
             }
         }
         self.connection.advance(&mut self.context);
+        self.context.routing_budget.renew();
         while self.is_writable && !self.connection.poll_transmit().is_empty() {
             self.write(usize::MAX);
         }

@@ -1,12 +1,14 @@
 //! Follows a message from exchange to exchange until it has reached its queues.
 
 mod explain;
+mod sliced;
 
 pub(crate) use self::explain::Hop;
+pub(super) use self::sliced::SlicedWalk;
 use super::{Exchange, Vhost, delay_of};
 use crate::base::{Name, QueueRef, append, is_same};
 use crate::message::Properties;
-use crate::routing::{PausedSearch, Progress, Seen, Steps, Subject, Target};
+use crate::routing::{Allowance, FREE_STEPS, PausedSearch, Progress, Seen, Steps, Subject, Target};
 
 /// Finding a queue or an exchange by its name reads memory in about this many places.
 const STEPS_PER_NAME: usize = 4;
@@ -59,9 +61,30 @@ impl Vhost {
         routes: &mut Routes,
     ) {
         let subject = Subject { keys, properties };
-        Walk::new(self, exchange).finish(subject, routes, &mut |_| ());
+        Walk::new(self, exchange).finish(subject, routes, &mut ignore);
+    }
+
+    /// As [`route`](Self::route), but it gives up when the allowance is spent. `routes` are then
+    /// incomplete.
+    #[inline(always)]
+    pub(super) fn route_within(
+        &self,
+        exchange: &Exchange,
+        subject: Subject,
+        routes: &mut Routes,
+        allowance: Allowance,
+    ) -> Progress {
+        let mut walk = Walk::new(self, exchange);
+        let mut free_steps = FREE_STEPS;
+        if walk.advance(subject, routes, &mut free_steps, &mut ignore) == Progress::Done {
+            return Progress::Done;
+        }
+        walk.advance_within(subject, routes, allowance)
     }
 }
+
+/// The observer of a walk that nobody watches.
+fn ignore(_: Observation) {}
 
 /// What a walk reports to its observer.
 enum Observation<'a> {
@@ -147,6 +170,16 @@ impl<'a> Walk<'a> {
             steps,
             observe,
         })
+    }
+
+    #[inline(never)]
+    fn advance_within(
+        &mut self,
+        subject: Subject,
+        routes: &mut Routes,
+        allowance: Allowance,
+    ) -> Progress {
+        allowance.spend(|steps| self.advance(subject, routes, steps, &mut ignore))
     }
 
     #[inline(always)]

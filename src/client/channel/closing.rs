@@ -46,6 +46,7 @@ impl ClientChannel {
     /// Ends the consumers, and gives back all that the channel holds. It must have stopped reading.
     pub(crate) fn release_deliveries(&mut self, context: &mut ClientContext, sink: &mut impl Sink) {
         debug_assert!(self.skips_read_only_calls);
+        self.subscriptions.finish_settling(context);
         self.subscriptions.release_all(context, sink);
     }
 

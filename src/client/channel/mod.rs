@@ -27,6 +27,9 @@ use crate::message::{Event, Payload, Reply, Settlement};
 ///   and the protocol must hold back the client's later requests. The [`Answer`] comes from
 ///   `start_call`, from [`handle_event`](Self::handle_event) or from
 ///   [`handle_command_result`](Self::handle_command_result).
+/// - The protocol must also hold them back while the channel
+///   [`has_sliced_work`](Self::has_sliced_work), and call
+///   [`resume_sliced_work`](Self::resume_sliced_work) in each turn.
 /// - A batch ends with the publisher's confirms, the subscriptions' flush, and
 ///   [`flush_counters`](Self::flush_counters).
 /// - After any error, and before it is dropped, the channel must be [closed](Self::close).
@@ -84,6 +87,22 @@ impl ClientChannel {
         self.pending_call.is_some()
     }
 
+    /// Whether a publish or an ack needs further turns of the shard.
+    #[inline]
+    pub(crate) fn has_sliced_work(&self) -> bool {
+        self.publisher.is_routing() || self.subscriptions.is_settling()
+    }
+
+    /// An error is that of a publish.
+    pub(crate) fn resume_sliced_work(
+        &mut self,
+        context: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) -> Result<(), Error> {
+        self.subscriptions.resume_settling(context);
+        self.publisher.resume_routing(context, sink)
+    }
+
     /// Ends deliveries. Inside a transaction, their queues are told at the commit.
     #[inline]
     pub(crate) fn settle(
@@ -93,9 +112,7 @@ impl ClientChannel {
         context: &mut ClientContext,
     ) -> Result<(), Error> {
         match self.publisher.transaction_mut() {
-            None => self
-                .subscriptions
-                .resolve_and_settle(tags, settlement, context),
+            None => self.subscriptions.start_settling(tags, settlement, context),
             Some(transaction) => {
                 let stage = |settled| transaction.settlements.push(settled);
                 self.subscriptions.resolve(tags, settlement, stage)

@@ -32,14 +32,17 @@ impl Publisher {
     }
 
     /// Routes the publishes that waited, if the lease is back. If it is not, the wait has run out,
-    /// and the client is told in the way that its mode allows.
+    /// and the client is told in the way that its mode allows. If a publish must be routed in
+    /// slices, those behind it go on waiting.
     pub(crate) fn end_lease_wait(
         &mut self,
         context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
         let mut lost_count = 0;
-        while let Some(waiting) = self.waiting.pop_front() {
+        while !self.is_routing()
+            && let Some(waiting) = self.waiting.pop_front()
+        {
             context.session.return_credit(waiting.cost_bytes());
             let message = Message::read(&waiting.message);
             if context.has_lease {
@@ -55,6 +58,9 @@ impl Publisher {
                 // is its best chance. It is never returned, since a route may exist elsewhere.
                 Mode::Plain => {
                     match self.route_and_send(message, IfUnroutable::Drop, context, sink) {
+                        Ok(()) if self.is_routing() => {
+                            lost_count += usize::from(self.finish_routing(context, sink)? == 0);
+                        }
                         Ok(()) if context.routes.queues().is_empty() => lost_count += 1,
                         Ok(()) => {}
                         Err(error) if error.kind == ErrorKind::NotFound => lost_count += 1,
@@ -78,12 +84,16 @@ impl Publisher {
         sink: &mut impl Sink,
     ) {
         if matches!(self.mode, Mode::Plain) && !context.has_lease {
+            if self.is_routing() {
+                _ = self.finish_routing(context, sink);
+            }
             // There is nobody left to tell of a message that has no route.
             _ = self.end_lease_wait(context, sink);
         }
     }
 
     pub(in crate::client) fn drop_waiting(&mut self, context: &mut ClientContext) {
+        self.take_sliced(context);
         for waiting in self.waiting.drain(..) {
             context.session.return_credit(waiting.cost_bytes());
         }
@@ -105,6 +115,7 @@ impl Publisher {
         {
             let confirm_number = self.unconfirmed.next_confirm_number();
             self.route_and_send(message, if_unroutable, context, sink)?;
+            debug_assert!(!self.is_routing(), "one name is within the free steps");
             if self.is_confirming() {
                 self.sent_without_lease
                     .insert(confirm_number, queue.clone());

@@ -4,6 +4,7 @@
 mod exchange_cache;
 mod lease;
 mod routing;
+mod sliced;
 mod transaction;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -14,12 +15,14 @@ pub(super) use self::exchange_cache::ExchangeCache;
 use self::lease::WaitingPublish;
 pub(crate) use self::routing::DirectPublisher;
 use self::routing::{PublishContext, ReplyTo, Scratch};
+use self::sliced::SlicedPublish;
 pub(super) use self::transaction::Transaction;
 use super::client_context::NO_CONSUMER_SERIAL;
 use super::{ClientContext, Sink};
 use crate::base::{ChannelId, Counter, Error, ErrorKind, LocalCounters, Name, QueueRef};
-use crate::catalog::{IfUnroutable, QueueDef, count_publish};
+use crate::catalog::{IfUnroutable, QueueDef, Routes, Routing, count_publish};
 use crate::message::{ConfirmRun, Message, Meta, Unconfirmed};
+use crate::routing::Allowance;
 
 /// In RabbitMQ's direct reply-to, the name that stands for the channel's own reply queue.
 pub(super) const REPLY_TO: &str = "amq.rabbitmq.reply-to";
@@ -34,12 +37,15 @@ pub(super) fn is_reply_queue(name: &str) -> bool {
 /// [`pop_confirm`](Self::pop_confirm) at the end of each batch, until that returns `None`.
 ///
 /// While it [`awaits_lease`](Self::awaits_lease), call [`end_lease_wait`](Self::end_lease_wait) as
-/// soon as the context says that the wait is over.
+/// soon as the context says that the wait is over. While it [`is_routing`](Self::is_routing), call
+/// [`resume_routing`](Self::resume_routing) in each turn instead, and give it no other publish.
 #[derive(Debug)]
 pub(crate) struct Publisher {
     channel: ChannelId,
     mode: Mode,
     unconfirmed: Unconfirmed,
+    /// The publish that is being routed over several turns. It is older than any in `waiting`.
+    sliced: Option<Box<SlicedPublish>>,
     /// The publishes that wait for the lease, unrouted and in order. They take the connection's
     /// credit, which bounds them.
     waiting: VecDeque<WaitingPublish>,
@@ -64,8 +70,18 @@ enum Mode {
 enum Targets<'a> {
     /// Those in the context's `routes`.
     JustRouted,
-    /// Those that it was routed to when it joined a transaction.
-    Staged(&'a [QueueRef]),
+    /// Those that it was routed to earlier: in slices, or when it joined a transaction.
+    Listed(&'a [QueueRef]),
+}
+
+impl<'a> Targets<'a> {
+    #[inline(always)]
+    fn queues(self, routes: &'a Routes) -> &'a [QueueRef] {
+        match self {
+            Self::JustRouted => routes.queues(),
+            Self::Listed(queues) => queues,
+        }
+    }
 }
 
 /// What the queues have made of the messages of a commit.
@@ -82,6 +98,7 @@ impl Publisher {
             channel,
             mode: Mode::Plain,
             unconfirmed: Unconfirmed::default(),
+            sliced: None,
             waiting: VecDeque::new(),
             sent_without_lease: BTreeMap::new(),
             reply_queue: None,
@@ -141,7 +158,7 @@ impl Publisher {
     pub(crate) fn unconfirmed_count(&self) -> usize {
         let mut count = self.unconfirmed.pending_count();
         if self.is_confirming() {
-            count += self.waiting.len();
+            count += self.waiting.len() + usize::from(self.is_routing());
         }
         count
     }
@@ -196,7 +213,7 @@ impl Publisher {
         sink: &mut impl Sink,
     ) {
         for staged in transaction.messages() {
-            let targets = Targets::Staged(staged.queues);
+            let targets = Targets::Listed(staged.queues);
             self.send(
                 &staged.message,
                 staged.meta,
@@ -240,23 +257,39 @@ impl Publisher {
             routes: context.routes,
             routed_exchange: &mut context.routed_exchange,
             reply_to: ReplyTo::Resolve(self.reply_queue.as_ref()),
+            allowance: Allowance {
+                budget: context.routing_budget,
+                share: &mut context.session.routing_share,
+            },
         };
-        let meta = route.authorise_and_route(&mut message, if_unroutable, &mut scratch)?;
+        match route.authorise_and_route(&mut message, if_unroutable, &mut scratch)? {
+            Routing::Done(meta) => {
+                let targets = Targets::JustRouted;
+                self.stage_or_send(&message, meta, targets, if_unroutable, context, sink)
+            }
+            Routing::Sliced(route) => {
+                self.route_in_slices(&message, route, context);
+                Ok(())
+            }
+        }
+    }
 
+    #[inline(always)]
+    fn stage_or_send(
+        &mut self,
+        message: &Message,
+        meta: Meta,
+        targets: Targets,
+        if_unroutable: IfUnroutable,
+        context: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) -> Result<(), Error> {
         if let Mode::Transactional(transaction) = &mut self.mode {
             transaction.check_room(meta, context.server.amqp.max_message_bytes)?;
-            let queues = context.routes.queues();
-            context.session.staged_bytes +=
-                transaction.stage(&message, meta, queues, if_unroutable);
+            let queues = targets.queues(context.routes);
+            context.session.staged_bytes += transaction.stage(message, meta, queues, if_unroutable);
         } else {
-            self.send(
-                &message,
-                meta,
-                Targets::JustRouted,
-                if_unroutable,
-                context,
-                sink,
-            );
+            self.send(message, meta, targets, if_unroutable, context, sink);
         }
         Ok(())
     }
@@ -272,10 +305,7 @@ impl Publisher {
         sink: &mut impl Sink,
     ) {
         let from = context.address(self.channel, NO_CONSUMER_SERIAL);
-        let queues = match targets {
-            Targets::JustRouted => context.routes.queues(),
-            Targets::Staged(queues) => queues,
-        };
+        let queues = targets.queues(context.routes);
         // A transaction's commit uses confirms internally. A `confirm_number` of 0 asks for no
         // confirm.
         let wants_confirm = !matches!(self.mode, Mode::Plain);

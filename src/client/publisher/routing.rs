@@ -1,14 +1,16 @@
 //! Authorises a client's publish, and routes it. Every protocol and the HTTP API publish through
 //! [`PublishContext::authorise_and_route`], so none can skip a check.
 
+use super::sliced::finish_route;
 use super::{ExchangeCache, Publisher, REPLY_TO};
 use crate::auth::{Access, Permission};
 use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name, is_same};
 use crate::catalog::{
-    Catalog, Exchange, IfUnroutable, MessageRouter, Routes, Vhost, count_publish,
+    Catalog, Exchange, IfUnroutable, MessageRouter, Routes, Routing, Vhost, count_publish,
 };
 use crate::client::Server;
-use crate::message::{Message, Meta, Outbox, Properties, Unconfirmed};
+use crate::message::{Message, Outbox, Properties, Unconfirmed};
+use crate::routing::{Allowance, RoutingBudget, RoutingShare};
 
 /// Who publishes, and where.
 pub(super) struct PublishContext<'a, 'catalog> {
@@ -20,6 +22,7 @@ pub(super) struct PublishContext<'a, 'catalog> {
     /// The exchange of `vhost` that `routes` began at, if that is known.
     pub(super) routed_exchange: &'a mut Option<&'catalog Exchange>,
     pub(super) reply_to: ReplyTo<'a>,
+    pub(super) allowance: Allowance<'a>,
 }
 
 /// What to do with a message whose `reply_to` is [`REPLY_TO`].
@@ -40,14 +43,14 @@ pub(super) struct Scratch {
 
 impl PublishContext<'_, '_> {
     /// Checks that the client may publish `message`, puts it into the form in which it is stored,
-    /// and finds its queues. Returns the `Meta` that a queue keeps for it.
+    /// and finds its queues as far as the allowance goes.
     #[inline(always)]
     pub(super) fn authorise_and_route<'m>(
         self,
         message: &mut Message<'m>,
         if_unroutable: IfUnroutable,
         scratch: &'m mut Scratch,
-    ) -> Result<Meta, Error> {
+    ) -> Result<Routing, Error> {
         let access = self.access;
         let previous = self.routed_exchange.take();
         let previous = previous
@@ -86,8 +89,9 @@ impl PublishContext<'_, '_> {
             routes: self.routes,
             continues_exchange: previous.is_some(),
             counters: &mut cached.counters,
+            allowance: self.allowance,
         };
-        let meta = router.route(message, &properties, if_unroutable, |keys| {
+        let routing = router.route(message, &properties, if_unroutable, |keys| {
             if restricts_topics {
                 for key in keys {
                     access.check_topic(Permission::Write, exchange, key)?;
@@ -95,8 +99,10 @@ impl PublishContext<'_, '_> {
             }
             Ok(())
         })?;
-        *self.routed_exchange = Some(exchange);
-        Ok(meta)
+        if matches!(routing, Routing::Done(_)) {
+            *self.routed_exchange = Some(exchange);
+        }
+        Ok(routing)
     }
 }
 
@@ -129,9 +135,21 @@ impl Publisher {
             routes: &mut routes,
             routed_exchange: &mut None,
             reply_to: ReplyTo::Keep,
+            allowance: Allowance {
+                budget: &mut RoutingBudget::default(),
+                share: &mut RoutingShare::default(),
+            },
         };
-        let meta = context.authorise_and_route(&mut message, IfUnroutable::Return, &mut scratch)?;
-        let queues = routes.queues();
+        let mut routing =
+            context.authorise_and_route(&mut message, IfUnroutable::Return, &mut scratch)?;
+        let (meta, queues) = match &mut routing {
+            Routing::Done(meta) => (*meta, routes.queues()),
+            // This is not a shard's thread, so no client waits for it.
+            Routing::Sliced(route) => {
+                finish_route(route);
+                (route.meta, route.queues())
+            }
+        };
 
         exchange_cache.flush();
         let mut counters = LocalCounters::default();

@@ -10,6 +10,7 @@ mod entry;
 mod flow;
 mod global_prefetch;
 mod settlement;
+mod sliced_settlement;
 mod timeouts;
 mod withheld;
 
@@ -25,6 +26,7 @@ use self::global_prefetch::GlobalPrefetch;
 pub(crate) use self::settlement::DeliveryTags;
 pub(super) use self::settlement::SettledDelivery;
 use self::settlement::Unacked;
+use self::sliced_settlement::SlicedSettlement;
 use self::withheld::Withheld;
 use super::client_context::{DESCRIBE_SERIAL, NO_CONSUMER_SERIAL};
 use super::{ClientContext, ConsumerReport, Sink};
@@ -54,6 +56,7 @@ pub(crate) struct Subscriptions {
     /// By delivery tag. Settling a delivery whose entry has been released does nothing.
     unacked: SeqMap<Unacked>,
     last_delivery_tag: Seq,
+    sliced_settlement: Option<SlicedSettlement>,
     /// By serial, the messages that wait for the node's lease.
     withheld: BTreeMap<u32, Vec<Withheld>>,
 
@@ -85,6 +88,7 @@ impl Subscriptions {
             last_serial: NO_CONSUMER_SERIAL,
             unacked: SeqMap::default(),
             last_delivery_tag: Seq(0),
+            sliced_settlement: None,
             withheld: BTreeMap::new(),
             prefetch_count: 0,
             global_prefetch: GlobalPrefetch::default(),

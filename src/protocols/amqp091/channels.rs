@@ -22,6 +22,8 @@ pub(super) struct Channels {
     dirty: Vec<u16>,
     /// The channels that have consumers whose windows should be refilled.
     awaiting_window_update: Vec<u16>,
+    /// The channels that still had sliced work at the end of the last flush.
+    with_sliced_work: Vec<u16>,
     /// The sum of the channels' deferred frames.
     deferred_bytes: usize,
     /// Whether deferred frames wait for the client to read the replies that it already has.
@@ -54,6 +56,12 @@ impl Channels {
 
     pub(super) fn is_stalled(&self) -> bool {
         self.is_stalled
+    }
+
+    /// Whether the next turn must flush again, even without input.
+    #[inline]
+    pub(super) fn has_sliced_work(&self) -> bool {
+        !self.with_sliced_work.is_empty()
     }
 
     pub(super) fn any_awaits_confirms(&self) -> bool {
@@ -185,6 +193,9 @@ impl Channels {
             self.is_stalled = false;
             self.mark_all_dirty();
         }
+        if self.has_sliced_work() {
+            self.resume_sliced_work(context)?;
+        }
         while let Some(number) = self.dirty.pop() {
             if let Some(slot) = self.open.get_mut(&number)
                 && slot.channel.awaits_lease()
@@ -203,6 +214,9 @@ impl Channels {
                 continue;
             }
             slot.channel.flush(context);
+            if slot.channel.has_sliced_work() {
+                self.with_sliced_work.push(number);
+            }
             if let Some(timeout) = slot.next_timeout(context) {
                 self.check_at = Some(timeout.or_sooner(self.check_at));
             }
@@ -247,6 +261,22 @@ impl Channels {
             .collect();
         reports.sort_by_key(|report| report.number);
         reports
+    }
+
+    /// Lets each channel that has sliced work do a slice, and marks it as dirty.
+    #[cold]
+    fn resume_sliced_work(&mut self, context: &mut ChannelContext) -> Result<(), MethodError> {
+        for number in mem::take(&mut self.with_sliced_work) {
+            let Some(slot) = self.open.get_mut(&number) else {
+                continue;
+            };
+            if let Some(departure) = &mut slot.departure {
+                departure.note_progress(context.client.now);
+            }
+            slot.mark_dirty(&mut self.dirty)
+                .resume_sliced_work(context)?;
+        }
+        Ok(())
     }
 
     fn numbers(&self) -> Vec<u16> {

@@ -86,6 +86,12 @@ impl OpenConnection {
         self.channels.is_stalled()
     }
 
+    /// Whether a publish or an ack needs further turns.
+    #[inline]
+    pub(super) fn has_sliced_work(&self) -> bool {
+        self.channels.has_sliced_work()
+    }
+
     /// By how much a large message has overdrawn the connection's credit.
     pub(super) fn over_credit_bytes(&self) -> usize {
         self.session.overdraft_bytes()
@@ -305,7 +311,7 @@ impl OpenConnection {
         let channel_context =
             &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
         self.channels.flush(channel_context)?;
-        if self.channels.deferred_bytes() < deferred_bytes {
+        if self.channels.deferred_bytes() < deferred_bytes || self.has_sliced_work() {
             self.extend_departure(context);
         }
         self.session.flush_counters();
@@ -389,7 +395,7 @@ impl OpenConnection {
         }
     }
 
-    /// Gives a client that is leaving more time, because some of its frames have been handled.
+    /// Gives a client that is leaving more time, because its frames are being handled.
     fn extend_departure(&mut self, context: &ShardContext) {
         if let Some(deadline) = &mut self.departure_deadline {
             *deadline = context.now.steady + DEPARTURE_TIMEOUT;

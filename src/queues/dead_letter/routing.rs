@@ -6,10 +6,11 @@ use std::cmp::Reverse;
 use smallvec::SmallVec;
 
 use crate::base::{Counter, LocalCounters, QueueRef};
-use crate::catalog::{IfUnroutable, MessageRouter, QueueDef, delay_of};
+use crate::catalog::{IfUnroutable, MessageRouter, QueueDef, Routing, SlicedRoute, delay_of};
 use crate::message::{DropReason, Message, Meta, QueueKind, Value};
 use crate::queues::QueueContext;
 use crate::queues::engine::{DeadMessage, DeathRecord, XDeath};
+use crate::routing::{Allowance, RoutingShare};
 
 /// A message with the queues that it has yet to be sent to.
 #[derive(Debug)]
@@ -51,13 +52,31 @@ impl Routed {
     }
 }
 
+/// Why a dead letter has not been routed.
+pub(crate) enum NotRouted {
+    /// It can reach no queue.
+    Dropped(DropReason),
+    /// Its queue's share of the routing budget has run out.
+    Sliced(Box<SlicedRoute>),
+}
+
+impl From<DropReason> for NotRouted {
+    fn from(reason: DropReason) -> Self {
+        Self::Dropped(reason)
+    }
+}
+
 /// Leaves out the targets that have the message from an earlier attempt, so there may be none.
+///
+/// `sliced` is what an earlier call for this dead letter returned, once that is done.
 pub(crate) fn route(
     source: &QueueDef,
     dead: DeadMessage,
     stored: &[u8],
+    mut sliced: Option<Box<SlicedRoute>>,
+    share: &mut RoutingShare,
     context: &mut QueueContext,
-) -> Result<Routed, DropReason> {
+) -> Result<Routed, NotRouted> {
     debug_assert!(context.has_lease);
     let vhost = context.catalog.vhost(&source.vhost);
     let vhost = vhost.ok_or(DropReason::Deleted)?;
@@ -81,19 +100,30 @@ pub(crate) fn route(
     };
     let properties = message.decoded_properties();
     let mut counters = LocalCounters::default();
-    let router = MessageRouter {
-        continues_exchange: false,
-        vhost,
-        exchange,
-        routes: context.routes,
-        counters: &mut counters,
-    };
-    // This cannot fail: the same properties were checked when the message was published.
-    let Ok(meta) = router.route(&message, &properties, IfUnroutable::Drop, |_| Ok(())) else {
-        return Err(DropReason::Unroutable);
+    let (meta, queues) = if let Some(route) = &mut sliced {
+        route.finish(&mut counters);
+        (route.meta, route.queues())
+    } else {
+        let router = MessageRouter {
+            vhost,
+            exchange,
+            routes: context.routes,
+            continues_exchange: false,
+            counters: &mut counters,
+            allowance: Allowance {
+                budget: context.routing_budget,
+                share,
+            },
+        };
+        match router.route(&message, &properties, IfUnroutable::Drop, |_| Ok(())) {
+            Ok(Routing::Done(meta)) => (meta, context.routes.queues()),
+            Ok(Routing::Sliced(route)) => return Err(NotRouted::Sliced(route)),
+            // This cannot happen: the same properties were checked when the message was published.
+            Err(_) => return Err(DropReason::Unroutable.into()),
+        }
     };
 
-    let mut targets = SmallVec::<[QueueRef; 2]>::from_slice(context.routes.queues());
+    let mut targets = SmallVec::<[QueueRef; 2]>::from_slice(queues);
     if targets.is_empty() {
         // An exchange's metrics count only clients' publishes, and the dead letters that it drops.
         // One that is kept is routed again and again, and is not dropped.
@@ -103,7 +133,7 @@ pub(crate) fn route(
                 .metrics
                 .add(Counter::UnroutableDropped, dropped_count);
         }
-        return Err(DropReason::Unroutable);
+        return Err(DropReason::Unroutable.into());
     }
     // Sending it to a queue that it has already left, with no client involved since, would loop.
     for name in x_death.cycle_queues() {
@@ -112,7 +142,7 @@ pub(crate) fn route(
         }
     }
     if targets.is_empty() {
-        return Err(DropReason::Cycle);
+        return Err(DropReason::Cycle.into());
     }
     targets.retain(|target| dead.taken_by.binary_search(&target.id).is_err());
     targets.sort_unstable_by_key(|target| Reverse((target.log.0, target.id)));

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use super::memory::{Reservation, copy_bytes};
 use super::publisher::{MemoryRequest, PendingDeadLetter};
-use super::routing::route;
+use super::routing::{NotRouted, route};
 use super::{DeadLetterPublisher, Notice, NoticeKind, SourceSerial};
-use crate::base::Now;
-use crate::catalog::QueueDef;
+use crate::base::{Now, Seq};
+use crate::catalog::{QueueDef, SlicedRoute};
 use crate::message::{DropReason, QueueKind};
 use crate::queues::QueueContext;
 use crate::queues::body_source::BodySource;
 use crate::queues::engine::{Blockage, DeadLetterResult, Effects, Queue, WorkBudget};
+use crate::routing::{Allowance, Progress, RoutingShare};
 
 /// How much of the shard's memory budget one queue may have on its way.
 const WINDOW_BYTES: u64 = 1 << 20;
@@ -29,6 +30,16 @@ pub(crate) struct DeadLetterSource {
     reservation: Option<Reservation>,
     awaits_grant: bool,
     in_flight_bytes: u64,
+    sliced: Option<Box<SlicedLetter>>,
+}
+
+/// A dead letter that is being routed over several turns. It stays in its queue meanwhile.
+#[derive(Debug)]
+struct SlicedLetter {
+    seq: Seq,
+    /// The definition by which it began to be routed.
+    def: Arc<QueueDef>,
+    route: Box<SlicedRoute>,
 }
 
 /// What a queue's dead letters are sent with.
@@ -54,6 +65,7 @@ impl DeadLetterSource {
         queue.dead_letter_count() > 0
             || queue.has_discarded_over_limit()
             || self.reservation.is_some()
+            || self.sliced.is_some()
     }
 
     pub(crate) fn handle_notice(
@@ -97,11 +109,20 @@ impl DeadLetterSource {
         let mut sent_count = 0;
         let mut awaits_body = false;
         let mut slice = context.budget.take_slice();
+        let share = &mut RoutingShare::default();
+        self.drop_outdated_route(queue, context.def);
         while self.in_flight_bytes < WINDOW_BYTES
             && !queue.is_drained()
             && let Some(dead) = queue.next_dead_letter()
         {
             let seq = dead.seq;
+            if let Some(sliced) = &mut self.sliced {
+                let budget = &mut *context.shard.routing_budget;
+                if sliced.route.advance(Allowance { budget, share }) == Progress::Paused {
+                    queue.pause(context.shard.now);
+                    break;
+                }
+            }
             if !self.try_reserve(copy_bytes(dead.weight_bytes), context) {
                 break;
             }
@@ -110,10 +131,14 @@ impl DeadLetterSource {
                 break;
             }
             let sent = bodies.read(seq, |stored| {
-                self.send_next(stored, queue, effects, context)
+                self.send_next(stored, queue, effects, share, context)
             });
             if sent.is_none() {
                 awaits_body = true;
+                break;
+            }
+            if self.sliced.is_some() {
+                queue.pause(context.shard.now);
                 break;
             }
             slice.spend(STEPS_PER_DEAD_LETTER);
@@ -126,6 +151,16 @@ impl DeadLetterSource {
             self.reservation = None;
         }
         sent_count
+    }
+
+    /// Gives up a sliced route unless it is still that of the queue's next dead letter.
+    fn drop_outdated_route(&mut self, queue: &mut Queue, def: &Arc<QueueDef>) {
+        self.sliced.take_if(|sliced| {
+            let is_next = queue
+                .next_dead_letter()
+                .is_some_and(|dead| dead.seq == sliced.seq);
+            !is_next || queue.is_drained() || !Arc::ptr_eq(&sliced.def, def)
+        });
     }
 
     /// Returns whether the queue may now read and route a dead letter of this size. If not, a
@@ -154,11 +189,13 @@ impl DeadLetterSource {
     }
 
     /// Routes the queue's next dead letter, which is `stored`, and publishes it if it has targets.
+    /// If the routing budget runs out first, it leaves the route in `self.sliced`.
     fn send_next(
         &mut self,
         stored: &[u8],
         queue: &mut Queue,
         effects: &mut Effects,
+        share: &mut RoutingShare,
         context: &mut DeadLetterContext,
     ) {
         let settings = queue.settings();
@@ -170,7 +207,8 @@ impl DeadLetterSource {
         let seq = dead.seq;
         let reason = dead.reason;
 
-        let result = match route(context.def, dead, stored, &mut context.shard) {
+        let sliced = self.sliced.take().map(|sliced| sliced.route);
+        let result = match route(context.def, dead, stored, sliced, share, &mut context.shard) {
             Ok(routed) if routed.target_count() > 0 => {
                 let bytes = copy_bytes(dead.weight_bytes);
                 let dead_letter = PendingDeadLetter {
@@ -193,15 +231,20 @@ impl DeadLetterSource {
                 queue.mark_dead_letter_sent();
                 return;
             }
+            Err(NotRouted::Sliced(route)) => {
+                let def = context.def.clone();
+                self.sliced = Some(Box::new(SlicedLetter { seq, def, route }));
+                return;
+            }
             // Every target has it from an earlier try.
             Ok(_) => DeadLetterResult::Finished,
             // The targets that it waited for are gone, and the others have it.
             Err(_) if !dead.taken_by.is_empty() => DeadLetterResult::Finished,
             // It waits for a route.
-            Err(why) if is_at_least_once && why != DropReason::Deleted => {
+            Err(NotRouted::Dropped(why)) if is_at_least_once && why != DropReason::Deleted => {
                 DeadLetterResult::Blocked(Blockage::default())
             }
-            Err(why) => {
+            Err(NotRouted::Dropped(why)) => {
                 context.count_dropped(why, 1);
                 DeadLetterResult::Finished
             }

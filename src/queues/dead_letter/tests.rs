@@ -12,6 +12,7 @@ use crate::message::{Event, Message, Meta, Outbox, Request, ShardCounters, Table
 use crate::queues::QueueContext;
 use crate::queues::body_source::BodySource;
 use crate::queues::engine::{Effects, Queue, Stored, WorkBudget};
+use crate::routing::RoutingBudget;
 
 const BODY_BYTES: usize = 100_000;
 
@@ -46,6 +47,7 @@ struct ShardState {
     outbox: Outbox,
     commands: Vec<(Option<ChannelAddress>, Command)>,
     routes: Routes,
+    routing_budget: RoutingBudget,
     counters: ShardCounters,
 }
 
@@ -58,6 +60,7 @@ impl ShardState {
             outbox: Outbox::default(),
             commands: Vec::new(),
             routes: Routes::default(),
+            routing_budget: RoutingBudget::default(),
             counters: ShardCounters::default(),
         }
     }
@@ -70,6 +73,7 @@ impl ShardState {
             outbox: &mut self.outbox,
             commands: &mut self.commands,
             routes: &mut self.routes,
+            routing_budget: &mut self.routing_budget,
             counters: &self.counters,
         }
     }
@@ -154,6 +158,7 @@ impl Rig {
     }
 
     fn turn(&mut self) {
+        self.shard.routing_budget.renew();
         let now = self.shard.now;
         let effects = &mut Effects::new();
         for notice in self.publisher.take_notices(&mut self.shard.context()) {
@@ -295,4 +300,35 @@ fn without_a_lease_a_dead_letter_is_neither_routed_nor_dropped() {
         rig.turn();
     }
     assert_eq!(rig.unconfirmed.len(), 3);
+}
+
+#[test]
+fn dead_letters_that_are_expensive_to_route_take_many_turns_and_hold_up_no_others() {
+    let mut rig = Rig::new(1);
+    let slow = rig.declare("slow", Table::new()).queue.id;
+    rig.declare("quick", Table::new());
+    for number in 0..256 {
+        let words = (0..8).map(|bit| ["#.a.", "#.*."][(number >> bit) & 1]);
+        rig.apply(Command::Bind(Binding {
+            vhost: "/".into(),
+            source: "amq.topic".into(),
+            destination: Destination::Queue("slow".into()),
+            routing_key: (words.collect::<String>() + "a").into(),
+            arguments: Table::new(),
+        }));
+    }
+    rig.add_source("amq.topic", &["a"; 128].join("."), 2);
+    rig.add_source("", "quick", 2);
+    for _ in 0..5 {
+        rig.turn();
+    }
+    assert_eq!(rig.confirm(|target| target == slow), 0);
+    assert_eq!(rig.confirm(|_| true), 2);
+
+    for _ in 0..100 {
+        rig.turn();
+    }
+    assert_eq!(rig.confirm(|target| target == slow), 2);
+    rig.turn();
+    assert_eq!(rig.left_in(0), 0);
 }

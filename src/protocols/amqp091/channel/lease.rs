@@ -26,6 +26,9 @@ impl Channel {
         if let Err(error) = publisher.end_lease_wait(&mut context.client, &mut context.writer) {
             return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), context);
         }
+        if self.has_sliced_work() {
+            return Ok(());
+        }
         if self.core.is_withholding_get() {
             if !context.client.has_lease {
                 return Err(not_carried_out(MethodId::BASIC_GET));

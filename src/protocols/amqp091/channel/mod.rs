@@ -69,7 +69,24 @@ impl Channel {
     /// Whether its next frame must wait.
     #[inline]
     pub(super) fn is_busy(&self) -> bool {
-        self.core.is_busy() || matches!(self.state, State::AwaitingLease(_) | State::Closing(_))
+        self.core.is_busy()
+            || self.has_sliced_work()
+            || matches!(self.state, State::AwaitingLease(_) | State::Closing(_))
+    }
+
+    /// Whether it needs [`resume_sliced_work`](Self::resume_sliced_work) in the next turn.
+    #[inline]
+    pub(super) fn has_sliced_work(&self) -> bool {
+        self.core.has_sliced_work()
+    }
+
+    pub(super) fn resume_sliced_work(
+        &mut self,
+        context: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
+        self.core
+            .resume_sliced_work(&mut context.client, &mut context.writer)
+            .or_else(|error| self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), context))
     }
 
     pub(super) fn is_closed(&self) -> bool {

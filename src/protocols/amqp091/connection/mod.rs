@@ -310,7 +310,9 @@ impl Protocol for Connection {
         let is_closed = matches!(self.phase, Phase::Closed { .. });
         Status {
             wants_input: !self.has_backlog && !self.is_paused(),
-            can_advance: self.can_parse_backlog() || can_resume_channels,
+            can_advance: self.can_parse_backlog()
+                || can_resume_channels
+                || open.is_some_and(OpenConnection::has_sliced_work),
             is_finished: is_closed && self.output.pending().is_empty(),
             has_hung_up: self.has_hung_up(),
             has_large_output: self.output.has_large_messages(),
