@@ -13,13 +13,19 @@ pub fn allowed() -> Result<Vec<usize>> {
         .collect())
 }
 
-/// Runs `work` on a thread that is confined to `cpus`, as is every thread or process that it starts.
-pub fn run_on<T: Send>(cpus: &[usize], work: impl FnOnce() -> T + Send) -> Result<T> {
+pub fn set_of(cpus: &[usize]) -> Result<CpuSet> {
     let mut set = CpuSet::new();
     for &cpu in cpus {
         ensure!(cpu < CpuSet::MAX_CPU, "there is no CPU {cpu}");
         set.set(cpu);
     }
+    Ok(set)
+}
+
+/// Runs `work` on a thread that is confined to `cpus`, as is every thread or process that it
+/// starts.
+pub fn run_on<T: Send>(cpus: &[usize], work: impl FnOnce() -> T + Send) -> Result<T> {
+    let set = set_of(cpus)?;
     thread::scope(|scope| {
         let thread = scope.spawn(move || {
             sched_setaffinity(None, &set)

@@ -9,21 +9,25 @@ mod flags;
 mod floor;
 mod medians;
 mod report;
+mod scale;
 mod scenario;
 mod session;
 mod spread;
 mod sweep;
 
+use std::env;
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Parser, value_parser};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::client::{Broker, BrokerOptions};
+use crate::client::BrokerOptions;
 use crate::compare::Comparison;
 use crate::floor::{Floor, FloorOptions};
 use crate::report::HdrLog;
@@ -89,6 +93,16 @@ enum Command {
         #[command(flatten)]
         options: Options,
     },
+    /// Start a local Lepus with 1, 2, 4 and more shards, and plot the throughput of one load
+    Scale {
+        /// The scenario [default: 256 B on 16 queues, or on two for each shard if that is more]
+        #[arg(long, value_name = "NAME", value_parser = scenario(), hide_possible_values = true)]
+        scenario: Option<Scenario>,
+        #[command(flatten)]
+        scale_options: scale::ScaleOptions,
+        #[command(flatten)]
+        options: Options,
+    },
     /// List the named scenarios
     Scenarios,
 }
@@ -101,6 +115,13 @@ struct Run {
     /// Write each interval's latencies as an HdrHistogram log
     #[arg(long, value_name = "FILE")]
     hdr_log: Option<PathBuf>,
+    /// End the run when a connection is lost, instead of reconnecting for up to --timeout
+    #[arg(long)]
+    disable_connection_recovery: bool,
+    /// Seconds to wait before each attempt to reconnect, or a range such as 1-5 to draw them from
+    #[arg(long, value_name = "SECONDS", default_value = "0.1", value_parser = range_of_seconds)]
+    #[arg(conflicts_with = "disable_connection_recovery")]
+    connection_recovery_interval: RangeInclusive<Duration>,
     #[command(flatten)]
     brokers: BrokerOptions,
     #[command(flatten)]
@@ -129,7 +150,7 @@ impl Selection {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::parse_from(flags::respell(env::args_os().collect()));
     // A connection takes a descriptor, and the usual soft limit is 1,024. If this fails, connecting
     // says so.
     let limit = getrlimit(Resource::Nofile);
@@ -155,21 +176,7 @@ fn main() -> ExitCode {
 
 fn execute(command: Command) -> Result<Status> {
     match command {
-        Command::Run(Run {
-            scenario,
-            hdr_log,
-            brokers,
-            options,
-        }) => {
-            let session = Session::new(options)?;
-            let scenario = scenario.unwrap_or_else(Scenario::custom);
-            run(
-                &session,
-                &session.brokers(&brokers)?,
-                &scenario,
-                hdr_log.as_deref(),
-            )
-        }
+        Command::Run(arguments) => run(arguments),
         Command::Compare {
             selection,
             floor,
@@ -181,7 +188,7 @@ fn execute(command: Command) -> Result<Status> {
             let has_floor = floor || floor_options.is_given();
             let comparison = Comparison {
                 session: &session,
-                brokers: &session.brokers(&brokers)?,
+                brokers: &brokers.several(session.timeout()).context(Usage)?,
                 floor: has_floor.then(|| Floor::new(&floor_options)).transpose()?,
                 rounds: selection.rounds,
             };
@@ -204,8 +211,18 @@ fn execute(command: Command) -> Result<Status> {
             options,
         } => {
             let session = Session::new(options)?;
-            sweep::sweep(&session, &session.brokers(&brokers)?, &scenario, &steps)
+            sweep::sweep(
+                &session,
+                &brokers.several(session.timeout()).context(Usage)?,
+                &scenario,
+                &steps,
+            )
         }
+        Command::Scale {
+            scenario,
+            scale_options,
+            options,
+        } => scale::scale(&Session::new(options)?, scenario, &scale_options),
         Command::Scenarios => {
             let line = |scenario: &Scenario| format!("{:<18}{}\n", scenario.name, scenario.summary);
             session::write(
@@ -217,16 +234,15 @@ fn execute(command: Command) -> Result<Status> {
     }
 }
 
-fn run(
-    session: &Session,
-    brokers: &[Broker],
-    scenario: &Scenario,
-    hdr_log: Option<&Path>,
-) -> Result<Status> {
-    let [broker] = brokers else {
-        return Err(anyhow!("a run takes one --uri; use `compare` for several").context(Usage));
-    };
-    let plan = session.plan(scenario)?;
+fn run(arguments: Run) -> Result<Status> {
+    let session = Session::new(arguments.options)?;
+    let broker = &arguments.brokers.one(session.timeout()).context(Usage)?;
+    let scenario = &arguments.scenario.unwrap_or_else(Scenario::custom);
+    let mut plan = session.plan(scenario)?;
+    if !arguments.disable_connection_recovery {
+        plan.recovery_interval = Some(arguments.connection_recovery_interval);
+    }
+    let hdr_log = arguments.hdr_log.as_deref();
     let mut progress = session.progress(scenario.name.into());
     let create =
         |path| HdrLog::create(path).with_context(|| format!("cannot write {}", path.display()));
@@ -242,6 +258,14 @@ fn run(
     hdr_log_error.map_or(Ok(Status::of(&outcome)), |error| {
         Err(error.context("cannot write the HdrHistogram log"))
     })
+}
+
+fn range_of_seconds(text: &str) -> Result<RangeInclusive<Duration>, &'static str> {
+    let (least, most) = text.split_once('-').unwrap_or((text, text));
+    let range = session::some_seconds(least)?..=session::some_seconds(most)?;
+    (!range.is_empty())
+        .then_some(range)
+        .ok_or("the range ends before it starts")
 }
 
 fn scenario() -> impl TypedValueParser<Value = Scenario> {

@@ -12,7 +12,6 @@ use clap::value_parser;
 use serde::Serialize;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::client::{Broker, BrokerOptions};
 use crate::engine::{Observer, Outcome, Plan};
 use crate::flags::Flags;
 use crate::report::{Document, Origin, Progress};
@@ -25,7 +24,8 @@ pub struct Options {
     /// -C or -D]
     #[arg(short = 'z', long, visible_alias = "duration", value_name = "SECONDS", value_parser = seconds)]
     time: Option<Duration>,
-    /// Seconds of load before measuring begins [default: 2, or 0 with -C, -D or no publishers]
+    /// Seconds of load before measuring begins [default: 2, or 0 with -C, -D, phases or no
+    /// publishers]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     warmup: Option<Duration>,
     /// Seconds between the points of the timeline and the HdrHistogram log
@@ -34,15 +34,15 @@ pub struct Options {
     /// Seconds that the broker may make no progress before the run gives up
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = some_seconds)]
     timeout: Duration,
-    /// Threads that drive the connections
-    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(1..=1024))]
-    threads: u16,
+    /// Threads that drive the connections [default: 1, or for scale one for each CPU of the load]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
     /// Poll instead of sleeping for this many microseconds before a paced message is due
     #[arg(long, value_name = "MICROSECONDS", default_value = "200")]
     spin: u32,
-    /// Leave the queues that the run made
-    #[arg(long)]
-    keep_queues: bool,
+    /// A name for this test, to put in the title of its report
+    #[arg(short = 'd', long, value_name = "TEXT")]
+    id: Option<String>,
     #[command(flatten)]
     flags: Flags,
     #[command(flatten)]
@@ -176,8 +176,13 @@ impl Session {
         })
     }
 
-    pub fn brokers(&self, options: &BrokerOptions) -> Result<Vec<Broker>> {
-        options.brokers(self.options.timeout).context(Usage)
+    /// How long a broker may make no progress.
+    pub fn timeout(&self) -> Duration {
+        self.options.timeout
+    }
+
+    pub fn threads(&self) -> Option<usize> {
+        self.options.threads.map(usize::from)
     }
 
     pub fn plan(&self, scenario: &Scenario) -> Result<Plan> {
@@ -186,7 +191,7 @@ impl Session {
         let load = &scenario.load;
         let is_counted = (load.publishers > 0 && load.publish_count.is_some())
             || (load.consumers > 0 && load.consume_count.is_some());
-        let warm_up = if is_counted || load.publishers == 0 {
+        let warm_up = if is_counted || load.publishers == 0 || load.varies() {
             Duration::ZERO
         } else {
             Duration::from_secs(2)
@@ -200,8 +205,10 @@ impl Session {
             duration: duration.filter(|duration| !duration.is_zero()),
             interval: options.interval,
             spin: Duration::from_micros(options.spin.into()),
-            threads: options.threads.into(),
-            keep_queues: options.keep_queues,
+            threads: self.threads().unwrap_or(1),
+            keep_queues: options.flags.keeps_queues(),
+            recovery_interval: None,
+            shard_spacing: None,
         })
     }
 
@@ -239,6 +246,9 @@ impl Session {
     /// Prints the report and writes the files. One that cannot be written does not keep the others
     /// from it.
     pub fn publish(&self, mut document: Document, figures: &impl Serialize) -> Result<()> {
+        if let Some(id) = &self.options.id {
+            document.title = format!("{id}: {}", document.title);
+        }
         document.preface.extend(self.origin.lines());
         document.tables.retain(|table| !table.rows.is_empty());
         let outputs = &self.options.outputs;
@@ -325,7 +335,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a number of seconds, up to a year")
 }
 
-fn some_seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn some_seconds(text: &str) -> Result<Duration, &'static str> {
     Some(seconds(text)?)
         .filter(|time| time.as_millis() >= 10)
         .ok_or("expected at least 0.01 seconds")

@@ -67,7 +67,7 @@ pub fn sweep(
     for broker in brokers {
         let mut runs = Vec::new();
         for &rate in rates.iter().take_while(|_| !session.is_interrupted()) {
-            plan.scenario.load.rate = Some(rate / plan.scenario.load.publishers as f64);
+            plan.scenario.load.rate = Some(rate / plan.scenario.load.publishing_channels() as f64);
             let label = format!("{} on {} at {}/s", scenario.name, broker.label, count(rate));
             let mut progress = session.progress(label);
             let result = engine::run(broker, &plan, &mut progress);
@@ -94,8 +94,9 @@ pub fn sweep(
 
 fn check_measurable(load: &Load) -> Result<()> {
     ensure!(load.publishers > 0, "a sweep needs a publisher");
+    ensure!(load.variable_rate.is_none(), "a sweep sets the rate itself");
     ensure!(
-        load.consumers > 0 || load.confirm_window.is_some(),
+        load.consumers > 0 || load.answer_window().is_some(),
         "a sweep needs consumers or confirms to time"
     );
     Ok(())
@@ -124,7 +125,8 @@ fn document(scenario: &Scenario, runs_by_broker: &[Vec<Outcome>]) -> Document {
             let Some(latency) = main.furthest_latency() else {
                 continue;
             };
-            let offered = main.settings.rate.unwrap_or(0.0) * main.settings.publishers as f64;
+            let offered =
+                main.settings.rate.unwrap_or(0.0) * main.settings.publishing_channels() as f64;
             let latencies = [
                 latency.p50_us,
                 latency.p99_us,

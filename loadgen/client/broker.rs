@@ -11,8 +11,8 @@ use url::{Host, Url};
 
 /// What an AMQP URI says.
 pub struct Address {
-    /// What reports call the broker.
-    pub label: String,
+    pub label: Option<String>,
+    pub host_and_port: String,
     pub host: String,
     pub port: u16,
     pub is_tls: bool,
@@ -21,15 +21,39 @@ pub struct Address {
     pub vhost: String,
 }
 
+pub struct Node {
+    pub address: Address,
+    pub tls: Option<Arc<ClientConfig>>,
+}
+
+/// A lone broker, or the nodes of one cluster.
+#[derive(Clone)]
 pub struct Broker {
     /// What reports call it.
     pub label: String,
-    pub address: Address,
-    pub tls: Option<Arc<ClientConfig>>,
+    /// At least one.
+    pub nodes: Arc<[Node]>,
     /// Its process, if it runs on this host and is to be measured.
     pub pid: Option<i32>,
     /// How long it may stay silent while something is expected of it.
     pub timeout: Duration,
+    /// For the connections under load. 0 turns heartbeats off.
+    pub heartbeat_seconds: u16,
+}
+
+impl Broker {
+    pub fn new(nodes: Vec<Node>, timeout: Duration) -> Self {
+        let addresses = || nodes.iter().map(|node| &node.address);
+        let label = addresses().find_map(|address| address.label.clone());
+        let hosts: Vec<_> = addresses().map(|address| &*address.host_and_port).collect();
+        Self {
+            label: label.unwrap_or(hosts.join(",")),
+            nodes: nodes.into(),
+            pid: None,
+            timeout,
+            heartbeat_seconds: 0,
+        }
+    }
 }
 
 impl Address {
@@ -58,6 +82,11 @@ impl Address {
             url.query().is_none(),
             "the URI takes no query: see --help for the TLS flags, and write a '?' as %3F"
         );
+        // A second URI would pass for a part of the vhost, which errors show.
+        ensure!(
+            !url.path().contains("://"),
+            "only the first URI of a list may have a label, and a comma must come before each other"
+        );
         let host = match url.host() {
             Some(Host::Ipv6(address)) => address.to_string(),
             Some(host) => host.to_string(),
@@ -77,10 +106,8 @@ impl Address {
             "a vhost's name is at most {MAX_SHORT_STRING_BYTES} bytes"
         );
         Ok(Self {
-            label: label.map_or_else(
-                || format!("{}:{port}", url.host_str().unwrap_or(&host)),
-                str::to_owned,
-            ),
+            label: label.map(str::to_owned),
+            host_and_port: format!("{}:{port}", url.host_str().unwrap_or(&host)),
             user: or_default(url.username(), "guest")?,
             password: or_default(url.password().unwrap_or_default(), "guest")?,
             host,
@@ -98,6 +125,7 @@ mod tests {
     fn parts(uri: &str) -> String {
         let Address {
             label,
+            host_and_port,
             host,
             port,
             is_tls,
@@ -105,6 +133,7 @@ mod tests {
             password,
             vhost,
         } = Address::parse(uri).unwrap();
+        let label = label.unwrap_or(host_and_port);
         format!("{label} {host} {port} {is_tls} {user} {password} {vhost}")
     }
 
@@ -130,6 +159,7 @@ mod tests {
             "http://u:secret@localhost",
             "amqp://u:secret@localhost:99999",
             "u:secret@localhost",
+            "amqp://localhost/v,b=amqp://u:secret@localhost",
         ] {
             assert!(!format!("{:#}", Address::parse(uri).err().unwrap()).contains("secret"));
         }

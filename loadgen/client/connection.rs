@@ -1,72 +1,34 @@
-//! One AMQP connection with one channel. It is set up by blocking calls, and then handed to a
-//! worker, which drives it without blocking.
+//! One AMQP connection. It is set up by blocking calls, and then handed to a worker, which drives
+//! it without blocking.
 
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use lepus::message::{Table, TableView, Value};
-use lepus::protocols::amqp091::codec::{
-    Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode,
-};
+use lepus::protocols::amqp091::codec::{Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER};
 use mio::event::Event;
 use mio::{Interest, Registry, Token};
 
-use super::Broker;
 use super::transport::Transport;
+use super::{Broker, Disconnect, Refusal};
 
+/// The channel of a connection that has only one.
 pub const CHANNEL: u16 = 1;
 
-const FRAME_MAX: u32 = 128 * 1024;
+pub(super) const FRAME_MAX: u32 = 128 * 1024;
+
+const DROPPED: Disconnect = Disconnect("the broker dropped the connection without closing it");
 
 /// The input buffer starts small, since there may be thousands, and doubles whenever a read fills
 /// it. The largest holds two whole frames and stays in a core's cache.
 const INPUT_BYTES: std::ops::Range<usize> = 8 * 1024..2 * (FRAME_MAX as usize + 4096);
 
-/// The broker closed the channel or the connection.
-#[derive(Debug, thiserror::Error)]
-#[error("the broker closed the {scope}: {code} {text}")]
-pub struct Refusal {
-    scope: &'static str,
-    pub code: u16,
-    text: String,
-}
-
-impl Refusal {
-    /// Answers a close from the broker and turns it into an error. Any other method passes.
-    pub fn check(method: &Method, out: &mut Vec<u8>) -> Result<(), Self> {
-        let (scope, code, text) = match *method {
-            Method::ChannelClose {
-                reply_code,
-                reply_text,
-                ..
-            } => {
-                Method::ChannelCloseOk.write(CHANNEL, out);
-                ("channel", reply_code, reply_text)
-            }
-            Method::ConnectionClose {
-                reply_code,
-                reply_text,
-                ..
-            } => {
-                Method::ConnectionCloseOk.write(0, out);
-                ("connection", reply_code, reply_text)
-            }
-            _ => return Ok(()),
-        };
-        Err(Self {
-            scope,
-            code,
-            text: text.replace(char::is_control, " "),
-        })
-    }
-
-    pub fn is(error: &anyhow::Error, code: ReplyCode) -> bool {
-        error
-            .downcast_ref::<Self>()
-            .is_some_and(|refusal| refusal.code == code.number())
-    }
+pub struct ConnectionSettings {
+    /// Shows in the broker's list of connections.
+    pub name: String,
+    pub channels: u16,
+    pub heartbeat_seconds: u16,
 }
 
 pub struct Connection {
@@ -76,6 +38,8 @@ pub struct Connection {
     /// Frames to send with the next `flush`.
     pub out: Vec<u8>,
     pub frame_max: u32,
+    /// Which of the broker's nodes it goes to.
+    pub node: usize,
     /// The product and version that the broker reports.
     pub server: String,
     // Readiness is edge-triggered, so it is remembered until a call would block.
@@ -98,12 +62,37 @@ impl Connection {
         method_id: 0,
     };
 
-    /// Connects, logs in and opens the channel. `name` shows in the broker's list of connections.
-    pub fn open(broker: &Broker, name: &str) -> Result<Self> {
-        let address = &broker.address;
+    /// A connection with one channel, for blocking calls, to the first node that takes it.
+    pub fn open_any(broker: &Broker, name: &str) -> Result<Self> {
+        let mut result = Self::open_plain(broker, 0, name);
+        for node in 1..broker.nodes.len() {
+            result = result.or_else(|error| Self::open_plain(broker, node, name).or(Err(error)));
+        }
+        result
+    }
+
+    /// A connection with one channel, for blocking calls.
+    pub fn open_plain(broker: &Broker, node: usize, name: &str) -> Result<Self> {
+        let settings = ConnectionSettings {
+            name: name.into(),
+            channels: 1,
+            heartbeat_seconds: 0,
+        };
+        Self::open(broker, node, &settings, broker.timeout)
+    }
+
+    /// Connects, logs in and opens the channels, which are numbered from 1.
+    pub fn open(
+        broker: &Broker,
+        node: usize,
+        settings: &ConnectionSettings,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let address = &broker.nodes[node].address;
         let mut connection = Self {
-            transport: Transport::connect(broker)
-                .with_context(|| format!("cannot connect to {}", address.label))?,
+            transport: Transport::connect(&broker.nodes[node], timeout)
+                .with_context(|| format!("cannot connect to {}", address.host_and_port))?,
+            node,
             input: vec![0; INPUT_BYTES.start],
             input_bytes: 0,
             out: PROTOCOL_HEADER.to_vec(),
@@ -113,96 +102,28 @@ impl Connection {
             writable: true,
             hung_up: false,
         };
-        connection.server = connection
-            .wait_for(|reply| match reply {
-                Method::ConnectionStart {
-                    server_properties, ..
-                } => Some(describe(server_properties)),
-                _ => None,
-            })
-            .with_context(|| {
-                format!(
-                    "{} did not greet in AMQP 0-9-1 (is it the right port and scheme?)",
-                    address.label
-                )
-            })?;
-        connection.log_in(broker, name).with_context(|| {
-            format!("{} refused the login of '{}'", address.label, address.user)
-        })?;
-        Method::ConnectionOpen {
-            virtual_host: &address.vhost,
+        connection.shake_hands(address, settings)?;
+        for channel in 1..=settings.channels {
+            connection.call_on(channel, Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)?;
         }
-        .write(0, &mut connection.out);
-        connection
-            .expect(MethodId::CONNECTION_OPEN_OK)
-            .with_context(|| {
-                format!(
-                    "{} refused to open the vhost '{}'",
-                    address.label, address.vhost
-                )
-            })?;
-        connection.call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)?;
         Ok(connection)
-    }
-
-    fn log_in(&mut self, broker: &Broker, name: &str) -> Result<()> {
-        let capabilities = [
-            "authentication_failure_close",
-            "basic.nack",
-            "connection.blocked",
-            "consumer_cancel_notify",
-        ];
-        let properties = Table::from([
-            ("product", "lepus-loadgen".into()),
-            ("version", env!("CARGO_PKG_VERSION").into()),
-            ("connection_name", format!("lepus-loadgen {name}").into()),
-            (
-                "capabilities",
-                Value::Table(
-                    capabilities
-                        .into_iter()
-                        .map(|name| (name, true.into()))
-                        .collect(),
-                ),
-            ),
-        ]);
-        Method::ConnectionStartOk {
-            client_properties: properties.encoded().view(),
-            mechanism: "PLAIN",
-            response: format!("\0{}\0{}", broker.address.user, broker.address.password).as_bytes(),
-            locale: "en_US",
-        }
-        .write(0, &mut self.out);
-        let offered = self.wait_for(|reply| match reply {
-            Method::ConnectionTune { frame_max, .. } => Some(frame_max),
-            _ => None,
-        })?;
-        self.frame_max = if offered == 0 {
-            FRAME_MAX
-        } else {
-            offered.min(FRAME_MAX)
-        };
-        // No heartbeats: a run notices a silent broker by its own timeout.
-        Method::ConnectionTuneOk {
-            channel_max: 1,
-            frame_max: self.frame_max,
-            heartbeat: 0,
-        }
-        .write(0, &mut self.out);
-        Ok(())
     }
 
     pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
         self.transport.set_read_timeout(timeout)
     }
 
-    /// Sends a method on the channel, and blocks until its reply.
+    /// Sends a method on the first channel, and blocks until its reply.
     pub fn call(&mut self, request: Method, reply: MethodId) -> Result<()> {
-        request.write(CHANNEL, &mut self.out);
+        self.call_on(CHANNEL, request, reply)
+    }
+
+    pub fn call_on(&mut self, channel: u16, request: Method, reply: MethodId) -> Result<()> {
+        request.write(channel, &mut self.out);
         self.expect(reply)
     }
 
-    fn expect(&mut self, reply: MethodId) -> Result<()> {
+    pub(super) fn expect(&mut self, reply: MethodId) -> Result<()> {
         self.wait_for(|method| (method.id() == reply).then_some(()))
     }
 
@@ -215,7 +136,7 @@ impl Connection {
             let answered = self.receive(|frame, out| {
                 if frame.kind == FrameKind::Method {
                     let method = Method::parse(frame.payload)?;
-                    Refusal::check(&method, out)?;
+                    Refusal::check(&method, frame.channel, out)?;
                     picked = picked.take().or_else(|| pick(method));
                 }
                 Ok(())
@@ -230,6 +151,11 @@ impl Connection {
     pub fn close(mut self) -> Result<()> {
         Self::CLOSE_CONNECTION.write(0, &mut self.out);
         self.expect(MethodId::CONNECTION_CLOSE_OK)
+    }
+
+    /// Lets the broker know that the connection is given up, so that it takes back its deliveries.
+    pub fn shut_down(&self) {
+        self.transport.shut_down();
     }
 
     /// From here on no call blocks.
@@ -266,7 +192,7 @@ impl Connection {
     pub fn read(&mut self) -> Result<bool> {
         while self.readable {
             match self.transport.read(&mut self.input[self.input_bytes..]) {
-                Ok(0) => bail!("the broker dropped the connection without closing it"),
+                Ok(0) => bail!(DROPPED),
                 Ok(count) => {
                     self.input_bytes += count;
                     if self.input_bytes == self.input.len() {
@@ -284,23 +210,32 @@ impl Connection {
     }
 
     /// Hands each whole frame that has been read to `handle`, with the buffer for replies.
-    #[inline]
+    #[inline(always)]
     pub fn take_frames(
         &mut self,
         mut handle: impl FnMut(Frame, &mut Vec<u8>) -> Result<()>,
     ) -> Result<()> {
         let input = &self.input[..self.input_bytes];
         let mut used = 0;
-        let mut result = Ok(());
-        while result.is_ok()
-            && let Some((frame, frame_bytes)) = Frame::parse(&input[used..], FRAME_MAX)
-                .context("the broker sent something that is not a frame")?
-        {
-            used += frame_bytes;
-            result = handle(frame, &mut self.out);
+        // The frame is not passed through a combinator, which would move it through memory.
+        let result = loop {
+            match Frame::parse(&input[used..], FRAME_MAX) {
+                Ok(Some((frame, frame_bytes))) => {
+                    used += frame_bytes;
+                    if let Err(error) = handle(frame, &mut self.out) {
+                        break Err(error);
+                    }
+                }
+                Ok(None) => break Ok(()),
+                Err(error) => {
+                    break Err(error).context("the broker sent something that is not a frame");
+                }
+            }
+        };
+        if used > 0 {
+            self.input.copy_within(used..self.input_bytes, 0);
+            self.input_bytes -= used;
         }
-        self.input.copy_within(used..self.input_bytes, 0);
-        self.input_bytes -= used;
         result
     }
 
@@ -341,24 +276,6 @@ fn may_retry(error: io::Error) -> Result<bool> {
     match error.kind() {
         ErrorKind::Interrupted => Ok(true),
         ErrorKind::WouldBlock => Ok(false),
-        _ => Err(anyhow!(error).context("the broker dropped the connection without closing it")),
+        _ => Err(anyhow!(error).context(DROPPED)),
     }
-}
-
-/// Lepus gives RabbitMQ as its product, for the sake of clients, and its own name and version as the
-/// platform.
-fn describe(properties: TableView) -> String {
-    let text = |name| {
-        properties
-            .get(name)
-            .and_then(|value| value.as_str())
-            .unwrap_or("?")
-    };
-    let platform = text("platform");
-    let server = if platform.starts_with("Lepus ") {
-        platform.to_owned()
-    } else {
-        format!("{} {} on {platform}", text("product"), text("version"))
-    };
-    server.replace(char::is_control, " ")
 }

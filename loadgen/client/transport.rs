@@ -2,7 +2,7 @@
 //! alike either way.
 
 use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::net::{self, ToSocketAddrs};
+use std::net::{self, Shutdown, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,7 +10,7 @@ use mio::net::TcpStream;
 use rustls::ClientConnection;
 use socket2::SockRef;
 
-use super::Broker;
+use super::Node;
 
 /// rustls asks for 4 KiB at a time, which would be a system call for every few messages.
 const TLS_READ_BYTES: usize = 128 * 1024;
@@ -21,15 +21,15 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn connect(broker: &Broker) -> Result<Self> {
-        let mut socket = dial(broker)?;
+    pub fn connect(node: &Node, timeout: Duration) -> Result<Self> {
+        let mut socket = dial(node, timeout)?;
         socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(broker.timeout))?;
-        socket.set_write_timeout(Some(broker.timeout))?;
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
         let mut tls = None;
-        if let Some(config) = &broker.tls {
+        if let Some(config) = &node.tls {
             let mut session =
-                ClientConnection::new(config.clone(), broker.address.host.clone().try_into()?)?;
+                ClientConnection::new(config.clone(), node.address.host.clone().try_into()?)?;
             session.set_buffer_limit(None);
             while session.is_handshaking() {
                 session.complete_io(&mut socket).context(
@@ -52,6 +52,11 @@ impl Transport {
     pub fn make_nonblocking(&mut self) -> io::Result<&mut TcpStream> {
         SockRef::from(self.socket.get_ref()).set_nonblocking(true)?;
         Ok(self.socket.get_mut())
+    }
+
+    pub fn shut_down(&self) {
+        // It fails only if the connection is gone already.
+        self.socket.get_ref().shutdown(Shutdown::Both).ok();
     }
 
     /// Whether a read that does not fill its buffer shows that the socket is empty.
@@ -97,10 +102,10 @@ impl Transport {
 }
 
 /// Tries each address of the host, since `localhost` often has two and a broker listens on one.
-fn dial(broker: &Broker) -> io::Result<net::TcpStream> {
+fn dial(node: &Node, timeout: Duration) -> io::Result<net::TcpStream> {
     let mut last_error = io::Error::other("the host has no address");
-    for address in (broker.address.host.as_str(), broker.address.port).to_socket_addrs()? {
-        match net::TcpStream::connect_timeout(&address, broker.timeout) {
+    for address in (node.address.host.as_str(), node.address.port).to_socket_addrs()? {
+        match net::TcpStream::connect_timeout(&address, timeout) {
             Ok(socket) => return Ok(socket),
             Err(error) => last_error = error,
         }

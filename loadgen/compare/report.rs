@@ -4,7 +4,7 @@ use super::{Cell, Comparison, Row};
 use crate::engine::Plan;
 use crate::floor::{Floor, FloorFigures};
 use crate::report::units::{self, or_dash};
-use crate::report::{BarChart, Chart, Document, Table, Trend};
+use crate::report::{BarChart, Chart, Document, Table, Trend, describe_rounds};
 
 pub fn document(comparison: &Comparison, rows: &[Row], plan: &Plan) -> Document {
     let brokers = comparison.brokers.iter();
@@ -14,9 +14,7 @@ pub fn document(comparison: &Comparison, rows: &[Row], plan: &Plan) -> Document 
         Some(format!("{label} is {}", runs.next()?.server))
     };
     let mut preface: Vec<_> = labels.iter().enumerate().filter_map(server).collect();
-    let rounds = comparison.rounds;
-    let timing = plan.describe_timing();
-    preface.push(format!("medians of {rounds} runs, each {timing}"));
+    preface.push(describe_rounds(comparison.rounds, plan));
 
     let mut tables = vec![
         figures(&labels, rows, comparison.floor.is_some()),

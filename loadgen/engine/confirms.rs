@@ -11,16 +11,25 @@ pub struct Confirms {
     /// When each message was due, from the oldest unconfirmed one on. `NEVER` marks one confirmed
     /// out of turn.
     due_times: VecDeque<Nanos>,
-    /// How many messages came before those in `dues`.
+    /// How many messages came before those in `due_times`.
     base: u64,
+    /// How many messages went on earlier connections. Each connection counts its tags from 1.
+    tag_offset: u64,
     outstanding: u64,
 }
 
 impl Confirms {
     #[inline]
-    pub fn expect(&mut self, due: Nanos) {
-        self.due_times.push_back(due);
-        self.outstanding += 1;
+    pub fn expect(&mut self, due_times: impl Iterator<Item = Nanos>) {
+        let before = self.due_times.len();
+        self.due_times.extend(due_times);
+        self.outstanding += (self.due_times.len() - before) as u64;
+    }
+
+    /// The next message goes on a new connection. All earlier ones must have been settled.
+    pub fn restart_tags(&mut self) {
+        debug_assert!(self.due_times.is_empty());
+        self.tag_offset = self.base;
     }
 
     pub fn outstanding(&self) -> u64 {
@@ -36,13 +45,13 @@ impl Confirms {
         multiple: bool,
         mut settled: impl FnMut(u64, Nanos),
     ) -> Result<u64> {
-        let sent = self.base + self.due_times.len() as u64;
+        let sent = self.base - self.tag_offset + self.due_times.len() as u64;
         let tag = if tag == 0 && multiple { sent } else { tag };
         ensure!(
             tag <= sent,
             "the broker confirmed message {tag}, but only {sent} were published"
         );
-        let end = tag.saturating_sub(self.base) as usize;
+        let end = (tag + self.tag_offset).saturating_sub(self.base) as usize;
         let start = if multiple { 0 } else { end.saturating_sub(1) };
         let mut count = 0;
         for (index, due) in (self.base + start as u64..).zip(self.due_times.range_mut(start..end)) {
@@ -74,7 +83,7 @@ mod tests {
     #[test]
     fn each_message_is_settled_once_in_whatever_order_confirms_come() {
         let mut confirms = Confirms::default();
-        (0..5).for_each(|index| confirms.expect(100 + index));
+        confirms.expect(100..105);
         let mut settled = Vec::new();
         for (tag, multiple) in [(2, false), (3, true), (5, false)] {
             confirms

@@ -3,6 +3,7 @@
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
+use super::outages::Outage;
 use super::recorder::{Counts, Latencies, Sample};
 use super::shared::{Nanos, seconds};
 use super::timeline::{Moment, Timeline};
@@ -21,6 +22,7 @@ pub struct Outcome {
     #[serde(flatten)]
     pub main: LoadOutcome,
     pub background: Option<LoadOutcome>,
+    pub outages: Vec<Outage>,
     pub loadgen: OwnUse,
     pub broker_process: Option<BrokerUse>,
     pub warnings: Vec<String>,
@@ -58,6 +60,16 @@ pub struct Totals {
     pub published: u64,
     pub received: u64,
     pub nacked: u64,
+    pub returned: u64,
+    /// Awaited a confirm or a commit when their connection was lost.
+    pub unconfirmed: u64,
+    /// Nacked, or left open by an outage, and neither received nor in the queue. `None` if loss was
+    /// not checked.
+    pub excused_lost: Option<u64>,
+    /// Nacked, or left open by an outage, and received twice.
+    pub repeated: u64,
+    /// Received again, with the broker's flag that says so.
+    pub redelivered: u64,
     /// Messages of other runs that are missing between those received.
     pub gaps: u64,
     pub unsent: u64,
@@ -165,7 +177,7 @@ impl Rates {
     fn furthest(self, load: &Load) -> f64 {
         if load.consumers > 0 {
             self.received
-        } else if load.confirm_window.is_some() {
+        } else if load.answer_window().is_some() {
             self.confirmed
         } else {
             self.published
@@ -256,7 +268,7 @@ pub struct Measurements {
 impl Measurements {
     pub fn new(priorities: u8) -> Self {
         Self {
-            sum: Sample::new(0, priorities),
+            sum: Sample::empty(priorities),
             timeline: Timeline::default(),
         }
     }

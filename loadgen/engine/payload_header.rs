@@ -15,6 +15,7 @@ const NUMBER_LIMIT: u64 = 1 << 48;
 pub struct SeriesId(u64);
 
 impl SeriesId {
+    #[inline]
     pub fn new(run: u32, publisher: u16, priority: u8) -> Self {
         Self(
             u64::from(run) << 32

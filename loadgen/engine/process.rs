@@ -4,6 +4,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 
+use super::outcome::BrokerUse;
 use super::shared::Nanos;
 
 /// The CPU time of the calling thread.
@@ -38,6 +39,52 @@ impl Process {
         let statm = fs::read_to_string(format!("/proc/{}/statm", self.pid)).ok()?;
         let pages: u64 = statm.split(' ').nth(1)?.parse().ok()?;
         Some(pages * rustix::param::page_size() as u64)
+    }
+}
+
+/// Follows a local broker's CPU time and memory through the measured part of a run.
+pub struct BrokerGauge {
+    process: Process,
+    first: Option<CpuReading>,
+    last: CpuReading,
+    resident_bytes: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct CpuReading {
+    at: Nanos,
+    used: Nanos,
+}
+
+impl BrokerGauge {
+    pub fn new(process: Process) -> Self {
+        Self {
+            process,
+            first: None,
+            last: CpuReading::default(),
+            resident_bytes: 0,
+        }
+    }
+
+    pub fn sample(&mut self, now: Nanos, stop_at: Nanos) {
+        if let Some(cpu) = self.process.cpu().filter(|_| now <= stop_at) {
+            self.last = CpuReading { at: now, used: cpu };
+            self.first.get_or_insert(self.last);
+            self.resident_bytes = self
+                .resident_bytes
+                .max(self.process.resident_bytes().unwrap_or(0));
+        }
+    }
+
+    pub fn finish(self) -> Option<BrokerUse> {
+        let first = self.first.filter(|first| first.at < self.last.at)?;
+        let cpu_percent =
+            100.0 * (self.last.used - first.used) as f64 / (self.last.at - first.at) as f64;
+        Some(BrokerUse {
+            cpu_percent,
+            cpu_us_per_message: None,
+            peak_resident_bytes: self.resident_bytes,
+        })
     }
 }
 

@@ -19,7 +19,6 @@ impl Latencies {
         Self(vec![empty; priorities.into()])
     }
 
-    #[inline]
     pub fn record(&mut self, priority: u8, latency: Nanos, count: u64) {
         if let Some(histogram) = self.0.get_mut(usize::from(priority)) {
             histogram
@@ -42,6 +41,53 @@ impl Latencies {
         self.0[1..]
             .iter()
             .fold(self.0[0].clone(), |sum, histogram| sum + histogram)
+    }
+}
+
+/// Latencies as they are recorded. Messages that were sent in one batch and arrive in one read have
+/// the same latency, so each priority counts such a run before it touches its histogram.
+pub struct LatencyTally {
+    runs: Vec<Run>,
+    latencies: Latencies,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Run {
+    latency: Nanos,
+    count: u64,
+}
+
+impl LatencyTally {
+    fn new(priorities: u8) -> Self {
+        Self {
+            runs: vec![Run::default(); priorities.into()],
+            latencies: Latencies::new(priorities),
+        }
+    }
+
+    #[inline(always)]
+    pub fn record(&mut self, priority: u8, latency: Nanos, count: u64) {
+        match self.runs.get_mut(usize::from(priority)) {
+            Some(run) if run.latency == latency => run.count += count,
+            Some(_) => self.start_run(priority, Run { latency, count }),
+            None => {}
+        }
+    }
+
+    #[inline(never)]
+    fn start_run(&mut self, priority: u8, run: Run) {
+        let ended = mem::replace(&mut self.runs[usize::from(priority)], run);
+        if ended.count > 0 {
+            self.latencies.record(priority, ended.latency, ended.count);
+        }
+    }
+
+    fn take(&mut self) -> Latencies {
+        let priorities = self.runs.len() as u8;
+        for priority in 0..priorities {
+            self.start_run(priority, Run::default());
+        }
+        mem::replace(&mut self.latencies, Latencies::new(priorities))
     }
 }
 
@@ -76,12 +122,12 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn new(load: usize, priorities: u8) -> Self {
+    pub fn empty(priorities: u8) -> Self {
         let latencies = Latencies::new(priorities);
         let end_to_end = latencies.clone();
         let confirm = latencies;
         Self {
-            load,
+            load: 0,
             start: 0,
             length: 0,
             counts: Counts::default(),
@@ -93,9 +139,18 @@ impl Sample {
     }
 }
 
+/// A `Sample` whose interval has not ended.
+pub struct OpenSample {
+    counts: Counts,
+    last_counted: Nanos,
+    pub end_to_end: LatencyTally,
+    pub confirm: LatencyTally,
+    pub unsent: u64,
+}
+
 pub struct Recorder {
-    /// The open sample of each load.
-    pub samples: Vec<Sample>,
+    /// One for each load.
+    pub samples: Vec<OpenSample>,
     pub measure_from: Nanos,
     pub stop_at: Nanos,
     interval: Nanos,
@@ -110,10 +165,14 @@ impl Recorder {
         stop_at: Nanos,
         interval: Nanos,
     ) -> Self {
-        let samples = priorities
-            .enumerate()
-            .map(|(load, priorities)| Sample::new(load, priorities))
-            .collect();
+        let open = |priorities| OpenSample {
+            counts: Counts::default(),
+            last_counted: 0,
+            end_to_end: LatencyTally::new(priorities),
+            confirm: LatencyTally::new(priorities),
+            unsent: 0,
+        };
+        let samples = priorities.map(open).collect();
         Self {
             samples,
             measure_from,
@@ -139,13 +198,16 @@ impl Recorder {
         let elapsed = now.saturating_sub(self.measure_from);
         let start = mem::replace(&mut self.start, elapsed - elapsed % self.interval);
         let length = (elapsed - start).min(self.interval);
-        self.samples.iter_mut().map(move |sample| {
-            let fresh = Sample::new(sample.load, sample.end_to_end.0.len() as u8);
-            Sample {
-                start,
-                length,
-                ..mem::replace(sample, fresh)
-            }
+        let samples = self.samples.iter_mut().enumerate();
+        samples.map(move |(load, open)| Sample {
+            load,
+            start,
+            length,
+            counts: mem::take(&mut open.counts),
+            last_counted: open.last_counted,
+            end_to_end: open.end_to_end.take(),
+            confirm: open.confirm.take(),
+            unsent: mem::take(&mut open.unsent),
         })
     }
 }

@@ -1,22 +1,22 @@
 //! A run from end to end: declare, connect, load, account for the messages, and remove what was
 //! declared.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use super::audit::Audit;
-use super::outcome::{BrokerUse, Faults, Outcome, OwnUse, Totals};
+use super::conclusion::Conclusion;
+use super::outcome::Outcome;
 use super::process::Process;
-use super::shared::{Shared, nanos, seconds};
+use super::shared::Shared;
 use super::topology::Topology;
-use super::worker_pool::{LoadConnections, WorkerPool, WorkerResults};
-use super::{RunStatus, Sample};
+use super::turn::QueueTracker;
+use super::worker_pool::WorkerPool;
+use super::{RunStatus, Sample, ShardSpacing};
 use crate::client::{Broker, Connection};
 use crate::scenario::Scenario;
-
-/// A worker that has work for this much of the time may be what limits the rate.
-const BUSY_PERCENT: f64 = 90.0;
 
 /// Deleting a long queue can take a broker far longer than any other request.
 const DELETE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -32,6 +32,10 @@ pub struct Plan {
     pub spin: Duration,
     pub threads: usize,
     pub keep_queues: bool,
+    /// How long to wait before each attempt to reconnect. With `None`, a lost connection ends the
+    /// run.
+    pub recovery_interval: Option<RangeInclusive<Duration>>,
+    pub shard_spacing: Option<ShardSpacing>,
 }
 
 impl Plan {
@@ -87,52 +91,69 @@ fn apply_load(
         Ok(())
     };
     let process = broker.pid.map(Process::find).transpose()?;
-    let mut control = Connection::open(broker, "set-up")?;
-    topologies
-        .iter_mut()
-        .try_for_each(|topology| topology.declare(&mut control, check_interrupt))?;
+    let mut control = Connection::open_any(broker, "set-up")?;
+    topologies.iter_mut().try_for_each(|topology| {
+        topology.declare(&mut control, plan.shard_spacing, check_interrupt)
+    })?;
     let server = control.server.clone();
+    let first_node = control.node;
     control.close()?;
 
+    let mut node_warnings = Vec::new();
+    let nodes = usable_nodes(broker, first_node, &mut node_warnings);
     let shared = Shared::new(run_id, plan, topologies);
-    let mut worker_pool = WorkerPool::new(plan, &shared)?;
+    let mut worker_pool = WorkerPool::new(plan, &shared, broker, &nodes)?;
     for (index, topology) in topologies.iter().enumerate() {
-        worker_pool.assign(
-            index,
-            topology,
-            LoadConnections::open(broker, &topology.load, check_interrupt)?,
-        )?;
+        worker_pool.connect(index, topology, check_interrupt)?;
     }
-    let mut results = worker_pool.run(broker, process, observer)?;
+    let mut results = worker_pool.run(process, observer)?;
 
-    let audits = results
-        .ending
-        .is_orderly
-        .then(|| audit(broker, topologies, &shared))
-        .transpose();
-    let audits = audits.unwrap_or_else(|error| {
-        results.ending.failure = Some(format!("{error:#}"));
-        None
-    });
-    Ok(conclude(
-        broker,
+    let mut audits = None;
+    if results.ending.is_orderly {
+        match audit(broker, topologies, &shared, &results.trackers) {
+            Ok(all) => audits = Some(all),
+            Err(error) => results.ending.failure = Some(format!("{error:#}")),
+        }
+    }
+    let conclusion = Conclusion {
         plan,
-        server,
-        &shared,
+        shared: &shared,
         results,
-        audits.as_deref(),
-    ))
+        audits,
+    };
+    let mut outcome = conclusion.into_outcome(broker.label.clone(), server);
+    outcome.warnings.append(&mut node_warnings);
+    Ok(outcome)
 }
 
-fn audit(broker: &Broker, topologies: &[Topology], shared: &Shared) -> Result<Vec<Audit>> {
-    let mut connection = Connection::open(broker, "audit")?;
-    let audits = topologies
-        .iter()
-        .zip(&shared.loads)
-        .map(|(topology, shared)| Audit::of(topology, shared, &mut connection));
-    let audits = audits
-        .collect::<Result<_>>()
-        .context("cannot count the messages left in the queues")?;
+/// The nodes that take a connection now. `known` has just taken one.
+fn usable_nodes(broker: &Broker, known: usize, warnings: &mut Vec<String>) -> Vec<usize> {
+    let is_usable = |&node: &usize| {
+        node == known
+            || Connection::open_plain(broker, node, "set-up")
+                .and_then(Connection::close)
+                .inspect_err(|error| warnings.push(format!("began without a node: {error:#}")))
+                .is_ok()
+    };
+    (0..broker.nodes.len()).filter(is_usable).collect()
+}
+
+fn audit(
+    broker: &Broker,
+    topologies: &[Topology],
+    shared: &Shared,
+    trackers: &[QueueTracker],
+) -> Result<Vec<Audit>> {
+    let mut connection = Connection::open_any(broker, "audit")?;
+    let mut audits = Vec::new();
+    for (index, topology) in topologies.iter().enumerate() {
+        let trackers: Vec<_> = trackers
+            .iter()
+            .filter(|queue| queue.load == index)
+            .collect();
+        let audit = Audit::of(topology, &shared.loads[index], &trackers, &mut connection);
+        audits.push(audit.context("cannot count the messages left in the queues")?);
+    }
     connection.close()?;
     Ok(audits)
 }
@@ -141,136 +162,10 @@ fn remove(broker: &Broker, topologies: &[Topology], keep_queues: bool) -> Result
     if !topologies.iter().any(Topology::has_made_anything) {
         return Ok(());
     }
-    let mut connection = Connection::open(broker, "clean-up")?;
+    let mut connection = Connection::open_any(broker, "clean-up")?;
     connection.set_timeout(DELETE_TIMEOUT.max(broker.timeout))?;
     topologies
         .iter()
         .try_for_each(|topology| topology.remove(&mut connection, keep_queues))?;
     connection.close()
-}
-
-fn conclude(
-    broker: &Broker,
-    plan: &Plan,
-    server: String,
-    shared: &Shared,
-    WorkerResults {
-        ending,
-        thread_times,
-        trackers,
-    }: WorkerResults,
-    audits: Option<&[Audit]>,
-) -> Outcome {
-    let end = if ending.has_completed_count {
-        ending.measurements[0].last_counted()
-    } else {
-        shared.stop_at()
-    };
-    let length = end.saturating_sub(shared.measure_from);
-    let mut loads =
-        plan.scenario
-            .loads()
-            .zip(&shared.loads)
-            .enumerate()
-            .map(|(index, (load, counts))| {
-                let mut faults = Faults {
-                    lost: audits.map(|audits| audits[index].lost),
-                    ..Faults::default()
-                };
-                let mut gaps = 0;
-                for (_, tracker) in trackers.iter().filter(|(owner, _)| *owner == index) {
-                    faults.duplicated += tracker.duplicated;
-                    faults.out_of_order += tracker.out_of_order;
-                    gaps += tracker.gaps_outside(shared.run_id);
-                }
-                let published = counts.published.get();
-                let received = counts.received.get();
-                let nacked = counts.nacked.get();
-                let totals = Totals {
-                    published,
-                    received,
-                    nacked,
-                    gaps,
-                    unsent: 0,
-                };
-                ending.measurements[index].conclude(
-                    load,
-                    length,
-                    nanos(plan.interval),
-                    totals,
-                    faults,
-                )
-            });
-    let main = loads.next().expect("a scenario has a load");
-    let background = loads.next();
-    let throughput = main.throughput + background.as_ref().map_or(0.0, |load| load.throughput);
-    let per_message = |used: BrokerUse| BrokerUse {
-        cpu_us_per_message: (throughput > 0.0).then(|| used.cpu_percent * 1e4 / throughput),
-        ..used
-    };
-    let undelivered: u64 = audits
-        .into_iter()
-        .flatten()
-        .map(|audit| audit.undelivered)
-        .sum();
-    let stall = (undelivered > 0)
-        .then(|| format!("the broker stopped delivering with {undelivered} messages queued"));
-    let mut outcome = Outcome {
-        scenario: plan.scenario.name,
-        broker: broker.label.clone(),
-        server,
-        seconds: seconds(length),
-        main,
-        background,
-        loadgen: OwnUse::of(&thread_times),
-        broker_process: ending.broker_use.map(per_message),
-        warnings: Vec::new(),
-        failure: ending.failure.or(stall),
-        interrupted: ending.is_interrupted,
-    };
-    outcome.warnings = warnings(&outcome, ending.blocked_for, audits);
-    outcome
-}
-
-/// The reasons why the figures may mislead.
-fn warnings(
-    outcome: &Outcome,
-    blocked_for: Option<String>,
-    audits: Option<&[Audit]>,
-) -> Vec<String> {
-    let main = &outcome.main;
-    let busy = outcome.loadgen.busy_percent;
-    let mut warnings = Vec::from_iter(
-        blocked_for.map(|reason| format!("the broker blocked publishing: {reason}")),
-    );
-    if busy >= BUSY_PERCENT {
-        warnings.push(format!(
-            "the load generator was busy {busy:.0}% of the time and may be the bottleneck; try more --threads"
-        ));
-    }
-    if main.shortfall(outcome.seconds) > 0.01 {
-        let unsent = main.totals.unsent;
-        warnings.push(format!(
-            "the rate was not reached: {unsent} messages were never sent, and latencies are lower bounds"
-        ));
-    }
-    if main.totals.nacked > 0 {
-        warnings.push(format!(
-            "the broker refused {} messages with basic.nack",
-            main.totals.nacked
-        ));
-    }
-    if main.totals.gaps > 0 {
-        let gaps = main.totals.gaps;
-        warnings.push(format!(
-            "{gaps} messages of an earlier run were skipped: lost, or left to another consumer"
-        ));
-    }
-    if audits.is_some_and(|audits| audits.iter().any(|audit| audit.is_partial)) {
-        warnings.push("a queue has other consumers, so it was not checked for loss".into());
-    }
-    if outcome.seconds == 0.0 {
-        warnings.push("the run ended during its warm-up, so nothing was measured".into());
-    }
-    warnings
 }

@@ -1,14 +1,17 @@
 //! All that a run's threads share: its clock, its schedule and a few counters. Workers write here
 //! once a batch, never once a message.
 
-use std::sync::OnceLock;
+use std::mem;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Plan;
+use super::delivery_tracker::Excuse;
 use super::topology::{Queue, Topology};
+use crate::scenario::{Routing, Settlement};
 
 /// A time since the start of the run, or a length of time.
 pub type Nanos = u64;
@@ -35,6 +38,10 @@ pub struct Shared {
     closing: AtomicBool,
     aborted: AtomicBool,
     pub loads: Vec<LoadCounters>,
+    /// Rises whenever a connection is lost or comes back.
+    pub outage_events: Count,
+    /// Rises whenever a queue may have new excuses.
+    pub excuses_posted: Count,
 }
 
 #[derive(Default)]
@@ -44,6 +51,9 @@ pub struct LoadCounters {
     /// Confirmed or refused or, without confirms, written to the socket.
     pub settled: Count,
     pub nacked: Count,
+    pub returned: Count,
+    /// Awaited an answer when their connection was lost.
+    pub unconfirmed: Count,
     pub received: Count,
     pub publishers_done: Count,
     pub consumers_done: Count,
@@ -52,27 +62,50 @@ pub struct LoadCounters {
 /// This run's messages into and out of one queue.
 #[derive(Default)]
 pub struct QueueCounters {
-    /// Whether this run's consumers, and no others, read the queue.
+    has_consumers: bool,
+    /// Whether this run's consumers take messages out of the queue for good.
+    pub is_emptied: bool,
+    /// Whether they must get every message that this run publishes to it.
     pub is_watched: bool,
     pub published: Count,
-    pub refused: Count,
+    /// Each once, and not those that had been excused.
     pub received: Count,
+    pub excused: Count,
+    /// Those of `excused` that had not been received by then. Only the queue's tracker can tell.
+    pub written_off: Count,
+    /// On their way from publishers to the tracker.
+    excuses: Mutex<Vec<Excuse>>,
 }
 
 impl QueueCounters {
-    /// How many messages the broker has taken on.
-    pub fn accepted(&self) -> u64 {
-        let refused = self.refused.get();
-        self.published.get() - refused
+    /// How many messages the broker must still deliver or hold.
+    #[inline]
+    pub fn owed(&self) -> u64 {
+        // `published` is read last, since it is the first to rise.
+        let done = if self.is_emptied {
+            self.received.get() + self.written_off.get()
+        } else {
+            self.excused.get()
+        };
+        self.published.get().saturating_sub(done)
     }
 
     /// How many messages the consumers still have to get.
+    #[inline]
     pub fn backlog(&self) -> u64 {
-        if self.is_watched {
-            self.accepted().saturating_sub(self.received.get())
-        } else {
-            0
+        if self.is_watched { self.owed() } else { 0 }
+    }
+
+    pub fn post_excuse(&self, excuse: &Excuse) {
+        self.excused.add(excuse.numbers.end - excuse.numbers.start);
+        if self.has_consumers && !excuse.numbers.is_empty() {
+            let mut excuses = self.excuses.lock().expect("a worker panicked");
+            excuses.push(excuse.clone());
         }
+    }
+
+    pub fn take_excuses(&self) -> Vec<Excuse> {
+        mem::take(&mut self.excuses.lock().expect("a worker panicked"))
     }
 }
 
@@ -94,10 +127,17 @@ impl Count {
 impl Shared {
     pub fn new(run_id: u32, plan: &Plan, topologies: &[Topology]) -> Self {
         let load_counters = |topology: &Topology| {
-            let counters = |(index, queue): (usize, &Queue)| QueueCounters {
-                is_watched: topology.load.consumers_of(index).len() > 0
-                    && !queue.has_other_consumers,
-                ..QueueCounters::default()
+            let load = &topology.load;
+            let counters = |(index, queue): (usize, &Queue)| {
+                let has_consumers = load.consumers_of(index).len() > 0;
+                let is_emptied = has_consumers && load.settlement != Settlement::Requeue;
+                let is_reached = load.routing != Routing::Unknown;
+                QueueCounters {
+                    has_consumers,
+                    is_emptied,
+                    is_watched: is_emptied && is_reached && !queue.has_other_consumers,
+                    ..QueueCounters::default()
+                }
             };
             LoadCounters {
                 queues: topology.queues.iter().enumerate().map(counters).collect(),
@@ -115,6 +155,8 @@ impl Shared {
             closing: false.into(),
             aborted: false.into(),
             loads: topologies.iter().map(load_counters).collect(),
+            outage_events: Count::default(),
+            excuses_posted: Count::default(),
         }
     }
 

@@ -4,13 +4,14 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use mio::Waker;
-
+use super::outages::Outages;
 use super::outcome::{BrokerUse, Measurements};
-use super::process::Process;
+use super::process::{BrokerGauge, Process};
 use super::shared::{LoadCounters, Nanos, QueueCounters, Shared, nanos, seconds};
-use super::worker::Report;
+use super::turn::Report;
+use super::worker::Peer;
 use super::{Observer, Plan};
+use crate::scenario::{Routing, Settlement};
 
 /// Rare, because this thread may share a core with a worker that is timing messages.
 const TICK: Duration = Duration::from_millis(25);
@@ -18,6 +19,10 @@ const TICK: Duration = Duration::from_millis(25);
 /// How long an interrupted run waits for the messages in flight, and then for its connections to
 /// close.
 const INTERRUPT_GRACE: Nanos = 2_000_000_000;
+
+/// Where the routing is unknown, so is what the consumers have yet to get. They are taken to have
+/// it all once nothing has come for this long.
+const QUIET_TIME: Nanos = 500_000_000;
 
 /// The state of a run, for a progress line.
 #[derive(Clone, Copy, Default)]
@@ -40,20 +45,29 @@ pub struct Ending {
     /// Whether it ran out of messages before it ran out of time.
     pub has_completed_count: bool,
     pub blocked_for: Option<String>,
+    pub outages: Outages,
     /// Whether publishers and consumers finished and closed, so that every message can be accounted
     /// for.
     pub is_orderly: bool,
     pub broker_use: Option<BrokerUse>,
 }
 
+#[derive(Default)]
+struct Movement {
+    count: u64,
+    since: Nanos,
+}
+
 pub struct Supervisor<'a> {
     plan: &'a Plan,
     shared: &'a Shared,
-    wakers: &'a [Waker],
+    peers: &'a [Peer],
     reports: Receiver<Report>,
     observer: &'a mut dyn Observer,
     gauge: Option<BrokerGauge>,
     blocked_connections: usize,
+    /// How many of the main load's messages have been published or received, and since when.
+    movement: Movement,
     ending: Ending,
 }
 
@@ -61,7 +75,7 @@ impl<'a> Supervisor<'a> {
     pub fn new(
         plan: &'a Plan,
         shared: &'a Shared,
-        wakers: &'a [Waker],
+        peers: &'a [Peer],
         reports: Receiver<Report>,
         observer: &'a mut dyn Observer,
         broker: Option<Process>,
@@ -71,12 +85,7 @@ impl<'a> Supervisor<'a> {
             .loads()
             .map(|load| Measurements::new(load.priorities))
             .collect();
-        let gauge = broker.map(|process| BrokerGauge {
-            process,
-            first: None,
-            last: CpuReading::default(),
-            resident_bytes: 0,
-        });
+        let gauge = broker.map(BrokerGauge::new);
         let ending = Ending {
             measurements,
             ..Ending::default()
@@ -84,11 +93,12 @@ impl<'a> Supervisor<'a> {
         Self {
             plan,
             shared,
-            wakers,
+            peers,
             reports,
             observer,
             gauge,
             blocked_connections: 0,
+            movement: Movement::default(),
             ending,
         }
     }
@@ -112,6 +122,7 @@ impl<'a> Supervisor<'a> {
 
     /// Follows the run to its end. Returns whether nothing is left in flight.
     fn watch(&mut self, timeout: Nanos) -> bool {
+        let pause = (self.plan.scenario.load.longest_pause() * 1e9) as Nanos;
         let mut last_total = 0;
         let mut last_progress = 0;
         let mut give_up_at = Nanos::MAX;
@@ -126,6 +137,7 @@ impl<'a> Supervisor<'a> {
                 gauge.sample(now, self.shared.stop_at());
             }
             self.observer.on_status(status);
+            self.follow_movement(now);
             if self.observer.is_interrupted() && !self.ending.is_interrupted {
                 self.ending.is_interrupted = true;
                 give_up_at = now + INTERRUPT_GRACE;
@@ -144,10 +156,11 @@ impl<'a> Supervisor<'a> {
             let total = status.published + status.settled + status.received;
             let is_waiting = status.settled < status.published
                 || self.shared.loads.iter().any(|load| backlog(load) > 0);
-            if total != last_total || !is_waiting {
+            // An outage has a timeout of its own.
+            if total != last_total || !is_waiting || self.ending.outages.is_ongoing() {
                 last_total = total;
                 last_progress = now;
-            } else if now - last_progress > timeout {
+            } else if now - last_progress > timeout.saturating_add(pause) {
                 self.explain_stall(status, timeout);
                 return false;
             }
@@ -163,20 +176,42 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    fn follow_movement(&mut self, now: Nanos) {
+        if self.plan.scenario.load.routing == Routing::Unknown {
+            let shared = &self.shared.loads[0];
+            let received: u64 = shared.queues.iter().map(|queue| queue.received.get()).sum();
+            let count = shared.published.get() + received;
+            if count != self.movement.count {
+                self.movement = Movement { count, since: now };
+            }
+        }
+    }
+
     fn has_completed_count(&self) -> bool {
         let load = &self.plan.scenario.load;
-        let shared = &self.shared.loads[0];
+        let counts_deliveries = load.consume_count.is_some() && load.consumers > 0;
         let has_consumed =
-            load.consume_count.is_some() && shared.consumers_done.get() == load.consumers as u64;
-        (has_consumed && load.consumers > 0) || (load.publishers > 0 && self.is_drained(0))
+            self.shared.loads[0].consumers_done.get() == load.consuming_channels() as u64;
+        // Requeued messages never run out.
+        let can_run_out = !(counts_deliveries && load.settlement == Settlement::Requeue);
+        (counts_deliveries && has_consumed)
+            || (can_run_out && load.publishers > 0 && self.is_drained(0))
     }
 
     fn is_drained(&self, index: usize) -> bool {
         let shared = &self.shared.loads[index];
-        self.plan.scenario.loads().nth(index).is_some_and(|load| {
-            shared.publishers_done.get() == load.publishers as u64
-                && (backlog(shared) == 0 || shared.consumers_done.get() == load.consumers as u64)
-        })
+        let Some(load) = self.plan.scenario.loads().nth(index) else {
+            return true;
+        };
+        let has_published = shared.publishers_done.get() == load.publishing_channels() as u64;
+        let has_consumed = shared.consumers_done.get() == load.consuming_channels() as u64;
+        let has_caught_up = if load.routing == Routing::Unknown {
+            let pause = (load.longest_pause() * 1e9) as Nanos;
+            self.shared.now() - self.movement.since > QUIET_TIME.saturating_add(pause)
+        } else {
+            backlog(shared) == 0
+        };
+        has_published && (has_consumed || has_caught_up) && !self.ending.outages.is_ongoing()
     }
 
     fn explain_stall(&mut self, status: RunStatus, timeout: Nanos) {
@@ -205,7 +240,7 @@ impl<'a> Supervisor<'a> {
             .plan
             .scenario
             .loads()
-            .any(|load| load.consumers == 0 && load.confirm_window.is_none());
+            .any(|load| load.consumers == 0 && load.answer_window().is_none());
         let timeout = if is_unbounded { 10 * timeout } else { timeout };
         self.shared.close();
         self.wake_workers();
@@ -246,6 +281,20 @@ impl<'a> Supervisor<'a> {
             Ok(Report::Unblocked) => {
                 self.blocked_connections = self.blocked_connections.saturating_sub(1)
             }
+            Ok(Report::ConnectionLost { at, node, reason }) => {
+                let outages = &mut self.ending.outages;
+                if !outages.is_ongoing() {
+                    self.observer
+                        .on_notice(&format!("{node}: {reason}; reconnecting"));
+                }
+                outages.on_lost(at, self.shared.measure_from, node, reason);
+            }
+            Ok(Report::ConnectionBack { at }) => {
+                if let Some(seconds) = self.ending.outages.on_back(at) {
+                    self.observer
+                        .on_notice(&format!("every connection is back after {seconds:.2} s"));
+                }
+            }
             Ok(Report::Failed(error)) => self.fail(format!("{error:#}")),
             Err(error) => return error == RecvTimeoutError::Timeout,
         }
@@ -262,15 +311,16 @@ impl<'a> Supervisor<'a> {
     }
 
     fn wake_workers(&self) {
-        for waker in self.wakers {
+        for peer in self.peers {
             // A worker that misses this still wakes at the end of its interval.
-            waker.wake().ok();
+            peer.waker.wake().ok();
         }
     }
 
     fn status(&self) -> RunStatus {
         let now = self.shared.now();
         let stage = match now {
+            _ if self.ending.outages.is_ongoing() => "reconnecting",
             _ if self.blocked_connections > 0 => "blocked",
             now if now >= self.shared.stop_at() => "draining",
             now if now < self.shared.measure_from => "warm-up",
@@ -291,41 +341,4 @@ impl<'a> Supervisor<'a> {
 
 fn backlog(load: &LoadCounters) -> u64 {
     load.queues.iter().map(QueueCounters::backlog).sum()
-}
-
-/// Follows a local broker's CPU time and memory through the measured part of a run.
-struct BrokerGauge {
-    process: Process,
-    first: Option<CpuReading>,
-    last: CpuReading,
-    resident_bytes: u64,
-}
-
-#[derive(Clone, Copy, Default)]
-struct CpuReading {
-    at: Nanos,
-    used: Nanos,
-}
-
-impl BrokerGauge {
-    fn sample(&mut self, now: Nanos, stop_at: Nanos) {
-        if let Some(cpu) = self.process.cpu().filter(|_| now <= stop_at) {
-            self.last = CpuReading { at: now, used: cpu };
-            self.first.get_or_insert(self.last);
-            self.resident_bytes = self
-                .resident_bytes
-                .max(self.process.resident_bytes().unwrap_or(0));
-        }
-    }
-
-    fn finish(self) -> Option<BrokerUse> {
-        let first = self.first.filter(|first| first.at < self.last.at)?;
-        let cpu_percent =
-            100.0 * (self.last.used - first.used) as f64 / (self.last.at - first.at) as f64;
-        Some(BrokerUse {
-            cpu_percent,
-            cpu_us_per_message: None,
-            peak_resident_bytes: self.resident_bytes,
-        })
-    }
 }

@@ -1,70 +1,110 @@
 //! A publisher's frames, built once. Sending a message only patches the few bytes that differ, so
 //! the cost does not grow with the body.
 
-use lepus::message::Properties;
 use lepus::protocols::amqp091::codec::{FRAME_OVERHEAD_BYTES, Method, write_content};
 
+use super::keys::Keys;
 use super::payload_header::{PAYLOAD_HEADER_BYTES, PayloadHeader};
-use super::topology::{TopicKeys, Topology};
-use crate::client::CHANNEL;
+use super::topology::Route;
+use crate::scenario::Load;
 
 /// Enough to make the system call's own cost vanish, and little enough to stay in a core's cache.
 const BATCH_BYTES: usize = 256 * 1024;
 
-/// Copies of one message's frames, side by side.
+/// Copies of one message's frames, side by side. Call `shape` before the first `fill`, and `fill`
+/// only once the socket has taken the last batch.
 pub struct Template {
     bytes: Vec<u8>,
+    channel: u16,
+    method_bytes: usize,
+    properties: Vec<u8>,
+    /// Where the priority is among the properties, if it varies.
+    priority_offset: Option<usize>,
+    /// The keys to cycle through, and where in a message they go.
+    keys: Option<(Keys, usize)>,
+    layout: Layout,
+}
+
+/// What depends on the size of the body and of a frame.
+#[derive(Default)]
+struct Layout {
+    body_bytes: usize,
+    frame_max: u32,
     message_bytes: usize,
+    capacity: u64,
     payload_header_at: usize,
     priority_at: Option<usize>,
-    /// The keys to cycle through, and where in a message they go.
-    keys: Option<(TopicKeys, usize)>,
 }
 
 impl Template {
-    pub fn new(topology: &Topology, publisher: usize, frame_max: u32) -> Self {
-        let load = &topology.load;
-        let (exchange, routing_key, keys) = topology.route(publisher);
+    pub fn new(load: &Load, route: Route, channel: u16) -> Self {
         let mut bytes = Vec::new();
         Method::BasicPublish {
-            exchange,
-            routing_key,
+            exchange: route.exchange,
+            routing_key: route.key,
             mandatory: load.mandatory,
             immediate: false,
         }
-        .write(CHANNEL, &mut bytes);
+        .write(channel, &mut bytes);
         // After the key come the octet of flags and the frame's end.
-        let key_at = bytes.len() - 2 - routing_key.len();
+        let key_at = bytes.len() - 2 - route.key.len();
 
-        let delivery_mode = load.persistent.then_some(2);
-        let priority = (load.priorities > 1).then_some(0);
-        let mut properties = Vec::new();
-        Properties {
-            delivery_mode,
-            priority,
-            ..Properties::default()
+        let with_priority = |priority| {
+            let priority = (load.priorities > 1).then_some(priority);
+            load.properties.encode(load.persistent, priority)
+        };
+        let properties = with_priority(0);
+        let priority_offset = (properties.iter().zip(with_priority(1)))
+            .position(|(&with_zero, with_one)| with_zero != with_one);
+        Self {
+            method_bytes: bytes.len(),
+            bytes,
+            channel,
+            properties,
+            priority_offset,
+            keys: route.varying_keys.map(|keys| (keys, key_at)),
+            layout: Layout::default(),
         }
-        .encode(&mut properties);
-        let mut header = Vec::new();
-        write_content(CHANNEL, &properties, &[], frame_max, &mut header);
-        let header_end = bytes.len() + header.len();
+    }
+
+    /// Builds the message anew, if either size has changed.
+    #[inline]
+    pub fn shape(&mut self, body_bytes: usize, frame_max: u32) {
+        if body_bytes != self.layout.body_bytes || frame_max != self.layout.frame_max {
+            self.build(body_bytes, frame_max);
+        }
+    }
+
+    fn build(&mut self, body_bytes: usize, frame_max: u32) {
+        let Self {
+            bytes,
+            channel,
+            properties,
+            ..
+        } = self;
+        bytes.truncate(self.method_bytes);
+        write_content(*channel, properties, &[], frame_max, bytes);
+        let header_end = bytes.len();
+        let properties_at = header_end - 1 - properties.len();
 
         // Random, so that a broker or a disk gains nothing by compressing.
-        let mut body = vec![0; load.body_bytes];
+        let mut body = vec![0; body_bytes];
         fastrand::fill(&mut body);
-        write_content(CHANNEL, &properties, &body, frame_max, &mut bytes);
-        Self {
+        bytes.truncate(self.method_bytes);
+        write_content(*channel, properties, &body, frame_max, bytes);
+        self.layout = Layout {
+            body_bytes,
+            frame_max,
             message_bytes: bytes.len(),
-            bytes,
+            capacity: (BATCH_BYTES / bytes.len()).max(1) as u64,
             payload_header_at: header_end + FRAME_OVERHEAD_BYTES - 1,
-            priority_at: priority.map(|_| header_end - 2),
-            keys: keys.map(|keys| (keys, key_at)),
-        }
+            priority_at: self.priority_offset.map(|offset| properties_at + offset),
+        };
     }
 
     /// The most messages for one batch.
     pub fn capacity(&self) -> u64 {
-        (BATCH_BYTES / self.message_bytes).max(1) as u64
+        self.layout.capacity
     }
 
     /// Makes the first `count` copies into the next messages, and returns how many bytes they take
@@ -75,15 +115,21 @@ impl Template {
         count: usize,
         mut next_payload_header: impl FnMut() -> PayloadHeader,
     ) -> usize {
-        let batch_bytes = count * self.message_bytes;
+        let Layout {
+            message_bytes,
+            payload_header_at,
+            priority_at,
+            ..
+        } = self.layout;
+        let batch_bytes = count * message_bytes;
         while self.bytes.len() < batch_bytes {
-            self.bytes.extend_from_within(..self.message_bytes);
+            self.bytes.extend_from_within(..message_bytes);
         }
-        for message in self.bytes[..batch_bytes].chunks_exact_mut(self.message_bytes) {
+        for message in self.bytes[..batch_bytes].chunks_exact_mut(message_bytes) {
             let payload_header = next_payload_header();
-            message[self.payload_header_at..][..PAYLOAD_HEADER_BYTES]
+            message[payload_header_at..][..PAYLOAD_HEADER_BYTES]
                 .copy_from_slice(&payload_header.to_bytes());
-            if let Some(at) = self.priority_at {
+            if let Some(at) = priority_at {
                 message[at] = payload_header.series_id.priority();
             }
             if let Some((keys, at)) = &mut self.keys {

@@ -5,13 +5,15 @@ use anyhow::{Context, Result};
 use lepus::message::{Table, TableView, Value};
 use lepus::protocols::amqp091::codec::{Method, MethodId, ReplyCode};
 
+use super::keys::{Keys, TopicKeys};
+use super::spacing::ShardSpacing;
 use crate::client::{CHANNEL, Connection, Refusal};
-use crate::scenario::{Load, Routing};
+use crate::scenario::{Load, Routing, table_of};
 
 pub struct Topology {
     pub load: Load,
     pub queues: Vec<Queue>,
-    /// What the exchange is called, and the stem of made-up queue names.
+    /// The made-up name of the exchange, and the stem of made-up queue names.
     name: String,
     made_exchange: bool,
 }
@@ -22,6 +24,14 @@ pub struct Queue {
     pub initial_messages: u64,
     pub has_other_consumers: bool,
     is_ours: bool,
+}
+
+/// Where a publisher sends its messages.
+pub struct Route<'a> {
+    pub exchange: &'a str,
+    pub key: &'a [u8],
+    /// Keys to put in the place of `key`.
+    pub varying_keys: Option<Keys>,
 }
 
 /// What `queue.declare-ok` reports.
@@ -46,62 +56,97 @@ impl Topology {
     pub fn declare(
         &mut self,
         connection: &mut Connection,
+        spacing: Option<ShardSpacing>,
         check_interrupt: impl Fn() -> Result<()>,
     ) -> Result<()> {
+        let mut spares = Vec::new();
         for index in 0..self.load.queues {
             check_interrupt()?;
-            let name = match &self.load.queue_name {
-                Some(name) if self.load.queues == 1 => name.clone(),
-                stem => format!("{}-{}", stem.as_ref().unwrap_or(&self.name), index + 1),
-            };
+            for _ in 0..spacing.map_or(0, |spacing| spacing.spares_before(index)) {
+                let name = format!("{}-spare-{}", self.name, spares.len());
+                declare(connection, &name, Some(&Table::new()))?;
+                spares.push(name);
+            }
+            let name = self.load.name_of_queue(index, &self.name);
             let queue = self
                 .declare_queue(connection, &name)
                 .with_context(|| format!("cannot declare the queue '{name}'"))?;
             self.queues.push(queue);
         }
-        let (kind, binding_count) = match self.load.routing {
-            Routing::Direct => return Ok(()),
-            Routing::Fanout => ("fanout", self.queues.len()),
-            Routing::Topic { bindings, .. } => ("topic", bindings),
+        for name in &spares {
+            delete_queue(connection, name)?;
+        }
+        if self.exchange().is_empty() {
+            return Ok(());
+        }
+        self.declare_exchange(connection)
+            .with_context(|| format!("cannot declare the exchange '{}'", self.exchange()))?;
+        let binding_count = match self.load.routing {
+            _ if self.load.exchange.skip_binding => 0,
+            Routing::Topic { bindings, .. } => bindings,
+            _ => self.queues.len(),
         };
-        let exchange = self.name.as_str();
-        let nowait = false;
-        let arguments = TableView::EMPTY;
-        let passive = false;
-        let durable = true;
-        let auto_delete = false;
-        let internal = false;
-        let declare = Method::ExchangeDeclare {
-            exchange,
-            kind,
-            passive,
-            durable,
-            auto_delete,
-            internal,
-            nowait,
-            arguments,
-        };
-        connection
-            .call(declare, MethodId::EXCHANGE_DECLARE_OK)
-            .context("cannot declare an exchange")?;
-        self.made_exchange = true;
         for (index, queue) in self.queues.iter().cycle().take(binding_count).enumerate() {
             check_interrupt()?;
-            let pattern = if kind == "topic" {
-                TopicKeys::pattern(index)
-            } else {
-                String::new()
+            let key = match self.load.routing {
+                Routing::Topic { .. } => TopicKeys::pattern(index),
+                _ => self.fixed_key(index).into(),
             };
             let bind = Method::QueueBind {
                 queue: &queue.name,
-                exchange,
-                routing_key: pattern.as_bytes(),
-                nowait,
-                arguments,
+                exchange: self.exchange(),
+                routing_key: key.as_bytes(),
+                nowait: false,
+                arguments: TableView::EMPTY,
             };
             connection
                 .call(bind, MethodId::QUEUE_BIND_OK)
                 .with_context(|| format!("cannot bind the queue '{}'", queue.name))?;
+        }
+        Ok(())
+    }
+
+    /// Empty for the default exchange.
+    fn exchange(&self) -> &str {
+        match &self.load.exchange.name {
+            Some(name) => name,
+            None if self.load.routing == Routing::Direct => "",
+            None => &self.name,
+        }
+    }
+
+    /// The key to bind the queue at `index` with, and to publish to it with.
+    fn fixed_key(&self, index: usize) -> &str {
+        match &self.load.exchange.routing_key {
+            Some(key) => key,
+            None if self.load.routing == Routing::Fanout || self.queues.is_empty() => "",
+            None => &self.queues[index % self.queues.len()].name,
+        }
+    }
+
+    fn declare_exchange(&mut self, connection: &mut Connection) -> Result<()> {
+        let settings = &self.load.exchange;
+        let declare = |passive| Method::ExchangeDeclare {
+            exchange: self.exchange(),
+            kind: (settings.kind.as_deref()).unwrap_or(self.load.routing.exchange_type()),
+            passive,
+            durable: true,
+            auto_delete: false,
+            internal: false,
+            nowait: false,
+            arguments: TableView::EMPTY,
+        };
+        let exists = settings.name.is_some() && {
+            let answer = connection.call(declare(true), MethodId::EXCHANGE_DECLARE_OK);
+            unless_not_found(connection, answer)?.is_some()
+        };
+        if !exists {
+            connection.call(declare(false), MethodId::EXCHANGE_DECLARE_OK)?;
+            self.made_exchange = true;
+        } else if !settings.predeclared {
+            connection
+                .call(declare(false), MethodId::EXCHANGE_DECLARE_OK)
+                .context("it exists, and only --predeclared uses it as it is")?;
         }
         Ok(())
     }
@@ -130,44 +175,43 @@ impl Topology {
     }
 
     fn queue_arguments(&self) -> Table {
-        let mut arguments = Table::new();
-        if self.load.quorum {
-            arguments.insert("x-queue-type", "quorum".into());
-        } else if self.load.priorities > 1 {
-            arguments.insert(
-                "x-max-priority",
-                Value::I32(i32::from(self.load.priorities) - 1),
-            );
-        }
-        for (key, text) in &self.load.queue_arguments {
-            let value = text
-                .parse()
-                .map(Value::I64)
-                .or_else(|_| text.parse().map(Value::Bool));
-            arguments.insert(key, value.unwrap_or_else(|_| text.as_str().into()));
+        let load = &self.load;
+        let mut arguments = table_of(&load.queue_arguments);
+        let mut set_default = |key: &str, value: Value| {
+            if !load.queue_arguments.iter().any(|(given, _)| given == key) {
+                arguments.insert(key, value);
+            }
+        };
+        if load.quorum {
+            set_default("x-queue-type", "quorum".into());
+        } else if load.priorities > 1 {
+            set_default("x-max-priority", Value::I32(i32::from(load.priorities) - 1));
         }
         arguments
     }
 
-    /// A publisher's exchange and routing key, and for a topic exchange the keys to put in that
-    /// one's place.
-    pub fn route(&self, publisher: usize) -> (&str, &[u8], Option<TopicKeys>) {
-        let queue = self.load.queues_of(publisher).start;
-        match self.load.routing {
-            Routing::Direct => ("", self.queues[queue].name.as_bytes(), None),
-            Routing::Fanout => (&self.name, b"", None),
-            Routing::Topic {
-                bindings,
-                distinct_keys,
-            } => {
-                let own_bindings = (queue..bindings).step_by(self.load.queues);
-                (
-                    &self.name,
-                    TopicKeys::BLANK,
-                    Some(TopicKeys::new(own_bindings, publisher, distinct_keys)),
-                )
-            }
+    /// `publisher` counts channels, across all publishing connections.
+    pub fn route(&self, connection: usize, publisher: usize) -> Route<'_> {
+        let mut route = Route {
+            exchange: self.exchange(),
+            key: self.fixed_key(connection).as_bytes(),
+            varying_keys: None,
+        };
+        if let Some(distinct) = self.load.exchange.random_keys {
+            route.key = Keys::RANDOM_BLANK;
+            route.varying_keys = Some(Keys::Random { distinct });
+        } else if let Routing::Topic {
+            bindings,
+            distinct_keys,
+        } = self.load.routing
+        {
+            let queue = self.load.queues_of(connection).start;
+            let own_bindings = (queue..bindings).step_by(self.load.queues);
+            let keys = TopicKeys::new(own_bindings, publisher, distinct_keys);
+            route.key = TopicKeys::BLANK;
+            route.varying_keys = Some(Keys::Topic(keys));
         }
+        route
     }
 
     pub fn has_made_anything(&self) -> bool {
@@ -175,9 +219,10 @@ impl Topology {
     }
 
     pub fn remove(&self, connection: &mut Connection, keep_queues: bool) -> Result<()> {
-        if self.made_exchange {
+        let keeps_exchange = keep_queues && self.load.exchange.name.is_some();
+        if self.made_exchange && !keeps_exchange {
             let delete = Method::ExchangeDelete {
-                exchange: &self.name,
+                exchange: self.exchange(),
                 if_unused: false,
                 nowait: false,
             };
@@ -188,21 +233,31 @@ impl Topology {
             .iter()
             .filter(|queue| queue.is_ours && !keep_queues)
         {
-            let delete = Method::QueueDelete {
-                queue: &queue.name,
-                if_unused: false,
-                if_empty: false,
-                nowait: false,
-            };
-            connection.call(delete, MethodId::QUEUE_DELETE_OK)?;
+            delete_queue(connection, &queue.name)?;
         }
         Ok(())
     }
 }
 
+fn delete_queue(connection: &mut Connection, queue: &str) -> Result<()> {
+    let delete = Method::QueueDelete {
+        queue,
+        if_unused: false,
+        if_empty: false,
+        nowait: false,
+    };
+    connection.call(delete, MethodId::QUEUE_DELETE_OK)
+}
+
 /// How full a queue is, or `None` if it does not exist.
 pub fn depth(connection: &mut Connection, queue: &str) -> Result<Option<Depth>> {
-    match declare(connection, queue, None) {
+    let answer = declare(connection, queue, None);
+    unless_not_found(connection, answer)
+}
+
+/// Turns a 404 into `None`, and opens the channel that it closed.
+fn unless_not_found<T>(connection: &mut Connection, answer: Result<T>) -> Result<Option<T>> {
+    match answer {
         Err(error) if Refusal::is(&error, ReplyCode::NotFound) => connection
             .call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)
             .map(|()| None),
@@ -233,86 +288,4 @@ fn declare(connection: &mut Connection, queue: &str, arguments: Option<&Table>) 
         }),
         _ => None,
     })
-}
-
-/// Routing keys of one length, `app.sBINDING.ID.done`, each of which matches exactly one binding.
-pub struct TopicKeys {
-    bindings: Vec<[u8; 5]>,
-    next_binding: usize,
-    first_id: u64,
-    count: u64,
-    distinct: u64,
-}
-
-impl TopicKeys {
-    const BLANK: &[u8] = b"app.s00000.000000000000.done";
-
-    fn pattern(binding: usize) -> String {
-        let (before, after) = [
-            ("app", "*.done"),
-            ("*", "#"),
-            ("app", "#"),
-            ("*", "*.*"),
-            ("app", "#.done"),
-        ][binding % 5];
-        format!("{before}.s{binding:05}.{after}")
-    }
-
-    fn new(bindings: impl Iterator<Item = usize>, publisher: usize, distinct: Option<u64>) -> Self {
-        let digits = |binding: usize| {
-            [10_000, 1000, 100, 10, 1].map(|unit| b'0' + (binding / unit % 10) as u8)
-        };
-        let first_id = (publisher as u64) << 32;
-        let distinct = distinct.unwrap_or(u64::MAX);
-        Self {
-            bindings: bindings.map(digits).collect(),
-            next_binding: 0,
-            first_id,
-            count: 0,
-            distinct,
-        }
-    }
-
-    /// Turns the key at the start of `key` into the next one.
-    #[inline]
-    pub fn write_next(&mut self, key: &mut [u8]) {
-        let id = self.first_id + self.count;
-        key[5..10].copy_from_slice(&self.bindings[self.next_binding]);
-        for (place, digit) in key[11..23].iter_mut().rev().enumerate() {
-            *digit = b"0123456789abcdef"[(id >> (4 * place)) as usize % 16];
-        }
-        self.count += 1;
-        self.next_binding += 1;
-        if self.count == self.distinct {
-            self.count = 0;
-        }
-        if self.count == 0 || self.next_binding == self.bindings.len() {
-            self.next_binding = 0;
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn first_keys(distinct: Option<u64>) -> [String; 3] {
-        let mut keys = TopicKeys::new([3, 107].into_iter(), 1, distinct);
-        let mut key = TopicKeys::BLANK.to_vec();
-        std::array::from_fn(|_| {
-            keys.write_next(&mut key);
-            String::from_utf8(key.clone()).unwrap()
-        })
-    }
-
-    #[test]
-    fn topic_keys_take_the_bindings_in_turn_and_repeat_only_if_asked() {
-        let expected = [
-            "app.s00003.000100000000.done",
-            "app.s00107.000100000001.done",
-            "app.s00003.000100000002.done",
-        ];
-        assert_eq!(first_keys(None), expected);
-        assert_eq!(first_keys(Some(1)), [expected[0]; 3]);
-    }
 }

@@ -2,7 +2,9 @@
 //! none has anything to do and no paced message is nearly due.
 
 use std::io::{self, ErrorKind};
+use std::mem;
 use std::num::NonZeroU64;
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
@@ -11,56 +13,21 @@ use mio::{Events, Poll, Token, Waker};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::Plan;
-use super::client::{Client, Role};
+use super::client::Client;
 use super::delivery_tracker::DeliveryTracker;
 use super::process::thread_cpu;
-use super::recorder::{Recorder, Sample};
+use super::recorder::Recorder;
+use super::recovery::Recovery;
 use super::shared::{NEVER, Nanos, Shared, nanos};
-use crate::client::Connection;
+use super::turn::{QueueTracker, Report, Turn};
+use crate::client::Broker;
 
 const WAKE: Token = Token(usize::MAX);
 
-/// What a worker tells the supervisor while it runs.
-pub enum Report {
-    Sample(Box<Sample>),
-    Blocked(String),
-    Unblocked,
-    Failed(anyhow::Error),
-}
-
-/// What a connection may use and change during its turn.
-pub struct Turn<'a> {
-    pub shared: &'a Shared,
-    /// As of the last read or batch.
-    pub now: Nanos,
-    pub is_closing: bool,
-    pub recorder: Recorder,
-    /// One for each queue that this worker consumes. All of a queue's consumers are on one worker.
-    pub trackers: Vec<DeliveryTracker>,
-    /// When the next paced message can go.
-    pub next_due: Nanos,
-    /// Whether messages were consumed, which a publisher on another worker may be waiting for.
-    pub has_made_room: bool,
-    reports: Sender<Report>,
-}
-
-impl Turn<'_> {
-    #[inline]
-    pub fn read_clock(&mut self) -> Nanos {
-        self.now = self.shared.now();
-        self.now
-    }
-
-    pub fn report(&self, report: Report) {
-        // The supervisor is gone only if the run failed to start.
-        self.reports.send(report).ok();
-    }
-
-    fn report_samples(&mut self) {
-        for sample in self.recorder.cut(self.now).collect::<Vec<_>>() {
-            self.report(Report::Sample(Box::new(sample)));
-        }
-    }
+/// A worker, as other threads see it.
+pub struct Peer {
+    pub waker: Arc<Waker>,
+    pub has_publishers: bool,
 }
 
 /// How a thread has spent its time up to some moment, or between two.
@@ -72,11 +39,18 @@ pub struct ThreadTime {
     pub idle: Nanos,
 }
 
+/// Give it its trackers and clients, and then `run` it on a thread of its own.
 pub struct Worker<'a> {
     poll: Poll,
     events: Events,
     clients: Vec<Client<'a>>,
     turn: Turn<'a>,
+    recovery: Recovery,
+    /// The counts in `Shared`, as of when the worker last acted on them.
+    outage_events: u64,
+    excuses_posted: u64,
+    heartbeat_period: Nanos,
+    next_heartbeat: Nanos,
     spin: Nanos,
     idle: Nanos,
     time_at_start: Option<ThreadTime>,
@@ -87,62 +61,64 @@ impl<'a> Worker<'a> {
     pub fn new(
         shared: &'a Shared,
         plan: &Plan,
+        broker: &Broker,
         reports: Sender<Report>,
-    ) -> io::Result<(Self, Waker)> {
+    ) -> io::Result<(Self, Peer)> {
         let poll = Poll::new()?;
-        let waker = Waker::new(poll.registry(), WAKE)?;
-        let priorities = plan.scenario.loads().map(|load| load.priorities);
-        let turn = Turn {
-            shared,
-            now: 0,
-            is_closing: false,
-            recorder: Recorder::new(
-                priorities,
-                shared.measure_from,
-                shared.stop_at(),
-                nanos(plan.interval),
-            ),
-            trackers: Vec::new(),
-            next_due: NEVER,
-            has_made_room: false,
-            reports,
+        let waker = Arc::new(Waker::new(poll.registry(), WAKE)?);
+        let recorder = Recorder::new(
+            plan.scenario.loads().map(|load| load.priorities),
+            shared.measure_from,
+            shared.stop_at(),
+            nanos(plan.interval),
+        );
+        let heartbeat_period = nanos(Duration::from_secs(broker.heartbeat_seconds.into())) / 2;
+        let worker = Self {
+            poll,
+            events: Events::with_capacity(1024),
+            clients: Vec::new(),
+            turn: Turn::new(shared, recorder, reports),
+            recovery: Recovery::new(plan.recovery_interval.clone(), waker.clone()),
+            outage_events: 0,
+            excuses_posted: 0,
+            heartbeat_period,
+            next_heartbeat: if heartbeat_period == 0 { NEVER } else { 0 },
+            spin: nanos(plan.spin),
+            idle: 0,
+            time_at_start: None,
+            time_at_stop: None,
         };
-        let events = Events::with_capacity(1024);
-        let clients = Vec::new();
-        let spin = nanos(plan.spin);
-        Ok((
-            Self {
-                poll,
-                events,
-                clients,
-                turn,
-                spin,
-                idle: 0,
-                time_at_start: None,
-                time_at_stop: None,
-            },
+        let peer = Peer {
             waker,
-        ))
+            has_publishers: false,
+        };
+        Ok((worker, peer))
     }
 
     pub fn client_count(&self) -> usize {
         self.clients.len()
     }
 
-    pub fn add_tracker(&mut self) -> usize {
-        self.turn.trackers.push(DeliveryTracker::default());
+    pub fn add_tracker(&mut self, load: usize, queue: usize) -> usize {
+        self.turn.trackers.push(QueueTracker {
+            load,
+            queue,
+            tracker: DeliveryTracker::default(),
+        });
         self.turn.trackers.len() - 1
     }
 
-    pub fn add(&mut self, mut connection: Connection, role: Role<'a>) -> io::Result<()> {
-        connection.register(self.poll.registry(), Token(self.clients.len()))?;
-        self.clients.push(Client::new(connection, role));
+    pub fn add(&mut self, mut client: Client<'a>) -> io::Result<()> {
+        let token = Token(self.clients.len());
+        client.connection.register(self.poll.registry(), token)?;
+        client.start();
+        self.clients.push(client);
         Ok(())
     }
 
-    /// Runs until the supervisor ends the run. `peers` wake the other workers that have publishers.
-    pub fn run(mut self, peers: &[&Waker]) -> (ThreadTime, Vec<DeliveryTracker>) {
-        if let Err(error) = self.drive(peers) {
+    /// Runs until the supervisor ends the run. `index` is its own place among the `peers`.
+    pub fn run(mut self, index: usize, peers: &[Peer]) -> (ThreadTime, Vec<QueueTracker>) {
+        if let Err(error) = self.drive(index, peers) {
             self.turn.report(Report::Failed(error));
         }
         self.turn.read_clock();
@@ -157,7 +133,7 @@ impl<'a> Worker<'a> {
         (thread_time, self.turn.trackers)
     }
 
-    fn drive(&mut self, peers: &[&Waker]) -> Result<()> {
+    fn drive(&mut self, own_index: usize, peers: &[Peer]) -> Result<()> {
         // By default the kernel may let a sleep run 50 µs over, which would show as latency.
         rustix::thread::set_current_timer_slack(Some(NonZeroU64::MIN))?;
         let shared = self.turn.shared;
@@ -168,16 +144,25 @@ impl<'a> Worker<'a> {
             let now = self.turn.read_clock();
             self.idle += idle_since.map_or(0, |since| now - since);
             self.follow_schedule();
+            self.follow_news();
+            if now >= self.next_heartbeat {
+                self.tick_heartbeats()?;
+            }
 
             let mut has_worked = false;
-            let (behind, ahead) = self.clients.split_at_mut(first);
-            for client in ahead.iter_mut().chain(behind) {
-                has_worked |= client.take_turn(&mut self.turn)?;
+            for index in (first..self.clients.len()).chain(0..first) {
+                let client = &mut self.clients[index];
+                match client.take_turn(&mut self.turn) {
+                    Ok(worked) => has_worked |= worked,
+                    Err(error) => self
+                        .recovery
+                        .on_error(index, client, error, &mut self.turn)?,
+                }
             }
             first = (first + 1) % self.clients.len();
-            if std::mem::take(&mut self.turn.has_made_room) {
-                peers.iter().try_for_each(|peer| peer.wake())?;
-            }
+            self.recovery
+                .poll(&mut self.clients, self.poll.registry(), &mut self.turn)?;
+            self.wake_peers(own_index, peers)?;
 
             idle_since = (!has_worked).then_some(now);
             self.wait(if has_worked {
@@ -194,6 +179,7 @@ impl<'a> Worker<'a> {
         self.turn.is_closing = shared.is_closing();
         self.turn.recorder.stop_at = shared.stop_at();
         self.turn.next_due = NEVER;
+        self.turn.next_timeout = NEVER;
         if self.time_at_start.is_none() && now >= shared.measure_from {
             self.time_at_start = Some(self.thread_time());
         }
@@ -203,6 +189,45 @@ impl<'a> Worker<'a> {
         if now >= self.turn.recorder.interval_end() {
             self.turn.report_samples();
         }
+    }
+
+    fn follow_news(&mut self) {
+        let shared = self.turn.shared;
+        let outage_events = shared.outage_events.get();
+        if mem::replace(&mut self.outage_events, outage_events) != outage_events {
+            for client in &mut self.clients {
+                client.on_outage(&mut self.turn);
+            }
+        }
+        let excuses_posted = shared.excuses_posted.get();
+        if mem::replace(&mut self.excuses_posted, excuses_posted) != excuses_posted {
+            for tracker in &mut self.turn.trackers {
+                tracker.take_excuses(shared);
+            }
+            self.turn.has_made_room = true;
+        }
+    }
+
+    fn tick_heartbeats(&mut self) -> Result<()> {
+        self.next_heartbeat = self.turn.now + self.heartbeat_period;
+        for (index, client) in self.clients.iter_mut().enumerate() {
+            if let Err(error) = client.on_heartbeat_tick() {
+                self.recovery
+                    .on_error(index, client, error, &mut self.turn)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn wake_peers(&mut self, own_index: usize, peers: &[Peer]) -> io::Result<()> {
+        let has_news = mem::take(&mut self.turn.has_news);
+        let has_made_room = mem::take(&mut self.turn.has_made_room);
+        for (index, peer) in peers.iter().enumerate() {
+            if has_news || (has_made_room && peer.has_publishers && index != own_index) {
+                peer.waker.wake()?;
+            }
+        }
+        Ok(())
     }
 
     fn thread_time(&self) -> ThreadTime {
@@ -228,6 +253,8 @@ impl<'a> Worker<'a> {
         start
             .min(stop)
             .min(recorder.interval_end())
+            .min(self.next_heartbeat)
+            .min(self.turn.next_timeout)
             .min(self.turn.next_due.saturating_sub(self.spin))
     }
 

@@ -1,82 +1,34 @@
 //! Opens a run's connections, shares them among its workers, and runs those on their threads.
 
-use std::sync::mpsc::{self, Sender};
+use std::sync::Arc;
+use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result};
-use lepus::protocols::amqp091::codec::{Method, MethodId};
-use mio::Waker;
 
-use super::client::Role;
+use super::client::{Client, Role};
 use super::consumer::{Consumer, ConsumerPosition};
-use super::delivery_tracker::DeliveryTracker;
+use super::dialer::Dialer;
 use super::process::Process;
-use super::publisher::Publisher;
+use super::publisher::{Publisher, PublisherPosition};
 use super::shared::Shared;
 use super::supervisor::{Ending, Supervisor};
 use super::topology::Topology;
-use super::worker::{Report, ThreadTime, Worker};
+use super::turn::{QueueTracker, Report};
+use super::worker::{Peer, ThreadTime, Worker};
 use super::{Observer, Plan};
 use crate::client::{Broker, Connection};
-use crate::scenario::Load;
 
-/// The open connections of one load.
-pub struct LoadConnections {
-    publishers: Vec<Connection>,
-    /// By queue.
-    consumers: Vec<Vec<Connection>>,
-}
-
-impl LoadConnections {
-    pub fn open(
-        broker: &Broker,
-        load: &Load,
-        check_interrupt: impl Fn() -> Result<()>,
-    ) -> Result<Self> {
-        let publisher = |index: usize| {
-            check_interrupt()?;
-            let mut connection = Connection::open(broker, &format!("publisher {}", index + 1))?;
-            if load.confirm_window.is_some() {
-                connection.call(
-                    Method::ConfirmSelect { nowait: false },
-                    MethodId::CONFIRM_SELECT_OK,
-                )?;
-            }
-            Ok(connection)
-        };
-        let consumer = |index: usize| {
-            check_interrupt()?;
-            let mut connection = Connection::open(broker, &format!("consumer {}", index + 1))?;
-            if load.prefetch > 0 {
-                let qos = Method::BasicQos {
-                    prefetch_size: 0,
-                    prefetch_count: load.prefetch,
-                    global: false,
-                };
-                connection.call(qos, MethodId::BASIC_QOS_OK)?;
-            }
-            Ok(connection)
-        };
-        let consumers_of = |queue| {
-            load.consumers_of(queue)
-                .map(consumer)
-                .collect::<Result<_>>()
-        };
-        Ok(Self {
-            publishers: (0..load.publishers).map(publisher).collect::<Result<_>>()?,
-            consumers: (0..load.queues).map(consumers_of).collect::<Result<_>>()?,
-        })
-    }
-}
-
+/// Call `connect` for each load, and then `run`.
 pub struct WorkerPool<'a> {
     plan: &'a Plan,
     shared: &'a Shared,
+    broker: &'a Broker,
+    /// The nodes that take the connections in turn.
+    nodes: &'a [usize],
+    connection_count: usize,
     workers: Vec<Worker<'a>>,
-    wakers: Vec<Waker>,
-    has_publishers: Vec<bool>,
-    /// For each worker, the load of each of its trackers.
-    tracker_loads: Vec<Vec<usize>>,
+    peers: Vec<Peer>,
     reports: mpsc::Receiver<Report>,
 }
 
@@ -84,75 +36,101 @@ pub struct WorkerPool<'a> {
 pub struct WorkerResults {
     pub ending: Ending,
     pub thread_times: Vec<ThreadTime>,
-    /// Each with its load.
-    pub trackers: Vec<(usize, DeliveryTracker)>,
+    pub trackers: Vec<QueueTracker>,
 }
 
 impl<'a> WorkerPool<'a> {
-    pub fn new(plan: &'a Plan, shared: &'a Shared) -> Result<Self> {
+    pub fn new(
+        plan: &'a Plan,
+        shared: &'a Shared,
+        broker: &'a Broker,
+        nodes: &'a [usize],
+    ) -> Result<Self> {
         let (sender, reports) = mpsc::channel();
         let units: usize = plan
             .scenario
             .loads()
             .map(|load| load.publishers + load.consumers.min(load.queues))
             .sum();
-        let count = plan.threads.min(units);
-        let worker = |sender: Sender<Report>| Worker::new(shared, plan, sender);
-        let (workers, wakers) = vec![sender; count]
-            .into_iter()
-            .map(worker)
+        let (workers, peers) = (0..plan.threads.min(units))
+            .map(|_| Worker::new(shared, plan, broker, sender.clone()))
             .collect::<Result<_, _>>()?;
-        let has_publishers = vec![false; count];
-        let tracker_loads = vec![Vec::new(); count];
         Ok(Self {
             plan,
             shared,
+            broker,
+            nodes,
+            connection_count: 0,
             workers,
-            wakers,
-            has_publishers,
-            tracker_loads,
+            peers,
             reports,
         })
     }
 
-    pub fn assign(
+    pub fn connect(
         &mut self,
-        load: usize,
+        index: usize,
         topology: &'a Topology,
-        connections: LoadConnections,
+        check_interrupt: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        let shared = &self.shared.loads[load];
-        for (queue, connections) in connections
-            .consumers
-            .into_iter()
-            .enumerate()
-            .filter(|(_, connections)| !connections.is_empty())
-        {
+        let load = &topology.load;
+        let shared = &self.shared.loads[index];
+        let mut publishers = Vec::new();
+        for connection in 0..load.publishers {
+            check_interrupt()?;
+            let publisher = |channel| {
+                let position = PublisherPosition {
+                    load: index,
+                    connection,
+                    channel,
+                };
+                Publisher::new(topology, position, shared)
+            };
+            let role = Role::Publishers((1..=load.publisher_channels).map(publisher).collect());
+            let dialer = Dialer::for_publishers(self.broker, load, connection);
+            publishers.push(Client::new(self.dial(&dialer)?, Arc::new(dialer), role));
+        }
+        for queue in 0..load.queues.min(load.consumers) {
             let worker = self.least_loaded();
-            let tracker = self.workers[worker].add_tracker();
-            self.tracker_loads[worker].push(load);
-            for (place, mut connection) in connections.into_iter().enumerate() {
-                let consumer = Consumer::new(
-                    topology,
-                    ConsumerPosition {
-                        load,
+            let tracker = self.workers[worker].add_tracker(index, queue);
+            let channels = load.consumer_channels;
+            for (ordinal, connection) in load.consumers_of(queue).enumerate() {
+                check_interrupt()?;
+                let consumer = |channel: u16| {
+                    let position = ConsumerPosition {
+                        load: index,
                         queue,
                         tracker,
-                        place,
-                    },
-                    shared,
-                    &mut connection.out,
-                );
-                self.workers[worker].add(connection, Role::Consumer(consumer))?;
+                        place: ordinal * usize::from(channels) + usize::from(channel - 1),
+                        channel,
+                    };
+                    Consumer::new(topology, position, shared)
+                };
+                let role = Role::Consumers((1..=channels).map(consumer).collect());
+                let dialer = Dialer::for_consumers(self.broker, load, connection);
+                let client = Client::new(self.dial(&dialer)?, Arc::new(dialer), role);
+                self.workers[worker].add(client)?;
             }
         }
-        for (id, connection) in connections.publishers.into_iter().enumerate() {
+        // Publishers come last, since each can go wherever there is least to do.
+        for client in publishers {
             let worker = self.least_loaded();
-            self.has_publishers[worker] = true;
-            let publisher = Publisher::new(topology, load, id, shared, connection.frame_max);
-            self.workers[worker].add(connection, Role::Publisher(publisher))?;
+            self.peers[worker].has_publishers = true;
+            self.workers[worker].add(client)?;
         }
         Ok(())
+    }
+
+    fn dial(&mut self, dialer: &Dialer) -> Result<Connection> {
+        let node = self.nodes[self.connection_count % self.nodes.len()];
+        self.connection_count += 1;
+        if let Some(spacing) = self.plan.shard_spacing {
+            // The connection that declared the queues was the first.
+            for _ in 0..spacing.spares_before(self.connection_count) {
+                Connection::open_plain(self.broker, node, "spare")?.close()?;
+            }
+        }
+        dialer.dial(node, self.broker.timeout)
     }
 
     fn least_loaded(&self) -> usize {
@@ -163,27 +141,25 @@ impl<'a> WorkerPool<'a> {
 
     pub fn run(
         self,
-        broker: &Broker,
         process: Option<Process>,
         observer: &mut dyn Observer,
     ) -> Result<WorkerResults> {
         let Self {
             plan,
             shared,
+            broker,
             workers,
-            wakers,
-            has_publishers,
-            tracker_loads,
+            peers,
             reports,
+            ..
         } = self;
+        let peers = &peers;
         shared.start_clock();
         thread::scope(|scope| {
             let spawn = |(index, worker): (usize, Worker<'a>)| {
-                let peers = (0..wakers.len()).filter(|&peer| peer != index && has_publishers[peer]);
-                let peers: Vec<_> = peers.map(|peer| &wakers[peer]).collect();
                 thread::Builder::new()
                     .name(format!("worker-{index}"))
-                    .spawn_scoped(scope, move || worker.run(&peers))
+                    .spawn_scoped(scope, move || worker.run(index, peers))
             };
             let threads = workers
                 .into_iter()
@@ -193,17 +169,17 @@ impl<'a> WorkerPool<'a> {
             let threads = threads
                 .inspect_err(|_| shared.abort())
                 .context("cannot start a worker thread")?;
-            let ending = Supervisor::new(plan, shared, &wakers, reports, observer, process)
+            let ending = Supervisor::new(plan, shared, peers, reports, observer, process)
                 .supervise(broker.timeout);
             let (thread_times, trackers): (_, Vec<_>) = threads
                 .into_iter()
                 .map(|thread| thread.join().expect("a worker panicked"))
                 .unzip();
-            let trackers = tracker_loads
-                .into_iter()
-                .flatten()
-                .zip(trackers.into_iter().flatten())
-                .collect();
+            let mut trackers: Vec<_> = trackers.into_iter().flatten().collect();
+            // A worker may have ended before the publishers of its queues.
+            for tracker in &mut trackers {
+                tracker.take_excuses(shared);
+            }
             Ok(WorkerResults {
                 ending,
                 thread_times,

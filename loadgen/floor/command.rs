@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::disk::{BLOCK_BYTES, Disk};
 use super::{Floor, FloorFigures, Pattern};
-use crate::report::{BarChart, Chart, Document, Table, units};
+use crate::report::{BarChart, Chart, Document, Table, describe_rounds, units};
 use crate::scenario::Scenario;
 use crate::session::{Session, Status, Usage};
 use crate::spread::Spread;
@@ -62,10 +62,8 @@ pub fn floor(
         disk,
     };
     let mut document = document(floor, &figures);
-    let timing = session.plan(&scenarios[0])?.describe_timing();
-    document
-        .preface
-        .push(format!("medians of {rounds} runs, each {timing}"));
+    let plan = session.plan(&scenarios[0])?;
+    document.preface.push(describe_rounds(rounds, &plan));
     session.publish(document, &session.stamp(&figures))?;
     Ok(session.worst_of(Status::Success))
 }

@@ -25,8 +25,8 @@ pub struct RelayRun {
 }
 
 #[derive(Default)]
-struct Publisher {
-    pace: Option<Pace>,
+struct Publisher<'a> {
+    pace: Option<Pace<'a>>,
     sent: u64,
     unwritten_bytes: u64,
     confirmed: u64,
@@ -60,7 +60,7 @@ struct Reading {
 struct Driver<'a> {
     pattern: &'a Pattern,
     start: Instant,
-    publishers: Vec<Publisher>,
+    publishers: Vec<Publisher<'a>>,
     consumers: Vec<Consumer>,
     /// Those that have consumers.
     queues: Vec<Queue>,
@@ -126,8 +126,8 @@ impl<'a> Driver<'a> {
         nanos(self.start.elapsed())
     }
 
-    /// A publisher's turn follows that of a consumer of its queue, so that it sends as soon as there
-    /// is room.
+    /// A publisher's turn follows that of a consumer of its queue, so that it sends as soon as
+    /// there is room.
     fn take_turn(&mut self, sockets: &mut [Socket], now: Nanos) -> Result<()> {
         let (publishers, consumers) = sockets.split_at_mut(self.publishers.len());
         for index in 0..publishers.len().max(consumers.len()) {
@@ -162,7 +162,7 @@ impl<'a> Driver<'a> {
     }
 
     fn count_received(&mut self, queue: usize, bytes: u64) {
-        let now = self.pattern.load.rate.map(|_| self.now());
+        let now = self.pattern.load.is_paced().then(|| self.now());
         let queue = &mut self.queues[queue];
         queue.received_bytes += bytes;
         let arrived = queue.received_bytes / self.pattern.message_bytes - queue.received;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use crate::engine::Plan;
-use crate::scenario::Load;
+use crate::scenario::{Load, Routing, Settlement};
 
 /// About what AMQP's three frames add to a body.
 const FRAMING_BYTES: u64 = 64;
@@ -31,6 +31,28 @@ impl Pattern {
             scenario.name
         );
         ensure!(load.publishers > 0, "the floor needs a publisher");
+        let unmatched = [
+            (
+                load.publisher_channels > 1 || load.consumer_channels > 1,
+                "several channels",
+            ),
+            (
+                load.publish_tx_size.is_some() || load.consume_tx_size.is_some(),
+                "transactions",
+            ),
+            (load.has_slow_consumers(), "slow consumers"),
+            (load.settlement == Settlement::Requeue, "requeues"),
+            (load.channel_prefetch > 0, "a channel's prefetch"),
+            (load.variable_size.is_some(), "variable sizes"),
+            (!load.properties.is_empty(), "message properties"),
+            (
+                load.routing == Routing::Unknown,
+                "routing that the run does not know",
+            ),
+        ];
+        for (is_used, feature) in unmatched {
+            ensure!(!is_used, "the floor has nothing to match {feature}");
+        }
         let is_counted = load.publish_count.is_some() || load.consume_count.is_some();
         let duration = plan.duration.filter(|_| !is_counted);
         Ok(Self {

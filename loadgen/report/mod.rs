@@ -2,6 +2,7 @@
 //! text, Markdown, SVG or a web page.
 
 mod chart;
+mod description;
 mod document;
 mod hdr_log;
 mod origin;
@@ -11,6 +12,7 @@ mod trend;
 pub mod units;
 
 pub use chart::{Axis, BarChart, Chart, LineChart, Series};
+pub use description::{describe, describe_rounds};
 pub use document::{Document, Table};
 pub use hdr_log::HdrLog;
 pub use origin::Origin;

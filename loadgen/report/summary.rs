@@ -1,9 +1,9 @@
 //! The report of a single run.
 
+use super::description::describe;
 use super::units::{bytes, compact, count, digits, microseconds, or_dash};
 use super::{Axis, Chart, Document, LineChart, Series, Table, Trend};
-use crate::engine::{Latency, LoadOutcome, Moment, Outcome, Percentiles};
-use crate::scenario::{Load, Routing};
+use crate::engine::{Latency, LoadOutcome, Moment, Outage, Outcome, Percentiles};
 use crate::spread::Spread;
 
 const LOAD_PREFIXES: [&str; 2] = ["", "background "];
@@ -19,8 +19,8 @@ pub fn summarise(outcome: &Outcome) -> Document {
         preface.push(format!("{prefix}load: {}", describe(&load.settings)));
         for (name, rate, points) in stages(load) {
             let name = format!("{prefix}{name}");
-            // The size of what another run published is not known.
-            let payload = (load.settings.publishers > 0)
+            // Only messages are counted, so their size must be known and fixed.
+            let payload = (load.settings.publishers > 0 && load.settings.variable_size.is_none())
                 .then(|| bytes((rate * load.settings.body_bytes as f64).round()));
             let spread = Spread::of(points.iter().map(|point| point.1));
             rates.rows.push(vec![
@@ -59,7 +59,14 @@ pub fn summarise(outcome: &Outcome) -> Document {
             });
         }
         notes.push(format!("{prefix}messages: {}", account(load)));
+        if !outcome.outages.is_empty() || load.totals.redelivered + load.totals.repeated > 0 {
+            notes.push(format!(
+                "{prefix}without fault: {}",
+                account_without_fault(load)
+            ));
+        }
     }
+    notes.extend(outcome.outages.iter().map(describe_outage));
     notes.extend(resources(outcome));
     let ending = if outcome.interrupted {
         ", interrupted"
@@ -116,47 +123,6 @@ fn trend(
     })
 }
 
-fn describe(load: &Load) -> String {
-    let plural = |number: usize, noun: &str| {
-        format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-    };
-    let publishes = load.publishers > 0;
-    let consumes = load.consumers > 0;
-    let persistence = if load.persistent {
-        "persistent"
-    } else {
-        "transient"
-    };
-    let parts = [
-        Some(plural(load.publishers, "publisher")),
-        Some(plural(load.consumers, "consumer")),
-        Some(plural(
-            load.queues,
-            if load.quorum { "quorum queue" } else { "queue" },
-        )),
-        match load.routing {
-            Routing::Direct => None,
-            Routing::Fanout => Some("fanout".into()),
-            Routing::Topic { bindings, .. } => Some(plural(bindings, "topic binding")),
-        },
-        publishes.then(|| format!("{} {persistence}", bytes(load.body_bytes as f64))),
-        (load.priorities > 1).then(|| format!("{} priorities", load.priorities)),
-        load.rate.map(|rate| format!("{}/s each", count(rate))),
-        load.confirm_window
-            .map(|window| format!("{window} unconfirmed")),
-        load.in_flight
-            .filter(|_| publishes && consumes)
-            .map(|limit| format!("{limit} in flight")),
-        (consumes && load.prefetch > 0).then(|| format!("prefetch {}", load.prefetch)),
-        consumes.then(|| {
-            load.ack_every.map_or("automatic acks".into(), |every| {
-                format!("an ack per {every}")
-            })
-        }),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
-}
-
 type Points = Vec<(f64, f64)>;
 
 /// The rate, overall and over time, at each point of a message's way that the load has.
@@ -165,7 +131,7 @@ fn stages(load: &LoadOutcome) -> impl Iterator<Item = (&'static str, f64, Points
     let publishes = settings.publishers > 0;
     let present = [
         publishes,
-        publishes && settings.confirm_window.is_some(),
+        publishes && settings.answer_window().is_some(),
         settings.consumers > 0,
     ];
     (0..3).filter(move |&stage| present[stage]).map(|stage| {
@@ -213,6 +179,36 @@ fn account(load: &LoadOutcome) -> String {
     format!(
         "{published} published, {received} received; {lost}, {duplicated} duplicated, {out_of_order} out of order"
     )
+}
+
+fn account_without_fault(load: &LoadOutcome) -> String {
+    let totals = &load.totals;
+    let [unconfirmed, repeated, redelivered] =
+        [totals.unconfirmed, totals.repeated, totals.redelivered].map(|total| count(total as f64));
+    let lost = totals.excused_lost.map_or(String::new(), |lost| {
+        format!("{} lost, ", count(lost as f64))
+    });
+    format!(
+        "{unconfirmed} unconfirmed in an outage; {lost}{repeated} repeated, {redelivered} redelivered"
+    )
+}
+
+fn describe_outage(outage: &Outage) -> String {
+    let began = if outage.began_seconds < 0.0 {
+        "in the warm-up".into()
+    } else {
+        format!("at {} s", digits(outage.began_seconds))
+    };
+    let length = outage.seconds.map_or("until the end".into(), |seconds| {
+        format!("for {}", microseconds(seconds * 1e6))
+    });
+    let Outage {
+        connections,
+        node,
+        reason,
+        ..
+    } = outage;
+    format!("outage {began}, {length}, of {connections} of the connections; {node}: {reason}")
 }
 
 fn resources(outcome: &Outcome) -> impl Iterator<Item = String> {

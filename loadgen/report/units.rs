@@ -33,6 +33,10 @@ pub fn bytes(value: f64) -> String {
     }
 }
 
+pub fn plural(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 pub fn percent(value: f64) -> String {
     format!("{value:.0}%")
 }

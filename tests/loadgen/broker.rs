@@ -37,6 +37,27 @@ impl Broker {
 
     fn start_in(directory: TempDir, config: &str) -> Self {
         fs::write(directory.path().join("lepus.conf"), config).unwrap();
+        let (process, address, tls_address) = Self::serve(&directory);
+        Self {
+            process,
+            address,
+            tls_address,
+            directory,
+        }
+    }
+
+    pub fn kill(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+    }
+
+    /// Starts it again after `kill`, with the same data and on a new port.
+    pub fn restart(&mut self) {
+        (self.process, self.address, self.tls_address) = Self::serve(&self.directory);
+    }
+
+    /// Returns the process, its address, and that for TLS.
+    fn serve(directory: &TempDir) -> (Child, SocketAddr, Option<SocketAddr>) {
         let mut process = Command::new(env!("CARGO_BIN_EXE_lepus"))
             .args([
                 "serve",
@@ -55,7 +76,7 @@ impl Broker {
                 "--prometheus",
                 "127.0.0.1:0",
             ])
-            .current_dir(&directory)
+            .current_dir(directory)
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
@@ -74,19 +95,13 @@ impl Broker {
         };
         let address =
             listener("amqp").unwrap_or_else(|| panic!("the broker did not start: {log:#?}"));
-        Self {
-            process,
-            address,
-            tls_address: listener("amqp/ssl"),
-            directory,
-        }
+        (process, address, listener("amqp/ssl"))
     }
 }
 
 impl Drop for Broker {
     fn drop(&mut self) {
-        self.process.kill().unwrap();
-        self.process.wait().unwrap();
+        self.kill();
     }
 }
 

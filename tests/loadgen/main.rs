@@ -2,9 +2,12 @@
 //! deliveries. Times are only ever checked from below, so a slow machine cannot fail a test.
 
 mod broker;
+mod failover;
 mod floor;
+mod options;
 mod proxy;
 mod reports;
+mod scale;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -224,7 +227,7 @@ fn a_blocked_connection_is_said_plainly() {
 fn a_broker_that_dies_is_said_plainly_after_the_summary() {
     let mut broker = Broker::start();
     let (proxy, seen) = watching(&broker);
-    let loadgen = spawn(&format!("--uri amqp://{proxy} -r 100 -z 0"));
+    let loadgen = spawn(&format!("--uri amqp://{proxy} -r 100 -z 0 --timeout 2"));
     wait_for(&seen, MethodId::BASIC_DELIVER);
     broker.process.kill().unwrap();
     let json = finish(loadgen).expect(1, "error: the broker dropped the connection");

@@ -1,5 +1,6 @@
 //! A proxy that makes a sound broker misbehave in a known way.
 
+use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::thread;
@@ -20,13 +21,23 @@ pub fn start(
     broker: SocketAddr,
     tamper: impl FnMut(Command) -> Vec<u8> + Clone + Send + 'static,
 ) -> SocketAddr {
+    start_following(move || Some(broker), tamper)
+}
+
+/// As `start`, but asks where the broker is for each connection. It hangs up if there is none.
+pub fn start_following(
+    broker: impl Fn() -> Option<SocketAddr> + Send + 'static,
+    tamper: impl FnMut(Command) -> Vec<u8> + Clone + Send + 'static,
+) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     thread::spawn(move || {
         for client in listener.incoming().map(Result::unwrap) {
-            let upstream = TcpStream::connect(broker).unwrap();
+            let Some(Ok(upstream)) = broker().map(TcpStream::connect) else {
+                continue;
+            };
             for socket in [&client, &upstream] {
-                socket.set_nodelay(true).unwrap();
+                socket.set_nodelay(true).ok();
             }
             let mut from = client.try_clone().unwrap();
             let mut to = upstream.try_clone().unwrap();
@@ -50,7 +61,8 @@ fn relay(
 ) -> io::Result<()> {
     let mut input = Vec::new();
     let mut chunk = [0; 16 * 1024];
-    let mut ids = Vec::new();
+    let mut id = MethodId::default();
+    let mut counts = HashMap::new();
     let mut bytes = Vec::new();
     let mut body_left = 0;
     while let count @ 1.. = from.read(&mut chunk)? {
@@ -58,8 +70,8 @@ fn relay(
         while let Some((frame, used)) = Frame::parse(&input, 0).unwrap() {
             match frame.kind {
                 FrameKind::Method => {
-                    ids.push(MethodId::peek(frame.payload).unwrap());
-                    body_left = ids[ids.len() - 1].has_content().into();
+                    id = MethodId::peek(frame.payload).unwrap();
+                    body_left = id.has_content().into();
                 }
                 FrameKind::Header => {
                     body_left = ContentHeader::parse(frame.payload).unwrap().body_bytes
@@ -68,8 +80,10 @@ fn relay(
             }
             bytes.extend(input.drain(..used));
             if body_left == 0 {
-                let id = ids[ids.len() - 1];
-                let ordinal = ids.iter().filter(|&&earlier| earlier == id).count();
+                let ordinal = *counts
+                    .entry(id)
+                    .and_modify(|count| *count += 1)
+                    .or_insert(1);
                 to.write_all(&tamper(Command {
                     id,
                     ordinal,

@@ -1,121 +1,12 @@
 //! What a run does: its loads, and the scenarios that have names.
 
-use std::ops::Range;
+mod load;
+mod phases;
+mod properties;
 
-use serde::Serialize;
-
-/// One set of queues, with its publishers and consumers. Each of those has a connection of its own.
-#[derive(Clone, Debug, Serialize)]
-pub struct Load {
-    pub queues: usize,
-    /// The name of the queue, or the stem of several. Without one, names are made up.
-    pub queue_name: Option<String>,
-    pub quorum: bool,
-    pub queue_arguments: Vec<(String, String)>,
-    pub routing: Routing,
-    pub publishers: usize,
-    pub consumers: usize,
-    pub body_bytes: usize,
-    pub persistent: bool,
-    pub mandatory: bool,
-    /// Messages take the priorities below this number in turn. With 1 they have none.
-    pub priorities: u8,
-    /// Messages a second from each publisher.
-    pub rate: Option<f64>,
-    /// How many unconfirmed messages a publisher may have. `None` leaves confirms off.
-    pub confirm_window: Option<u64>,
-    /// How many messages may be between a queue's publishers and its consumers.
-    pub in_flight: Option<u64>,
-    pub prefetch: u16,
-    /// One ack covers this many deliveries. `None` is automatic acks.
-    pub ack_every: Option<u16>,
-    pub publish_count: Option<u64>,
-    pub consume_count: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case", tag = "type")]
-pub enum Routing {
-    /// Through the default exchange, to the publisher's own queue.
-    Direct,
-    /// To every queue.
-    Fanout,
-    /// To the publisher's own queue, by each of that queue's share of the bindings in turn.
-    Topic {
-        bindings: usize,
-        distinct_keys: Option<u64>,
-    },
-}
-
-impl Load {
-    pub fn is_paced(&self) -> bool {
-        self.rate.is_some()
-    }
-
-    /// The queues that a publisher's messages reach.
-    pub fn queues_of(&self, publisher: usize) -> Range<usize> {
-        match self.routing {
-            Routing::Fanout => 0..self.queues,
-            Routing::Direct | Routing::Topic { .. } => {
-                publisher % self.queues..publisher % self.queues + 1
-            }
-        }
-    }
-
-    /// Consumers are dealt to the queues in turn.
-    pub fn consumers_of(&self, queue: usize) -> impl ExactSizeIterator<Item = usize> + use<> {
-        (queue..self.consumers).step_by(self.queues)
-    }
-
-    /// One publisher and one consumer with automatic acks.
-    const fn of(body_bytes: usize) -> Self {
-        Self {
-            queues: 1,
-            queue_name: None,
-            quorum: false,
-            queue_arguments: Vec::new(),
-            routing: Routing::Direct,
-            publishers: 1,
-            consumers: 1,
-            body_bytes,
-            persistent: false,
-            mandatory: false,
-            priorities: 1,
-            rate: None,
-            confirm_window: None,
-            in_flight: Some(3000),
-            prefetch: 0,
-            ack_every: None,
-            publish_count: None,
-            consume_count: None,
-        }
-    }
-
-    fn on_queues(self, queues: usize) -> Self {
-        Self {
-            queues,
-            publishers: queues,
-            consumers: queues,
-            ..self
-        }
-    }
-
-    fn confirmed(self, window: u64) -> Self {
-        Self {
-            persistent: true,
-            confirm_window: Some(window),
-            ..self
-        }
-    }
-
-    pub fn with_acks(self) -> Self {
-        Self {
-            prefetch: 1000,
-            ack_every: Some(100),
-            ..self
-        }
-    }
-}
+pub use load::{Exchange, Load, QueuePattern, Routing, Settlement};
+pub use phases::{Phase, Phases};
+pub use properties::{MessageProperties, table_of};
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
@@ -282,6 +173,20 @@ impl Scenario {
         Self {
             name: "custom",
             summary: "set by flags",
+            load,
+            background: None,
+        }
+    }
+
+    /// What `scale` runs by default: at least two queues for each shard.
+    pub fn for_shards(shards: usize) -> Self {
+        let load = Load {
+            in_flight: Some(1000),
+            ..Load::of(256).on_queues((2 * shards).max(16))
+        };
+        Self {
+            name: "many-queues",
+            summary: "256 B, 1,000 in flight on each queue",
             load,
             background: None,
         }
