@@ -4,11 +4,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SendError, Sender};
+use std::{mem, thread};
 
 use arc_swap::ArcSwap;
 
 use super::{Catalog, Command, Outcome};
 use crate::base::{Error, ErrorKind, SteadyTime};
+
+/// Freeing this many deleted definitions takes about a millisecond.
+const MAX_FREED_IN_PLACE: usize = 1024;
 
 /// Runs on the writer's thread, once the published catalog shows the outcome. It must not block.
 pub type Reply = Box<dyn FnOnce(Result<Outcome, Error>) + Send>;
@@ -63,6 +67,19 @@ impl CatalogHandle {
         self.latest.snapshot.load_full()
     }
 
+    /// Replaces `held` with the latest snapshot.
+    ///
+    /// Whoever drops the last old snapshot frees all that has been deleted since. If that is much,
+    /// a thread is started for it, so that a shard's clients do not wait.
+    pub(crate) fn refresh(&self, held: &mut Arc<Catalog>) {
+        let outdated = mem::replace(held, self.snapshot());
+        if is_costly_to_free(&outdated, held) {
+            // If no thread can be started, the snapshot is dropped here.
+            let thread = thread::Builder::new().name("catalog-drop".into());
+            _ = thread.spawn(move || drop(outdated));
+        }
+    }
+
     /// One atomic load. A snapshot taken after it is at least this new.
     pub(crate) fn version(&self) -> u64 {
         self.latest.version.load(Ordering::Acquire)
@@ -103,6 +120,10 @@ impl CatalogHandle {
         // An error means that it has ended.
         let _ = self.writer.send(CatalogMessage::Stop);
     }
+}
+
+pub(super) fn is_costly_to_free(outdated: &Catalog, latest: &Catalog) -> bool {
+    latest.dropped_count.saturating_sub(outdated.dropped_count) > MAX_FREED_IN_PLACE
 }
 
 impl SnapshotWriter {

@@ -114,6 +114,9 @@ pub(crate) const MAX_NAME_BYTES: usize = 255;
 pub struct Catalog {
     version: u64,
     access_version: u64,
+    /// About how many queues, exchanges and bindings have been deleted, or replaced by a snapshot.
+    /// It tells how much work it is to free an older version.
+    dropped_count: usize,
     defaults: Defaults,
     vhosts: OrdMap<Name, Arc<Vhost>>,
     users: OrdMap<Name, Arc<User>>,
@@ -160,6 +163,7 @@ impl Catalog {
         Self {
             version: 0,
             access_version: 0,
+            dropped_count: 0,
             defaults,
             vhosts: OrdMap::new(),
             users: OrdMap::new(),

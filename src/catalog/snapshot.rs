@@ -102,10 +102,12 @@ impl Catalog {
         me: NodeId,
         changes: &mut Vec<CatalogChange>,
     ) -> Result<(), Error> {
+        let replaced_count: usize = self.vhosts().map(Vhost::definition_count).sum();
         let mut installer = Installer {
             catalog: Self {
                 version: self.version + 1,
                 access_version: self.access_version + 1,
+                dropped_count: self.dropped_count + replaced_count,
                 allocator: QueueAllocator::new(
                     QueueId(snapshot.next_id),
                     self.allocator.shard_count(),

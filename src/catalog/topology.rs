@@ -196,6 +196,7 @@ impl Topology<'_> {
         let vhost_state = self.catalog.vhost_mut(vhost)?;
         let sources = vhost_state.unbind_all(&Destination::Exchange(name.clone()));
         if let Some(exchange) = vhost_state.remove_exchange(name) {
+            self.catalog.dropped_count += 1 + exchange.bindings.len();
             if exchange.durable {
                 self.effects.records.push(Record::ExchangeDeleted {
                     vhost: vhost.clone(),
@@ -217,6 +218,8 @@ impl Topology<'_> {
         mut sources: Vec<Name>,
     ) -> Result<(), Error> {
         while let Some(name) = sources.pop() {
+            // Each source stands for one binding that has gone.
+            self.catalog.dropped_count += 1;
             let source = self.catalog.find_vhost(vhost)?.exchange(&name);
             if source.is_some_and(|source| source.auto_delete && source.bindings.is_empty()) {
                 sources.extend(self.remove_exchange(vhost, &name)?);
@@ -317,6 +320,7 @@ impl Topology<'_> {
 
     /// Takes a queue that has left its vhost out of the catalog's counts, and tells the shards.
     pub(super) fn queue_removed(&mut self, def: &Arc<QueueDef>) {
+        self.catalog.dropped_count += 1;
         self.catalog.allocator.count_removed(def.queue.log);
         self.catalog.adjust_leader_count(&def.placement, -1);
         self.catalog.exclusive_queues.remove(def);
@@ -383,6 +387,7 @@ impl Topology<'_> {
         for queue in queues {
             self.queue_removed(queue);
         }
+        self.catalog.dropped_count += vhost.definition_count();
         self.catalog
             .apply_record(Record::VhostDeleted { name: name.clone() }, self.effects)?;
         self.effects.access_changed = true;

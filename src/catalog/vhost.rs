@@ -161,6 +161,12 @@ impl Vhost {
             .chain(self.draining_queues())
     }
 
+    /// How many queues, exchanges and bindings it has.
+    pub(super) fn definition_count(&self) -> usize {
+        let bindings = self.exchanges().map(|exchange| exchange.bindings.len());
+        self.queues.len() + self.exchanges.len() + bindings.sum::<usize>()
+    }
+
     /// The bindings that lead to a queue or exchange, by source and key.
     pub(crate) fn bindings_to(&self, destination: &Destination) -> Vec<&Arc<BindingDef>> {
         let mut bindings = Vec::new();

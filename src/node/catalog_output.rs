@@ -177,9 +177,7 @@ impl RaftOutput for CatalogOutput {
                         deadline: self.now + ACKNOWLEDGEMENT_TIMEOUT,
                     })
                 }
-                CatalogChange::PoliciesChanged(_) => node_state
-                    .inboxes
-                    .broadcast(|| ShardMessage::CatalogChange(change.clone())),
+                CatalogChange::PoliciesChanged(_) => node_state.announce(change),
                 CatalogChange::AccessChanged => after_snapshot.push(change),
             }
         }

@@ -15,12 +15,12 @@ use super::catalog_writer::CatalogWriter;
 use super::joining::{self, Joining};
 use super::replicated_catalog::ReplicatedCatalog;
 use crate::base::SteadyTime;
-use crate::catalog::{Catalog, CatalogChange, CatalogHandle, CatalogMessage};
+use crate::catalog::{Catalog, CatalogHandle, CatalogMessage};
 use crate::cluster::links::{LinkEvent, Links};
 use crate::cluster::{Cluster, metadata};
 use crate::config::Config;
 use crate::definitions;
-use crate::shard::{NodeState, ShardMessage};
+use crate::shard::NodeState;
 use crate::storage::Journal;
 
 /// Bounds how long the first command of a batch waits for the last.
@@ -144,12 +144,7 @@ impl CatalogService {
                 let LoneStage::Serving(node_state) = stage else {
                     return Ok(());
                 };
-                let mut announce = |change| match change {
-                    CatalogChange::PoliciesChanged(_) => node_state
-                        .inboxes
-                        .broadcast(|| ShardMessage::CatalogChange(change.clone())),
-                    _ => node_state.announce(change),
-                };
+                let mut announce = |change| node_state.announce(change);
                 writer
                     .apply_batch(batch.commands, now, &mut announce)
                     .context("the catalog cannot go on")?;

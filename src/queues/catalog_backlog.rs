@@ -27,6 +27,10 @@ pub(super) struct CatalogBacklog {
 enum Job {
     Sweep(Box<PolicySweep>),
     Remove(Arc<QueueDef>),
+    /// Drops a waiter, which tells it that the jobs before have been done and flushed.
+    Release {
+        _waiter: Box<dyn Send>,
+    },
 }
 
 /// What a turn must do for the backlog.
@@ -69,9 +73,20 @@ impl CatalogBacklog {
         None
     }
 
+    /// `waiter` is dropped once all that has been added so far is done.
+    pub(super) fn add_waiter(&mut self, waiter: Box<dyn Send>) {
+        self.jobs.push_back(Job::Release { _waiter: waiter });
+    }
+
     /// `is_here` tells whether a queue belongs to this shard.
     pub(super) fn next_slice(&mut self, is_here: impl Fn(QueueRef) -> bool) -> Option<Slice> {
         self.prompt_removal_count = 0;
+        while let Some(Job::Release { .. }) = self.jobs.front() {
+            self.jobs.pop_front();
+        }
+        if self.jobs.is_empty() {
+            self.jobs.shrink_to_fit();
+        }
         if let Job::Sweep(sweep) = self.jobs.front_mut()? {
             let queues = sweep.next_slice(is_here);
             let completes = sweep.is_finished().then(|| sweep.latest().clone());
@@ -86,9 +101,6 @@ impl CatalogBacklog {
                 self.jobs.pop_front_if(|job| matches!(job, Job::Remove(_)))
         {
             defs.push(def);
-        }
-        if self.jobs.is_empty() {
-            self.jobs.shrink_to_fit();
         }
         Some(Slice::Remove(defs))
     }

@@ -115,6 +115,11 @@ impl<D: Disk> ShardQueues<D> {
         }
     }
 
+    /// Drops `waiter` once the changes of the catalog so far have reached all their queues.
+    pub(crate) fn await_catalog_backlog(&mut self, waiter: Box<dyn Send>) {
+        self.catalog_backlog.add_waiter(waiter);
+    }
+
     fn advance_catalog_backlog(&mut self, context: &mut QueueContext) {
         let is_here = |queue: QueueRef| queue.log.shard(self.shard_count) == self.shard;
         match self.catalog_backlog.next_slice(is_here) {

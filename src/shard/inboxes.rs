@@ -21,6 +21,8 @@ pub enum ShardMessage {
     /// A new connection, and the TLS that it must speak, if any.
     Accepted(Box<dyn AcceptedSocket>, Option<Arc<ServerConfig>>),
     CatalogChange(CatalogChange),
+    /// The shard drops this once the earlier changes of the catalog have reached all its queues.
+    AwaitCatalogBacklog(Box<dyn Send>),
     /// The catalog's answer to a connection's command.
     CommandResult(ChannelAddress, Result<(), Error>),
     /// A batch from the node `from`, for a queue in this node's `log`.

@@ -297,6 +297,7 @@ impl<R: Runtime> Shard<R> {
             ShardMessage::CatalogChange(change) => self
                 .queues
                 .handle_catalog_change(change, &mut queue_context(context)),
+            ShardMessage::AwaitCatalogBacklog(waiter) => self.queues.await_catalog_backlog(waiter),
             ShardMessage::CommandResult(to, result) => {
                 if let Some(connection) = self.connections.connection(to.connection.serial) {
                     connection.handle_command_result(to.channel, result, context);
@@ -408,7 +409,7 @@ fn refresh(context: &mut ShardContext, node_state: &NodeState) {
     // Read the lease first: it covers only a snapshot that is at least as new as the lease.
     context.has_lease = context.now.steady < node_state.catalog.lease_until();
     if context.catalog.version() != node_state.catalog.version() {
-        context.catalog = node_state.catalog.snapshot();
+        node_state.catalog.refresh(&mut context.catalog);
     }
     context.is_catalog_acknowledged = node_state.catalog.is_acknowledged(&context.catalog);
 }

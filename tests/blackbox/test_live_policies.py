@@ -2,8 +2,11 @@
 
 import pytest
 
-from support import deaths, letters
+from support import QUORUM, deaths, letters
 from traffic import Stopwatch, declare_with_dead_letters, read_all, store
+from wire import eventually
+
+MANY = 3000
 
 
 def set_policy(broker, definition, kind="policies"):
@@ -110,3 +113,39 @@ def test_policy_that_is_passed_over_is_reported_until_it_names_the_type(broker, 
     ch.put("work", "abc")
     assert letters(ch.drain("work")) == "c"
     assert passed_over() == []
+
+
+def declare_many(broker):
+    """Far more queues than a shard reconfigures in one turn, all bound to amq.fanout. Returns their names."""
+    names = [f"many-{number:04}" for number in range(MANY)]
+    bound = {"source": "amq.fanout", "destination_type": "queue", "routing_key": ""}
+    queues = [{"name": name, "durable": True} for name in names]
+    bindings = [bound | {"destination": name} for name in names]
+    broker.api.post("definitions/%2F", {"queues": queues, "bindings": bindings})
+    return names
+
+
+def test_policy_has_reached_every_idle_queue_by_its_reply(broker, ch):
+    names = declare_many(broker)
+    for body in "ab":
+        ch.publish("amq.fanout", "", body)
+    assert ch.ready(names[-1]) == ch.ready(names[-2]) == 2
+    broker.api.put("policies/%2F/p", {"pattern": "^many", "definition": {"max-length": 1}})
+    broker.api.delete("policies/%2F/p")
+    assert [queue["messages"] for queue in broker.api.get("queues", columns="messages")] == [1] * MANY
+
+
+def test_policy_is_in_force_on_every_node_by_its_reply(cluster):
+    a, b, c = cluster.nodes
+    declare_many(a)
+    channel = b.channel().confirm_select()
+    channel.declare_queue("work-classic")
+    channel.declare_queue("work-quorum", QUORUM)
+    channel.declare_queue("work-idle", QUORUM)
+    channel.put("work-idle", "abc")
+    channel.await_ready("work-idle", 3)
+    c.api.put("policies/%2F/p", {"pattern": "", "definition": {"max-length": 1}})
+    for queue in ("work-classic", "work-quorum"):
+        store(channel, queue, "abc")
+        assert letters(channel.drain(queue)) == "c"
+    eventually(lambda: a.api.get("queues/%2F/work-idle")["messages"], 1)

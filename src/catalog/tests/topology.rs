@@ -229,3 +229,27 @@ fn an_import_is_all_or_nothing_and_names_the_entry_at_fault() {
     );
     assert!(fixture.vhost().queue("q").is_none() && fixture.changes.is_empty());
 }
+
+#[test]
+fn snapshot_from_before_a_large_deletion_is_known_to_be_costly_to_free() {
+    let mut full = Fixture::new();
+    full.apply_all([
+        exchange("x", "direct", NO_ARGUMENTS),
+        queue("q", NO_ARGUMENTS),
+    ]);
+    full.apply_all((0..1100).map(|key| bind("x", "q", &key.to_string())));
+    let is_costly = |command: Command| {
+        let mut latest = full.catalog.clone();
+        let effects = &mut CatalogEffects::default();
+        assert_eq!(latest.apply(&command, effects), Ok(Outcome::Deleted));
+        handle::is_costly_to_free(&full.catalog, &latest)
+    };
+    assert!(!is_costly(Command::Unbind(binding("x", "q", "0"))));
+    assert!(is_costly(full.vhost().queue("q").unwrap().delete_command()));
+    assert!(is_costly(Command::DeleteVhost { name: "/".into() }));
+    assert!(is_costly(Command::DeleteExchange {
+        vhost: "/".into(),
+        name: "x".into(),
+        if_unused: false,
+    }));
+}

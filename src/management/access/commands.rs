@@ -4,16 +4,29 @@ use super::caller::UserTag;
 use super::rule::{Admitted, Leased};
 use crate::catalog::{Command, DeclareRules, Destination, Outcome, PolicyKind};
 use crate::definitions::{parameters, with_defaults};
+use crate::management::cluster::rpc::{self, Request};
 use crate::management::{Error, Result};
 
 impl<R> Admitted<Leased<R>> {
-    /// Runs a command if the caller may give it. The change is synced by the time this returns.
+    /// Runs a command if the caller may give it. By the time this returns the change is synced,
+    /// and has reached the queues of every node that answers.
     pub(crate) async fn run(&self, command: Command) -> Result<Outcome> {
         self.authorize(&command)?;
         let config = self.config();
         let command = with_defaults(command, &config.vhost_defaults, &self.catalog)?;
         let command = DeclareRules::from(config.declares).attach(command);
-        Ok(self.state.direct_client.apply(command).await?)
+        let may_change_many_queues = matches!(
+            command,
+            Command::PutPolicy { .. }
+                | Command::DeletePolicy { .. }
+                | Command::DeleteVhost { .. }
+                | Command::Import(_)
+        );
+        let outcome = self.state.direct_client.apply(command).await?;
+        if may_change_many_queues {
+            rpc::ask_all(self, Request::AwaitCatalogBacklog).await;
+        }
+        Ok(outcome)
     }
 
     /// Like [`run`](Self::run), but fails with 404 if the command found nothing to act on.

@@ -33,6 +33,7 @@ pub(crate) enum Request {
         id: QueueId,
         transferee: NodeId,
     },
+    AwaitCatalogBacklog,
 }
 
 /// postcard encodes this by position, so add variants only at the end.
@@ -137,6 +138,10 @@ async fn handle(state: &ManagementState, request: Request) -> Response {
                     to: Some(transferee),
                 });
             }
+            Response::Done
+        }
+        Request::AwaitCatalogBacklog => {
+            state.direct_client.await_catalog_backlog().await;
             Response::Done
         }
     }

@@ -80,6 +80,16 @@ impl DirectClient {
         }
     }
 
+    /// Returns once the changes that the catalog has applied have reached every queue of this node.
+    pub(crate) async fn await_catalog_backlog(&self) {
+        let (waiter, mut closed) = mpsc::channel::<()>(1);
+        self.node_state
+            .inboxes
+            .broadcast(move || ShardMessage::AwaitCatalogBacklog(Box::new(waiter.clone())));
+        // The channel closes once every shard has dropped its sender.
+        closed.recv().await;
+    }
+
     /// The open connections of every shard, as they are now.
     pub(crate) async fn connections(&self) -> Vec<ConnectionReport> {
         let (reply, mut replies) = mpsc::unbounded_channel();

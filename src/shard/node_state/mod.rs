@@ -105,7 +105,7 @@ impl NodeState {
         | CatalogChange::QueueDeleted(def)) = &change
         else {
             self.inboxes
-                .broadcast(|| ShardMessage::CatalogChange(CatalogChange::AccessChanged));
+                .broadcast(|| ShardMessage::CatalogChange(change.clone()));
             return;
         };
         // The broker's internal queues are hidden from operators, and so are not counted.

@@ -213,6 +213,20 @@ fn policy_for_all_queues_is_spread_over_turns_and_wakes_only_those_that_change()
 }
 
 #[test]
+fn waiter_is_released_after_the_changes_before_it_and_not_those_after() {
+    let mut fixture = Fixture::with_queues(1000);
+    let waiter = Arc::new(());
+    fixture.apply(max_length_policy("one", "p", "", 1));
+    fixture.backlog.add_waiter(Box::new(waiter.clone()));
+    fixture.apply(max_length_policy("two", "p", "", 1));
+    let mut changed_count = 0;
+    while Arc::strong_count(&waiter) > 1 {
+        changed_count += fixture.turn();
+    }
+    assert!((1000..2000).contains(&changed_count), "{changed_count}");
+}
+
+#[test]
 fn changes_that_wait_share_one_sweep() {
     let mut fixture = Fixture::with_queues(10);
     for number in 0..10 {
