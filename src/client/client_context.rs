@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
 use super::lease::LEASE_TIMEOUT;
+use super::pending_counts::PendingCounts;
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
 use super::{ClientSession, Server, ShardContext};
@@ -41,6 +42,7 @@ pub(crate) struct ClientContext<'a> {
     pub(super) routed_exchange: Option<&'a Exchange>,
     pub(super) routing_budget: &'a mut RoutingBudget,
     pub(super) shard_counters: &'a ShardCounters,
+    pub(super) pending_counts: &'a mut PendingCounts,
     pub(super) windows: &'a Arc<WindowPool>,
     catalog: &'a Catalog,
     undelivered: &'a mut Undelivered,
@@ -63,6 +65,7 @@ impl<'a> ClientContext<'a> {
             routed_exchange: None,
             routing_budget: &mut shard.routing_budget,
             shard_counters: &shard.counters,
+            pending_counts: &mut shard.pending_counts,
             windows: &shard.windows,
             catalog: &shard.catalog,
             undelivered: &mut shard.undelivered,

@@ -19,6 +19,7 @@ mod channel;
 mod client_context;
 mod lease;
 mod peer;
+mod pending_counts;
 mod publisher;
 mod report;
 mod server;

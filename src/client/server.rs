@@ -1,5 +1,7 @@
 //! What all of a node's connections share, across shards and protocols.
 
+use std::sync::Arc;
+
 use crate::base::{AtomicCounter, Quota, SharedCounters};
 use crate::config::{Amqp, Auth, Config};
 
@@ -16,7 +18,7 @@ pub struct Server {
     pub connections: Quota,
     pub(crate) channels: Quota,
     pub(crate) churn: ConnectionChurn,
-    pub(crate) metrics: SharedCounters,
+    pub(crate) metrics: Arc<SharedCounters>,
 }
 
 /// Counts since the node started.
@@ -40,7 +42,7 @@ impl Server {
             connections: Quota::default(),
             channels: Quota::default(),
             churn: ConnectionChurn::default(),
-            metrics: SharedCounters::default(),
+            metrics: Arc::default(),
         }
     }
 }

@@ -4,6 +4,7 @@
 use std::mem;
 use std::time::Duration;
 
+use super::pending_counts::PendingCounts;
 use super::publisher::ExchangeCache;
 use super::{ClientContext, Peer, ShardContext};
 use crate::auth::{Access, Credentials, Principal};
@@ -183,7 +184,7 @@ impl ClientSession {
         };
         self.access = access;
         // An exchange in the cache is one that the old permissions allowed.
-        self.exchange_cache.flush();
+        self.exchange_cache.clear();
         Ok(())
     }
 
@@ -224,8 +225,8 @@ impl ClientSession {
     }
 
     /// Adds the batch's publishes to the metrics of their exchanges.
-    pub(crate) fn flush_counters(&mut self) {
-        self.exchange_cache.flush();
+    pub(crate) fn flush_counters(&mut self, pending: &mut PendingCounts) {
+        self.exchange_cache.flush_counters(pending);
     }
 
     pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
@@ -237,7 +238,8 @@ impl ClientSession {
         self.principal.check_expiry(now)
     }
 
-    /// Asks the catalog to delete the exclusive queues and reply queues of the session in `context`.
+    /// Asks the catalog to delete the exclusive queues and reply queues of the session in
+    /// `context`.
     pub(crate) fn delete_exclusive_queues(context: &mut ClientContext) -> Cleanup {
         if !mem::take(&mut context.session.owns_queues) {
             return Cleanup::Done;

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::Server;
+use super::pending_counts::PendingCounts;
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
 use crate::base::{Alarm, ChannelAddress, ClientAddress, Now};
@@ -14,7 +15,7 @@ use crate::routing::RoutingBudget;
 /// There is one for each shard, and all of the shard's connections take turns with it.
 ///
 /// The shard keeps the time, the catalog, the lease and the alarm up to date. It sends what has
-/// collected in `outbox` and `commands` before it writes to any socket.
+/// collected in `outbox`, `commands` and `pending_counts` before it writes to any socket.
 pub struct ShardContext {
     pub now: Now,
     pub catalog: Arc<Catalog>,
@@ -35,6 +36,7 @@ pub struct ShardContext {
     /// The shard renews it in each turn.
     pub routing_budget: RoutingBudget,
     pub counters: Arc<ShardCounters>,
+    pub(crate) pending_counts: PendingCounts,
     pub(crate) server: Arc<Server>,
     pub(crate) random: fastrand::Rng,
     pub(crate) undelivered: Undelivered,
@@ -55,6 +57,7 @@ impl ShardContext {
             routes: Routes::default(),
             routing_budget: RoutingBudget::default(),
             counters: Arc::default(),
+            pending_counts: PendingCounts::default(),
             server,
             random: fastrand::Rng::with_seed(seed),
             undelivered: Undelivered::default(),

@@ -4,6 +4,7 @@
 //! shard's delivery budget, holds up the later effects of its queue and nothing else. Skipping
 //! ahead would let a reply overtake a delivery, such as a cancel's reply the consumer's last one.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::QueueContext;
@@ -21,6 +22,13 @@ use crate::message::{
 pub(crate) trait Backend: BodySource {
     /// Records that a message has left the queue for good.
     fn remove(&mut self, seq: Seq);
+
+    /// As [`remove`](Self::remove) for each of `seqs`.
+    fn remove_range(&mut self, seqs: Range<Seq>) {
+        for seq in seqs.start.0..seqs.end.0 {
+            self.remove(Seq(seq));
+        }
+    }
 
     fn save_delivery_state(&mut self, seq: Seq, state: DeliveryState);
 
@@ -98,7 +106,9 @@ impl QueueDriver {
         let mut last_events = Vec::new();
         for effect in std::mem::take(&mut self.effects) {
             match effect {
-                Effect::Remove(_) | Effect::SaveDeliveryState(..) => self.effects.push_back(effect),
+                Effect::Remove(_) | Effect::RemoveRange { .. } | Effect::SaveDeliveryState(..) => {
+                    self.effects.push_back(effect)
+                }
                 Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
                     last_events.push((to, event));
                 }
@@ -220,6 +230,7 @@ impl QueueDriver {
                 }
             }
             Effect::Remove(seq) => backend.remove(seq),
+            Effect::RemoveRange { first, end } => backend.remove_range(first..end),
             Effect::SaveDeliveryState(seq, state) => backend.save_delivery_state(seq, state),
             Effect::Notify(to, event) => backend.notify(to, event, context.outbox),
             Effect::NotifyWhenSynced(to, event) => {

@@ -209,7 +209,7 @@ impl<R: Runtime> Shard<R> {
     /// By that order, the requests behind any reply are in their inboxes before a client can read
     /// the reply. So whatever any client of this node does next reaches a queue after them.
     fn process_and_flush(&mut self, node_state: &NodeState) {
-        for _ in 0..INBOX_ROUNDS {
+        for round in 1..=INBOX_ROUNDS {
             self.dispatch(node_state);
             for message in node_state.inboxes.inbox(self.id).take() {
                 // A refresh after a message has arrived gives a catalog at least as new as its
@@ -223,12 +223,18 @@ impl<R: Runtime> Shard<R> {
             };
             self.queues
                 .flush(mode, &mut queue_context(&mut self.context));
+            // The connections are about to get the queues' first events, so advancing them now
+            // would mean advancing them twice.
+            if round == 1 && !self.context.outbox.is_empty() {
+                continue;
+            }
             self.connections.advance(&mut self.context);
             if self.context.outbox.is_empty() {
                 break;
             }
         }
         self.dispatch(node_state);
+        self.context.pending_counts.flush();
         self.connections.write(&mut self.context);
         // A socket that has taken all its output reopens its consumers' windows.
         self.dispatch(node_state);

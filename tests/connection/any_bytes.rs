@@ -328,6 +328,11 @@ impl TestQueue {
                     }
                 }),
                 Effect::Remove(seq) => assert!(self.bodies.remove(&seq).is_some()),
+                Effect::RemoveRange { first, end } => {
+                    for seq in first.0..end.0 {
+                        assert!(self.bodies.remove(&Seq(seq)).is_some());
+                    }
+                }
                 Effect::SaveDeliveryState(..) | Effect::Drained => {}
                 Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
                     context.outbox.send_event(to, event)

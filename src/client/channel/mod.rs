@@ -261,9 +261,9 @@ impl ClientChannel {
         let mut batch = mem::take(&mut self.publisher.counters);
         batch.absorb(&mem::take(&mut self.subscriptions.counters));
         self.counters.absorb(&batch);
-        context.server.metrics.absorb(&batch);
+        context.pending_counts.add(&context.server.metrics, &batch);
         if let Ok(vhost) = context.vhost() {
-            vhost.metrics.absorb(&batch);
+            context.pending_counts.add(&vhost.metrics, &batch);
         }
     }
 

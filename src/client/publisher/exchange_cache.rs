@@ -1,16 +1,17 @@
-//! The exchanges that a connection has published to in the current batch.
+//! The exchanges that a connection has lately published to.
 //!
-//! With it, an exchange's permission is checked and its shared counters are written once a batch,
-//! not once a message. It must be flushed whenever the client's permissions change.
+//! With it, an exchange's permission is checked once, and its shared counters are not written for
+//! each message. It must be cleared whenever the client's permissions change.
 
 use std::mem;
 use std::sync::Arc;
 
 use crate::auth::Access;
-use crate::base::{Error, LocalCounters, SharedCounters};
+use crate::base::{Counter, Error, LocalCounters, SharedCounters};
 use crate::catalog::Exchange;
+use crate::client::pending_counts::PendingCounts;
 
-/// The cache is flushed early when it has this many exchanges, which keeps the search short.
+/// The cache is cleared when it has this many exchanges, which keeps the search short.
 const MAX_EXCHANGES: usize = 16;
 
 #[derive(Debug, Default)]
@@ -47,9 +48,19 @@ impl ExchangeCache {
         }
     }
 
-    /// Adds the counts to the exchanges' metrics, and empties the cache.
-    pub(in crate::client) fn flush(&mut self) {
-        // The allocation goes too, so that an idle connection holds none.
+    /// Passes on the counts of the batch.
+    #[inline]
+    pub(in crate::client) fn flush_counters(&mut self, pending: &mut PendingCounts) {
+        for cached in &mut self.exchanges {
+            // Each message that an exchange counts at all is counted as published.
+            if cached.counters.get(Counter::Published) > 0 {
+                pending.add(&cached.metrics, &mem::take(&mut cached.counters));
+            }
+        }
+    }
+
+    /// Adds any counts that are left to the exchanges' metrics, and empties the cache.
+    pub(in crate::client) fn clear(&mut self) {
         for cached in mem::take(&mut self.exchanges) {
             cached.metrics.absorb(&cached.counters);
         }
@@ -62,8 +73,10 @@ impl ExchangeCache {
     ) -> Result<&mut CachedExchange, Error> {
         access.check_publish(exchange)?;
         if self.exchanges.len() == MAX_EXCHANGES {
-            self.flush();
+            self.clear();
         }
+        // Most connections publish to one exchange, and there may be very many of them.
+        self.exchanges.reserve_exact(1);
         Ok(self.exchanges.push_mut(CachedExchange {
             metrics: exchange.metrics.clone(),
             counters: LocalCounters::default(),

@@ -151,7 +151,7 @@ impl Publisher {
             }
         };
 
-        exchange_cache.flush();
+        exchange_cache.clear();
         let mut counters = LocalCounters::default();
         count_publish(&mut counters, queues.len(), IfUnroutable::Return);
         vhost.metrics.absorb(&counters);

@@ -314,7 +314,7 @@ impl OpenConnection {
         if self.channels.deferred_bytes() < deferred_bytes || self.has_sliced_work() {
             self.extend_departure(context);
         }
-        self.session.flush_counters();
+        self.session.flush_counters(&mut context.pending_counts);
 
         if let Stage::ClosingChannels(reply) = self.stage {
             self.close_channels(reply, output, context)?;
@@ -327,8 +327,8 @@ impl OpenConnection {
         let channel_context =
             &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
         self.channels.abort(channel_context);
-        channel_context.client.session.flush_counters();
         ClientSession::delete_exclusive_queues(&mut channel_context.client);
+        self.session.flush_counters(&mut context.pending_counts);
     }
 
     pub(super) fn check_invariants(&self) {

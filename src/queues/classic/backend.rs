@@ -1,5 +1,6 @@
 //! How a classic queue's effects reach the store. A change is durable once the log is synced.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::base::{ClientAddress, Seq, SteadyTime};
@@ -50,6 +51,10 @@ impl<D: Disk> Backend for StoreBackend<'_, D> {
     #[inline(always)]
     fn remove(&mut self, seq: Seq) {
         self.store.remove(self.def.queue.id, seq);
+    }
+
+    fn remove_range(&mut self, seqs: Range<Seq>) {
+        self.store.remove_range(self.def.queue.id, seqs);
     }
 
     #[inline]

@@ -189,7 +189,9 @@ impl Consumers {
         all
     }
 
-    /// Picks the consumer for the next message, and counts the message against its limits. If no other consumer is ready, it also gets as many of the following ones as it has room for. The messages are numbered from `first_seq`. Returns `None` if no consumer is ready.
+    /// Picks the consumer for the next message, and counts the message against its limits. If no
+    /// other consumer is ready, it also gets as many of the following ones as it has room for. The
+    /// messages are numbered from `first_seq`. Returns `None` if no consumer is ready.
     #[inline(always)]
     pub(super) fn select_consumer(
         &mut self,
@@ -207,19 +209,25 @@ impl Consumers {
             .expect("a ready consumer is subscribed");
         let no_ack = consumer.options.no_ack;
         let has_rivals = self.ready.len() > 1;
+        let mut unacked_count = state.unacked.len();
         let mut count = 0;
         for weight_bytes in weights {
-            if !no_ack {
-                state.unacked.insert(Seq(first_seq.0 + count as u64));
-            }
             count += 1;
+            unacked_count += usize::from(!no_ack);
             consumer.window_bytes -= i64::from(weight_bytes);
             if let Some(credit) = &mut consumer.credit {
                 *credit -= 1;
             }
-            if has_rivals || !consumer.has_room(state.unacked.len()) {
+            if has_rivals || !consumer.has_room(unacked_count) {
                 break;
             }
+        }
+        match count {
+            _ if no_ack => {}
+            1 => _ = state.unacked.insert(first_seq),
+            _ => state
+                .unacked
+                .insert_range(first_seq..Seq(first_seq.0 + count as u64)),
         }
         if consumer.credit == Some(0) {
             self.out_of_credit.insert(client);

@@ -73,9 +73,12 @@ impl Queue {
             count,
             no_ack,
         };
-        for (seq, meta) in direct.seqs().zip(metas) {
-            self.states.add_delivered(seq, meta, no_ack, now);
-        }
+        self.states.add_delivered(
+            direct.first_seq..self.next_seq,
+            metas.take(count),
+            no_ack,
+            now,
+        );
         direct
     }
 

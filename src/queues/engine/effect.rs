@@ -14,6 +14,8 @@ pub enum Effect {
     Deliver(Dispatch),
     /// Remove the message from the store.
     Remove(Seq),
+    /// Remove the messages from `first` up to, but not including, `end`.
+    RemoveRange { first: Seq, end: Seq },
     /// Store the message's delivery state, so that it outlives a restart.
     SaveDeliveryState(Seq, DeliveryState),
     /// Send a client an event.

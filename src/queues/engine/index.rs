@@ -4,6 +4,7 @@
 //! exchange. It keeps its sequence number, and so its place for when it comes back.
 
 use std::mem;
+use std::ops::Range;
 
 use super::arrivals::Arrivals;
 use super::deadlines::{Deadlines, Search};
@@ -139,6 +140,22 @@ impl MessageIndex {
         self.metas.insert(seq, meta);
     }
 
+    /// As [`add`](Self::add) for each of `seqs`, with the next of `metas`.
+    #[inline]
+    pub(super) fn add_range(
+        &mut self,
+        seqs: Range<Seq>,
+        mut metas: impl Iterator<Item = Meta> + Clone,
+        now: Now,
+    ) {
+        for (seq, meta) in (seqs.start.0..seqs.end.0).map(Seq).zip(metas.clone()) {
+            self.record_level(meta);
+            self.record_arrival(seq, meta, now);
+        }
+        let next_meta = |_| metas.next().expect("each number has a message");
+        self.metas.insert_range(seqs, next_meta);
+    }
+
     #[inline]
     pub(super) fn record_level(&mut self, meta: Meta) {
         let level = self.rules.level(meta);
@@ -187,6 +204,15 @@ impl MessageIndex {
     /// Drops a message that is checked out.
     pub(super) fn forget(&mut self, seq: Seq) -> Meta {
         self.metas.remove(seq).expect("a message is forgotten once")
+    }
+
+    /// Drops messages that are checked out, and returns the size of their bodies.
+    #[inline]
+    pub(super) fn forget_range(&mut self, seqs: Range<Seq>) -> u64 {
+        let mut body_bytes = 0;
+        self.metas
+            .remove_range(seqs, |_, meta| body_bytes += meta.body_bytes());
+        body_bytes
     }
 
     /// Puts a message that is checked out in its place among the ready.

@@ -205,6 +205,15 @@ impl PriorityLevels {
 
     #[inline]
     fn find(&self, priority: u8) -> Result<usize, usize> {
+        // Most queues use all the priorities up to their highest.
+        let index = usize::from(priority);
+        if self
+            .levels
+            .get(index)
+            .is_some_and(|level| level.priority == priority)
+        {
+            return Ok(index);
+        }
         self.levels
             .binary_search_by_key(&priority, |level| level.priority)
     }

@@ -184,9 +184,15 @@ impl Queue {
                 .push_back(BulkOp::Settle(from, seqs, settlement));
             return;
         }
-        for seq in seqs.map(Seq) {
-            if unacked.remove(seq) {
-                self.states.settle(seq, settlement, now, effects);
+        if settlement == Settlement::Acked && count > 1 {
+            unacked.remove_range(first..Seq(seqs.end), |run| {
+                self.states.ack_range(run, effects)
+            });
+        } else {
+            for seq in seqs.map(Seq) {
+                if unacked.remove(seq) {
+                    self.states.settle(seq, settlement, now, effects);
+                }
             }
         }
         self.consumers.refresh(from, effects);

@@ -1,6 +1,7 @@
 //! Moves each message of a queue between the states ready, delayed, unacked and dead, and keeps the
 //! counts. It knows nothing of consumers, or of which client has an unacked message.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use super::dead_letters::DeadLetters;
@@ -146,16 +147,36 @@ impl MessageStates {
         dispatch
     }
 
-    /// Takes in a new message that has gone straight to a consumer. With `no_ack` it is never added
-    /// to the index.
+    /// Takes in new messages that have gone straight to a consumer. `metas` has one for each of
+    /// `seqs`. With `no_ack` they are never added to the index.
     #[inline(always)]
-    pub(super) fn add_delivered(&mut self, seq: Seq, meta: Meta, no_ack: bool, now: Now) {
+    pub(super) fn add_delivered(
+        &mut self,
+        seqs: Range<Seq>,
+        metas: impl Iterator<Item = Meta> + Clone,
+        no_ack: bool,
+        now: Now,
+    ) {
         if no_ack {
-            self.index.record_level(meta);
-        } else {
-            self.index.add(seq, meta, now);
+            for meta in metas {
+                self.index.record_level(meta);
+            }
+            return;
+        }
+        for meta in metas.clone() {
             self.count_unacked(meta);
         }
+        self.index.add_range(seqs, metas, now);
+    }
+
+    /// As [`settle`](Self::settle) with an ack for each of `seqs`, which must all be unacked.
+    pub(super) fn ack_range(&mut self, seqs: Range<Seq>, effects: &mut Effects) {
+        let Range { start: first, end } = seqs;
+        effects.push_back(Effect::RemoveRange { first, end });
+        self.delivery_states.remove_range(first..end, |_, _| ());
+        self.unacked_bytes -= self.index.forget_range(first..end);
+        self.unacked_count -= end.0 - first.0;
+        self.counters.add(Counter::Acked, end.0 - first.0);
     }
 
     /// Ends the delivery of an unacked message.

@@ -127,6 +127,9 @@ impl Harness {
                     self.output.delivered.push(dispatch);
                 }
                 Effect::Remove(seq) => self.output.removed.push(seq),
+                Effect::RemoveRange { first, end } => {
+                    self.output.removed.extend((first.0..end.0).map(Seq))
+                }
                 Effect::SaveDeliveryState(..) => {}
                 Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
                     self.output.events.push((to, event))
