@@ -11,8 +11,8 @@ const MIN_MEAN_RUN_LEN: usize = 8;
 /// This many runs are kept whatever their lengths, since a block's start cuts one short.
 const FREE_RUN_COUNT: usize = 3;
 
-/// Give it the entries with [`push`](Self::push) and [`push_run`](Self::push_run), and then call
-/// [`finish`](Self::finish).
+/// Give it the entries with [`push_slice`](Self::push_slice) and [`push_run`](Self::push_run), and
+/// then call [`finish`](Self::finish).
 ///
 /// They may come in any order, but consecutive numbers are much the quickest: a block that they
 /// fill is packed directly, and a block of long runs without a look at each value. A number must be
@@ -47,14 +47,32 @@ impl<T: Columnar> Default for SeqMapBuilder<T> {
 }
 
 impl<T: Columnar> SeqMapBuilder<T> {
-    #[inline(always)]
-    pub fn push(&mut self, seq: Seq, value: T) {
-        self.continue_at(seq.0);
-        if !self.runs.is_empty() {
-            self.expand_runs();
+    /// Adds an entry for each of `values`, from `first_seq` on. Long stretches of one value are
+    /// added as runs.
+    pub fn push_slice(&mut self, first_seq: Seq, mut values: &[T])
+    where
+        T: PartialEq,
+    {
+        let mut seq = first_seq.0;
+        let stretches = values.chunk_by(T::eq);
+        let max_count = values.len().div_ceil(MIN_MEAN_RUN_LEN);
+        if stretches.clone().nth(max_count).is_none() {
+            for stretch in stretches {
+                self.push_run(Seq(seq), stretch.len(), stretch[0], T::Columns::default());
+                seq += stretch.len() as u64;
+            }
+            return;
         }
-        self.values.push(value);
-        self.advance(1);
+        while !values.is_empty() {
+            self.continue_at(seq);
+            self.expand_runs();
+            let room = BLOCK_LEN - self.end as usize % BLOCK_LEN;
+            let (part, rest) = values.split_at(room.min(values.len()));
+            self.values.extend_from_slice(part);
+            self.advance(part.len());
+            seq += part.len() as u64;
+            values = rest;
+        }
     }
 
     /// Adds `count` entries from `first_seq` on. The first has the value `first`, and the columns

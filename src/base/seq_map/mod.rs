@@ -62,10 +62,11 @@ pub struct SeqMap<T> {
     loose: PagedMap<T>,
     /// No number is both here and in `loose`. `None` if it would be empty.
     packed: Option<Box<Blocks<T>>>,
-    /// The block of the latest write since the map became long.
-    written_block: u64,
-    /// The highest block that has been written since then. It stays loose, since it is still
-    /// growing.
+    /// The block of the latest write before `tail_block`, if any. It stays loose too, since a map
+    /// may be rewritten and appended to by turns.
+    written_block: Option<u64>,
+    /// The highest block that has been written since the map became long. It stays loose, since it
+    /// is still growing.
     tail_block: u64,
     /// The first page, as of the last time that the writes moved to another block.
     head_page: Option<u64>,
@@ -86,7 +87,7 @@ impl<T> Default for SeqMap<T> {
         Self {
             loose: PagedMap::default(),
             packed: None,
-            written_block: 0,
+            written_block: None,
             tail_block: 0,
             head_page: None,
             flowing_moves: 0,
@@ -286,24 +287,35 @@ impl<T: Columnar> SeqMap<T> {
 
     #[inline]
     fn record_write(&mut self, block: u64) {
-        if block != self.written_block {
+        if !self.is_being_written(block) {
             self.move_writes_to(block);
         }
     }
 
+    #[inline]
+    fn is_being_written(&self, block: u64) -> bool {
+        block == self.tail_block || Some(block) == self.written_block
+    }
+
     #[inline(never)]
     fn move_writes_to(&mut self, block: u64) {
-        let left = std::mem::replace(&mut self.written_block, block);
-        let old_tail = self.tail_block;
-        self.tail_block = old_tail.max(block);
+        let left = if block > self.tail_block {
+            Some(std::mem::replace(&mut self.tail_block, block))
+        } else {
+            self.written_block.replace(block)
+        };
         self.watch_head();
         if self.flowing_moves > 0 && self.len() <= MAX_FLOWING_LEN {
             return;
         }
         // The first loose block may be from when the map was short or flowing.
-        let first = self.loose.first_page().map(|(page, _)| block_of(page));
-        for number in [left, old_tail].into_iter().chain(first) {
-            if number != block && number != self.tail_block && self.is_worth_packing(number) {
+        let first = self
+            .loose
+            .pages(0, LAST_PAGE)
+            .map(block_of)
+            .find(|&number| !self.is_being_written(number));
+        for number in left.into_iter().chain(first) {
+            if self.is_worth_packing(number) {
                 self.pack(number);
             }
         }

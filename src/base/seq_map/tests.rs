@@ -154,7 +154,8 @@ fn builder_agrees_with_a_plain_map() {
             // One surprise in about 2,000 entries leaves some blocks without any.
             let surprise = rng.usize(..12_000 / longest);
             if surprise == 0 {
-                entries.for_each(|(seq, value)| builder.push(seq, value));
+                let values: Vec<_> = entries.map(|(_, value)| value).collect();
+                builder.push_slice(Seq(seq), &values);
             } else {
                 builder.push_run(Seq(seq), count, first, step);
             }
@@ -163,6 +164,19 @@ fn builder_agrees_with_a_plain_map() {
                 step = [rng.u64(..2), rng.u64(..)];
             }
         }
+        assert_agrees(&builder.finish().unwrap(), &plain, Seq(0), usize::MAX);
+    }
+}
+
+#[test]
+fn builder_takes_slices_with_stretches_of_any_length() {
+    for stretch_len in [1, 5, 40, 3000] {
+        let values: Vec<_> = (0..5000).map(|index| [index / stretch_len, 7]).collect();
+        let mut builder = SeqMapBuilder::default();
+        for (seq, slice) in (100..).step_by(300).zip(values.chunks(300)) {
+            builder.push_slice(Seq(seq), slice);
+        }
+        let plain = (100..).map(Seq).zip(values).collect();
         assert_agrees(&builder.finish().unwrap(), &plain, Seq(0), usize::MAX);
     }
 }
@@ -209,6 +223,17 @@ fn deep_map_costs_little_more_than_the_information_in_it() {
     );
     let ttls = [1_000, 60_000, 86_400_000];
     assert_bits_each(&deep_map(|_| [0, ttls[rng.usize(..3)]]), 4.5);
+}
+
+#[test]
+fn block_that_is_rewritten_between_appends_is_not_packed_each_time() {
+    let mut map = deep_map(|seq| [seq, 0]);
+    let first = 100 * BLOCK_LEN as u64;
+    for index in 0..BLOCK_LEN as u64 {
+        map.insert(Seq(first + index), [index, 1]);
+        map.insert(Seq(DEEP_LEN + 1 + index), [index, 0]);
+        assert!(map.loose.get(Seq(first)).is_some());
+    }
 }
 
 #[test]

@@ -177,7 +177,7 @@ impl Cache {
         let key = commit.key();
         let frame_bytes = self.extents[&key].allocated_bytes;
         // While nobody reads, a backlog's oldest messages are worth more than its newest.
-        let is_unwanted = self.unread_bytes > max_bytes / 2 && self.bytes > max_bytes;
+        let is_unwanted = self.unread_bytes > max_bytes / 2 && self.bytes > max_bytes / 2;
         // One huge message must not push everything else out.
         let is_huge = frame_bytes > max_bytes / 4;
         self.unread_bytes = self.unread_bytes.saturating_add(frame_bytes);

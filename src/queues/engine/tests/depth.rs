@@ -169,7 +169,7 @@ fn random_stored(rng: &mut Rng, count: u64) -> Stored {
                 .with_enqueued_at(Timestamp(time))
                 .with_priority(priorities.then(|| rng.u8(..12)))
                 .with_ttl(has_ttl.then_some(Duration::from_millis(ttl_ms)));
-            messages.push(seq, meta);
+            messages.push_slice(seq, &[meta]);
             let is_odd_one = rng.u16(..500) == 0;
             let state = DeliveryState {
                 count: 1,
@@ -179,7 +179,7 @@ fn random_stored(rng: &mut Rng, count: u64) -> Stored {
                     .filter(|_| deaths && is_odd_one),
             };
             if requeues || is_odd_one {
-                delivery_states.push(seq, state);
+                delivery_states.push_slice(seq, &[state]);
             }
         }
     }

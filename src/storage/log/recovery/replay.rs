@@ -210,11 +210,7 @@ impl ReplayedQueue {
                 self.messages
                     .push_run(first, messages.len(), meta, Default::default());
             }
-            Values::Each(metas) => {
-                for (index, &meta) in metas[messages].iter().enumerate() {
-                    self.messages.push(Seq(first.0 + index as u64), meta);
-                }
-            }
+            Values::Each(metas) => self.messages.push_slice(first, &metas[messages]),
         }
     }
 }

@@ -222,15 +222,22 @@ impl BodyTable {
         if matches!(last.sizes, Sizes::Uniform { .. }) {
             return 0;
         }
-        let earlier_count = self.ends.len();
+        let mut room_bytes = MAX_VARYING_BYTES - last.bytes as usize;
+        let mut count = 0;
+        for body_bytes in body_sizes {
+            let Some(left_bytes) = room_bytes.checked_sub(body_bytes + CHECKSUM_BYTES) else {
+                break;
+            };
+            room_bytes = left_bytes;
+            count += 1;
+        }
         let mut end = last.bytes as usize;
-        self.ends.extend(body_sizes.iter().map_while(|body_bytes| {
-            end += body_bytes + CHECKSUM_BYTES;
-            u16::try_from(end).ok()
-        }));
-        let count = self.ends.len() - earlier_count;
-        let end = self.ends[self.ends.len() - 1];
-        self.lengthen_last_span(count, usize::from(end) - last.bytes as usize);
+        self.ends
+            .extend(body_sizes[..count].iter().map(move |body_bytes| {
+                end += body_bytes + CHECKSUM_BYTES;
+                end as u16
+            }));
+        self.lengthen_last_span(count, MAX_VARYING_BYTES - room_bytes - last.bytes as usize);
         count
     }
 

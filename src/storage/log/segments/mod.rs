@@ -366,10 +366,18 @@ impl Segments {
 }
 
 impl Segment {
-    /// `entry` and those after it that are like it, as far as the end of its word.
+    /// `entry` and those after it that are like it. It may stop at the end of a word, or count past
+    /// the segment's last entry.
     #[inline]
     pub(super) fn alike_from(&self, entry: u32) -> AlikeEntries {
         let EntryBits { word, bits: bit } = EntryBits::of_entry(entry);
+        if self.tombstones.ends_before(word) && self.delivery_states.is_empty() {
+            return AlikeEntries {
+                count: u32::MAX,
+                is_live: true,
+                delivery_state: None,
+            };
+        }
         let dead = self.tombstones.dead_bits(word);
         let is_live = dead & bit == 0;
         let mut alike = if is_live { !dead } else { dead };

@@ -18,6 +18,11 @@ impl Tombstones {
         self.dead_bits(word) & bits != 0
     }
 
+    /// Whether no entry from `word` on has been removed.
+    pub(super) fn ends_before(&self, word: u32) -> bool {
+        self.dead.len() <= word as usize
+    }
+
     #[inline]
     pub(super) fn dead_bits(&self, word: u32) -> u64 {
         self.dead.get(word as usize).copied().unwrap_or(0)
