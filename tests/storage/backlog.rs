@@ -207,3 +207,23 @@ fn backlog_that_nobody_reads_keeps_its_oldest_messages_cached() {
     })
     .unwrap();
 }
+
+#[test]
+fn one_queue_that_reads_a_backlog_takes_only_part_of_the_cache() {
+    let disk = FakeDisk::new(1);
+    with_open_log(&disk, small_options(), async |store, _| {
+        fill_with_varying_sizes(store).await;
+    })
+    .unwrap();
+    let options = small_options();
+    let metrics = options.metrics.clone();
+    let max_bytes = options.cache_bytes as u64 / 4;
+    with_open_log(&disk, options, async |store, found| {
+        for seq in found {
+            read(store, 1, seq).await;
+            assert!(metrics.cache_bytes.get() <= max_bytes);
+        }
+    })
+    .unwrap();
+    assert!(metrics.read_bytes.get() < 2 * disk.device().used_bytes() as u64);
+}

@@ -34,6 +34,8 @@ pub(super) struct Cache {
     /// The extents that may be evicted: all but those that are pinned or being read.
     oldest_first: VecDeque<ExtentKey>,
     bytes: usize,
+    /// The part of `bytes` that has been read from the disk.
+    loaded_bytes: usize,
     /// Oldest first.
     watched_commits: VecDeque<CachedCommit>,
     /// How much has been committed since a queue last read from a segment.
@@ -149,6 +151,7 @@ impl Cache {
     pub(super) fn fill(&mut self, key: ExtentKey, bytes: Vec<u8>) {
         if let Some(extent) = self.extents.get_mut(&key) {
             self.bytes += bytes.capacity();
+            self.loaded_bytes += bytes.capacity();
             extent.allocated_bytes = bytes.capacity();
             extent.bytes = Some(Box::new(bytes));
             self.oldest_first.push_back(key);
@@ -223,6 +226,21 @@ impl Cache {
         }
     }
 
+    /// As [`evict_to`](Self::evict_to), among the extents that have been read from the disk.
+    pub(super) fn evict_loaded_to(&mut self, max_bytes: usize) {
+        let mut position = 0;
+        while self.loaded_bytes > max_bytes
+            && let Some(&key) = self.oldest_first.get(position)
+        {
+            if self.extents[&key].is_from_disk {
+                self.oldest_first.remove(position);
+                self.drop_extent(key);
+            } else {
+                position += 1;
+            }
+        }
+    }
+
     pub(super) fn forget_segment(&mut self, segment: u64) {
         let keys = ExtentKey::new(segment, 0)..ExtentKey::new(segment + 1, 0);
         while let Some((&key, _)) = self.extents.range(keys.clone()).next() {
@@ -234,6 +252,9 @@ impl Cache {
     fn drop_extent(&mut self, key: ExtentKey) {
         if let Some(extent) = self.extents.remove(&key) {
             self.bytes -= extent.allocated_bytes;
+            if extent.is_from_disk {
+                self.loaded_bytes -= extent.allocated_bytes;
+            }
         }
     }
 

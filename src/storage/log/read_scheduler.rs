@@ -23,6 +23,8 @@ use crate::storage::format::segment::Slot;
 pub(super) const MAX_GAP_BYTES: usize = 64 << 10;
 const MAX_EXTENT_BYTES: usize = 256 << 10;
 const MAX_READ_AHEAD_MESSAGES: usize = 4096;
+/// The cache keeps this many read-ahead windows of loaded extents for each queue that reads.
+const KEPT_WINDOWS: usize = 4;
 /// One read in this many is of the highest planned extent, so that none waits for ever.
 const FAIRNESS_INTERVAL: u32 = 8;
 
@@ -246,6 +248,9 @@ impl ReadScheduler {
             }
         };
         self.advance_misses(waiting, queues, segments);
+        // A queue seldom reads a message twice, so it needs little beyond its read-ahead.
+        let windows = KEPT_WINDOWS * self.active_queues.count().max(1);
+        self.cache.evict_loaded_to(windows * self.window_bytes());
     }
 
     /// Call it as soon as a segment's sizes have been loaded, or the segment is found to be gone.
