@@ -81,16 +81,8 @@ impl Events {
     /// Each event with its addressee and its message's bytes, if it has a message.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (ClientAddress, Event, &[u8])> {
-        self.with_payloads()
-            .map(|(to, event, payload)| (to, event, payload.bytes))
-    }
-
-    /// As [`iter`](Self::iter), for a reader that keeps large messages without copying them.
-    #[inline]
-    pub(crate) fn with_payloads(
-        &self,
-    ) -> impl Iterator<Item = (ClientAddress, Event, Payload<'_>)> {
-        self.runs().flat_map(EventRun::iter)
+        let events = self.runs().flat_map(EventRun::iter);
+        events.map(|(to, event, payload)| (to, event, payload.bytes))
     }
 
     /// Splits the batch, in order, wherever the addressee changes.

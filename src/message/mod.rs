@@ -41,6 +41,7 @@ pub use self::fields::{
 pub(crate) use self::fields::{Fault, Reader, Writer};
 
 pub use self::meta::{DeliveryState, Meta};
+pub(crate) use self::outbox::MAX_RUN_MESSAGES;
 pub use self::outbox::Outbox;
 pub use self::properties::Properties;
 pub use self::queue_metrics::QueueMetrics;

@@ -18,9 +18,8 @@ const BACKLOG_BYTES: u64 = 1 << 20;
 /// About what a message takes in memory beside its body.
 const MESSAGE_OVERHEAD_BYTES: u64 = 128;
 
-/// A queue's answer to a publish. For several queues the worst outcome wins, so the variants go
-/// from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// A queue's answer to a publish. The variants go from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PublishOutcome {
     Ack,
     /// The queue is full.

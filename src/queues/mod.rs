@@ -22,6 +22,7 @@ mod context;
 mod dead_letter;
 mod driver;
 pub mod engine;
+mod packed_run;
 mod partition;
 mod peer_outbox;
 pub mod proxy;

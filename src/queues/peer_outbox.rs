@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::wire::{self, PeerMessage};
@@ -119,7 +120,26 @@ impl PeerOutbox {
                 queue,
                 priority,
             });
-            wire::put_with(&mut batch.bytes, &message, write);
+            wire::put_with(batch.bytes.tail(), &message, write);
+        }
+    }
+
+    /// As [`send`](Self::send), for a payload in parts. The long ones are shared, and not copied.
+    #[inline]
+    pub(crate) fn send_shared(
+        &mut self,
+        to: NodeId,
+        queue: QueueId,
+        message: PeerMessage,
+        payload: &[Bytes],
+    ) {
+        if self.reaches(to) {
+            let batch = self.batch_with_room(Lane {
+                to,
+                queue,
+                priority: Priority::Bulk,
+            });
+            wire::put_shared(&mut batch.bytes, &message, payload);
         }
     }
 
@@ -145,7 +165,7 @@ impl PeerOutbox {
             let batch = PeerBatch {
                 priority: lane.priority,
                 queue: lane.queue,
-                bytes: Vec::with_capacity(128),
+                bytes: Vec::with_capacity(128).into(),
             };
             self.batches.push((lane.to, batch));
         }

@@ -10,13 +10,13 @@ use super::cluster_resources::ClusterResources;
 use super::confirms::ConfirmsAndCredit;
 use super::dead_letter::Notice;
 use super::driver::EffectContext;
-use super::proxy::{CatalogAction, ProxySessions, QueueProxy, SessionId};
+use super::proxy::{CatalogAction, QueueProxy, SessionId};
 use super::quorum::QuorumQueue;
 use super::wire::{self, PeerMessage};
 use crate::base::{ClientAddress, Deadline, NodeId, Now};
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::links::PeerBatch;
-use crate::message::{Outbox, QueueRequest};
+use crate::message::{EventGroup, Outbox, QueueRequest};
 use crate::runtime::disk::Disk;
 use crate::storage::Store;
 
@@ -66,13 +66,22 @@ impl QueueSlot {
         }
     }
 
-    /// The serving end of the proxies, if this node can be the one that serves the queue.
+    /// Passes on the queue's events for a client that reaches it through a proxy.
     #[inline]
-    pub(super) fn sessions(&mut self) -> Option<&mut ProxySessions> {
+    pub(super) fn send_to_proxy<D: Disk>(
+        &mut self,
+        to: ClientAddress,
+        events: EventGroup,
+        cluster: &mut ClusterResources<D>,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
         match self {
-            Self::Classic(classic) => classic.sessions(),
-            Self::Quorum(quorum) => Some(quorum.sessions()),
-            Self::RemoteClassic(_) => None,
+            Self::Classic(classic) => classic.send_to_proxy(to, events, &mut cluster.peers),
+            Self::Quorum(quorum) => {
+                quorum.send_to_proxy(to, events, &mut cluster.proxy_context(now, outbox));
+            }
+            Self::RemoteClassic(_) => {}
         }
     }
 
@@ -129,17 +138,17 @@ impl QueueSlot {
     ) {
         match self {
             Self::Classic(classic) => {
-                classic.handle_peer_batch(def, node, &batch.bytes, now.steady, outbox);
+                classic.handle_peer_batch(def, node, batch.bytes, now.steady, outbox);
             }
             Self::Quorum(quorum) => {
-                quorum.handle_peer_batch(def, node, &batch.bytes.into(), cluster, now, outbox);
+                quorum.handle_peer_batch(def, node, batch.bytes, cluster, now, outbox);
             }
             Self::RemoteClassic(proxy) => {
                 let context = &mut cluster.proxy_context(now, outbox);
-                for (message, payload) in wire::frames(&batch.bytes) {
+                for (message, payload) in wire::peer_messages(batch.bytes) {
                     if let PeerMessage::ProxyResponse(number, response) = message {
                         let session = SessionId { node, number };
-                        proxy.handle_response(session, response, payload, &def.metrics, context);
+                        proxy.handle_response(session, response, &payload, &def.metrics, context);
                     }
                 }
             }

@@ -7,12 +7,13 @@
 
 use std::sync::Arc;
 
+use bytes::{Buf, Bytes};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::quorum::BodyMessage;
 use crate::base::{Gauge, LocalCounters, Seq};
-use crate::cluster::links::Priority;
+use crate::cluster::links::{ByteChain, Priority};
 use crate::message::{Event, GroupMembers, Meta, QueueMetrics, QueueRequest};
 
 /// Room for a frame's trailer, which is reserved along with that for its payload.
@@ -36,7 +37,7 @@ pub enum PeerMessage {
 pub enum ProxyRequest {
     /// Asks for a session. The node that serves the queue answers, now or once it does.
     Open,
-    /// The payload is the message.
+    /// The payload is a `PackedRun` of the messages.
     Publish(PublishHeader),
     /// A request of the client that the proxy calls `handle`.
     Request { handle: u32, request: QueueRequest },
@@ -46,12 +47,12 @@ pub enum ProxyRequest {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct PublishHeader {
-    /// Rises with each publish of one node to one queue, even across restarts.
-    pub(crate) number: u64,
-    /// The proxy's oldest unconfirmed publish is `number + 1 - unconfirmed_span`. It never repeats
-    /// an earlier one, so replicas may forget those outcomes.
+    /// The number of the run's first message. Numbers rise with each publish of one node to one
+    /// queue, even across restarts.
+    pub(crate) first_number: u64,
+    /// The proxy's oldest unfinished run begins at `first_number + 1 - unconfirmed_span`. It never
+    /// repeats an earlier publish, so replicas may forget those outcomes.
     pub(crate) unconfirmed_span: u32,
-    pub(crate) meta: Meta,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -66,6 +67,11 @@ pub enum ProxyResponse {
     },
     /// The payload is a `QueueStatus`.
     Status,
+    /// Consecutive deliveries to one client. The payload has a frame for each, of its message and
+    /// its `Delivery`.
+    Deliveries {
+        handle: u32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -171,6 +177,23 @@ pub(crate) fn put(buffer: &mut Vec<u8>, trailer: &impl Serialize, payload: &[u8]
     put_with(buffer, trailer, |buffer| extend(buffer, payload));
 }
 
+/// Appends a frame whose payload is these parts, of which the long ones are shared and not copied.
+#[inline]
+pub(crate) fn put_shared(chain: &mut ByteChain, trailer: &impl Serialize, payload: &[Bytes]) {
+    let payload_bytes: usize = payload.iter().map(Bytes::len).sum();
+    let length = (payload_bytes as u32).to_le_bytes();
+    chain.tail().extend_from_slice(&length);
+    for part in payload {
+        chain.push(part);
+    }
+    encode(chain.tail(), trailer);
+}
+
+/// Makes room for this many frames, whose payloads have `payload_bytes` in all.
+pub(crate) fn reserve(buffer: &mut Vec<u8>, frame_count: usize, payload_bytes: usize) {
+    buffer.reserve(payload_bytes + frame_count * USUAL_TRAILER_BYTES);
+}
+
 /// Shows `take` the pieces of a frame, without copying its payload.
 pub(crate) fn in_parts(trailer: &impl Serialize, payload: &[u8], take: impl FnOnce(&[&[u8]])) {
     let mut encoded = Vec::new();
@@ -210,7 +233,7 @@ pub(crate) fn encode(buffer: &mut Vec<u8>, value: &impl Serialize) {
 
 /// Each frame's trailer and payload. It panics on bytes that are not frames, so they must have
 /// passed the store's checksums or a link's authentication.
-pub fn frames<T: DeserializeOwned>(mut rest: &[u8]) -> impl Iterator<Item = (T, &[u8])> {
+pub(crate) fn frames<T: DeserializeOwned>(mut rest: &[u8]) -> impl Iterator<Item = (T, &[u8])> {
     std::iter::from_fn(move || {
         let (length, after) = rest.split_first_chunk()?;
         let (payload, after) = after.split_at(u32::from_le_bytes(*length) as usize);
@@ -218,6 +241,21 @@ pub fn frames<T: DeserializeOwned>(mut rest: &[u8]) -> impl Iterator<Item = (T, 
             postcard::take_from_bytes(after).expect("all nodes of a cluster write one format");
         rest = after;
         Some((trailer, payload))
+    })
+}
+
+/// As [`frames`], for a peer batch. Each payload shares the buffer that it came in.
+pub fn peer_messages(batch: ByteChain) -> impl Iterator<Item = (PeerMessage, Bytes)> {
+    let mut rest = batch.into_reader();
+    std::iter::from_fn(move || {
+        let payload_bytes = rest.try_get_u32_le().ok()?;
+        let payload = rest.copy_to_bytes(payload_bytes as usize);
+        // A trailer is written in one go, so it lies in one part of the chain.
+        let (message, after) = postcard::take_from_bytes(rest.chunk())
+            .expect("all nodes of a cluster write one format");
+        let trailer_bytes = rest.chunk().len() - after.len();
+        rest.advance(trailer_bytes);
+        Some((message, payload))
     })
 }
 

@@ -79,7 +79,7 @@ impl Rig {
     fn take_sent(&mut self) -> Vec<QueueRequest> {
         let mut requests = Vec::new();
         for (_, batch) in self.peers.take_batches() {
-            for (message, _) in wire::frames(&batch.bytes) {
+            for (message, _) in wire::peer_messages(batch.bytes) {
                 if let PeerMessage::ProxyRequest(_, ProxyRequest::Request { request, .. }) = message
                 {
                     requests.push(request);

@@ -14,6 +14,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
+use super::byte_chain::ChainReader;
 use super::{LinkError, Priority};
 use crate::base::{NodeId, QueueId};
 
@@ -245,8 +246,30 @@ impl FrameBuffer {
     }
 
     pub(crate) fn push(&mut self, kind: FrameKind, payload: Bytes) {
-        self.len += HEADER_BYTES + payload.len();
-        self.copy(&kind.header(payload.len()));
+        self.push_header(kind, payload.len());
+        self.push_payload(payload);
+    }
+
+    /// Adds a frame whose payload is the next `payload_bytes` of `message`.
+    pub(crate) fn push_from(
+        &mut self,
+        kind: FrameKind,
+        message: &mut ChainReader,
+        payload_bytes: usize,
+    ) {
+        self.push_header(kind, payload_bytes);
+        let left_after = message.remaining() - payload_bytes;
+        while message.remaining() > left_after {
+            self.push_payload(message.take_part(message.remaining() - left_after));
+        }
+    }
+
+    fn push_header(&mut self, kind: FrameKind, payload_bytes: usize) {
+        self.len += HEADER_BYTES + payload_bytes;
+        self.copy(&kind.header(payload_bytes));
+    }
+
+    fn push_payload(&mut self, payload: Bytes) {
         if payload.len() <= Self::MAX_COPIED_BYTES {
             self.copy(&payload);
         } else {

@@ -11,7 +11,7 @@ use super::connection::Peer;
 use super::frame::{FrameBuffer, FrameKind, Lane, MAX_MESSAGE_BYTES, Reassembler};
 use super::scheduler::Scheduler;
 use super::wire::Neighbor;
-use super::{LinkError, NodeStatus, Protocols, StreamId};
+use super::{ByteChain, LinkError, NodeStatus, Protocols, StreamId};
 use crate::base::NodeId;
 
 /// Senders keep to their credit, so only a peer that sends but does not read lets this much pile
@@ -98,7 +98,7 @@ impl Link {
     }
 
     /// After an error the link must be closed, since it may not lose a message and stay up.
-    pub(super) fn send(&mut self, lane: Lane, message: Vec<u8>) -> Result<(), LinkError> {
+    pub(super) fn send(&mut self, lane: Lane, message: ByteChain) -> Result<(), LinkError> {
         if self.scheduler.queued_bytes() > MAX_QUEUED_BYTES {
             return Err(LinkError::NotReading);
         }

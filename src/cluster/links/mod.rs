@@ -15,6 +15,7 @@
 //! | fence | Holds back a new link until every shard knows the old one is down | `peer_table` |
 //! | tick | 200 ms, the unit of every timeout here | `endpoint` |
 
+mod byte_chain;
 mod clock_offset;
 mod connection;
 mod dialer;
@@ -35,6 +36,7 @@ mod wire;
 
 use std::sync::Arc;
 
+pub use self::byte_chain::ByteChain;
 pub(crate) use self::clock_offset::MAX_CLOCK_OFFSET;
 pub use self::connection::StreamId;
 pub(crate) use self::driver::Options;
@@ -54,7 +56,7 @@ use crate::base::{LogId, NodeId, QueueId};
 pub struct PeerBatch {
     pub(crate) queue: QueueId,
     pub(crate) priority: Priority,
-    pub bytes: Vec<u8>,
+    pub bytes: ByteChain,
 }
 
 /// Batches of one queue and one priority arrive in the order they were sent.

@@ -272,7 +272,7 @@ impl PeerTable {
         message: Vec<u8>,
     ) -> Result<(), LinkError> {
         match self.links.get_mut(&to) {
-            Some(link) => link.send(lane, message),
+            Some(link) => link.send(lane, message.into()),
             None => Ok(()),
         }
     }
@@ -296,7 +296,7 @@ impl PeerTable {
             Some(link) if link.is_open => {
                 self.last_call_number += 1;
                 link.pending_calls.insert(self.last_call_number, reply);
-                link.send(Lane::Request(self.last_call_number), request)
+                link.send(Lane::Request(self.last_call_number), request.into())
             }
             _ => Ok(()),
         }

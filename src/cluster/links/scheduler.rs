@@ -4,10 +4,11 @@
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 
-use bytes::Bytes;
+use bytes::Buf;
 use foldhash::HashMap;
 
 use super::Priority;
+use super::byte_chain::{ByteChain, ChainReader};
 use super::frame::{FrameBuffer, FrameKind, HEADER_BYTES, Lane};
 
 pub(crate) const CHUNK_BYTES: usize = 32 << 10;
@@ -50,10 +51,13 @@ impl Class {
 #[derive(Default)]
 struct LaneQueue {
     /// Never empty.
-    messages: VecDeque<Bytes>,
-    /// How much of the first message has been sent.
-    offset: usize,
+    messages: VecDeque<QueuedMessage>,
     queued_bytes: usize,
+}
+
+struct QueuedMessage {
+    total_bytes: usize,
+    unsent: ChainReader,
 }
 
 /// Admits a limited number of lanes at a time, in the order in which they asked.
@@ -114,14 +118,17 @@ impl Scheduler {
         self.lanes.get(&lane).map_or(0, |queue| queue.queued_bytes)
     }
 
-    pub(crate) fn push(&mut self, lane: Lane, message: Vec<u8>) {
+    pub(crate) fn push(&mut self, lane: Lane, message: ByteChain) {
         let message_bytes = message.len();
         let cost = message_bytes + MESSAGE_OVERHEAD_BYTES;
         self.queued_bytes += cost;
         let entry = self.lanes.entry(lane);
         let was_idle = matches!(entry, Entry::Vacant(_));
         let queue = entry.or_default();
-        queue.messages.push_back(message.into());
+        queue.messages.push_back(QueuedMessage {
+            total_bytes: message_bytes,
+            unsent: message.into_reader(),
+        });
         queue.queued_bytes += cost;
         if was_idle {
             self.schedule(lane, message_bytes);
@@ -176,26 +183,24 @@ impl Scheduler {
         let mut budget = CHUNK_BYTES;
         loop {
             let queue = self.lanes.get_mut(&lane).expect("the lane has messages");
-            let message_bytes = queue.messages[0].len();
-            let end = message_bytes.min(queue.offset + CHUNK_BYTES);
-            let chunk = queue.messages[0].slice(queue.offset..end);
-            budget = budget.saturating_sub(HEADER_BYTES + chunk.len());
+            let message = &mut queue.messages[0];
+            let message_bytes = message.total_bytes;
+            let chunk_bytes = CHUNK_BYTES.min(message.unsent.remaining());
+            budget = budget.saturating_sub(HEADER_BYTES + chunk_bytes);
             let kind = FrameKind::Chunk {
                 lane,
                 message_bytes,
             };
-            out.push(kind, chunk);
-            if end < message_bytes {
-                queue.offset = end;
+            out.push_from(kind, &mut message.unsent, chunk_bytes);
+            if message.unsent.has_remaining() {
                 self.ready_lanes(class).push_back(lane);
                 return;
             }
 
             let cost = message_bytes + MESSAGE_OVERHEAD_BYTES;
             queue.messages.pop_front();
-            queue.offset = 0;
             queue.queued_bytes -= cost;
-            let next_bytes = queue.messages.front().map(Bytes::len);
+            let next_bytes = queue.messages.front().map(|next| next.total_bytes);
             self.queued_bytes -= cost;
             self.release(lane, message_bytes);
             match next_bytes {

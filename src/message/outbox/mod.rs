@@ -18,7 +18,7 @@ use crate::base::{Address, ClientAddress, LogId, QueueRef, Seq, ShardId};
 /// A batch whose buffers grew past this is not kept for reuse.
 const MAX_SPARE_BYTES: usize = 2 << 20;
 /// A longer run would save little more, and the queues' work on a run is not split.
-const MAX_RUN_MESSAGES: usize = 64;
+pub(crate) const MAX_RUN_MESSAGES: usize = 64;
 
 /// What a shard has yet to send.
 ///

@@ -14,12 +14,15 @@ use super::confirms::{ConfirmsAndCredit, has_backlog};
 use super::dead_letter::Notice;
 use super::driver::{EffectContext, QueueDriver};
 use super::engine::{Effect, Queue, Stored};
+use super::packed_run::PackedRun;
+use super::peer_outbox::PeerOutbox;
 use super::proxy::{ClientInput, ConfirmGate, ProxySessions, SessionId};
 use super::slot::Wakeup;
 use super::wire::{self, PeerMessage};
 use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq, SteadyTime};
 use crate::catalog::QueueDef;
-use crate::message::{Message, Messages, Meta, Outbox, QueueRequest};
+use crate::cluster::links::ByteChain;
+use crate::message::{EventGroup, Message, Messages, Meta, Outbox, QueueRequest};
 use crate::runtime::disk::Disk;
 use crate::storage::{Store, Target, TransientRoom};
 
@@ -148,14 +151,14 @@ impl ClassicQueue {
         &mut self,
         def: &QueueDef,
         node: NodeId,
-        batch: &[u8],
+        batch: ByteChain,
         now: SteadyTime,
         outbox: &mut Outbox,
     ) {
         let Some(sessions) = &mut self.sessions else {
             return;
         };
-        for (message, payload) in wire::frames(batch) {
+        for (message, payload) in wire::peer_messages(batch) {
             let PeerMessage::ProxyRequest(number, request) = message else {
                 continue;
             };
@@ -164,8 +167,10 @@ impl ClassicQueue {
                     outbox.send_request(from, def.queue, request);
                 }
                 Some(ClientInput::Publish { from, header }) => {
-                    let message = Message::read(payload);
-                    outbox.publish(from, &message, header.meta, &[def.queue], header.number);
+                    let run = PackedRun::from_bytes(payload);
+                    for ((meta, message), number) in run.iter().zip(header.first_number..) {
+                        outbox.publish(from, &Message::read(message), meta, &[def.queue], number);
+                    }
                 }
                 None => {}
             }
@@ -181,8 +186,17 @@ impl ClassicQueue {
         }
     }
 
-    pub(super) fn sessions(&mut self) -> Option<&mut ProxySessions> {
-        self.sessions.as_deref_mut()
+    pub(super) fn send_to_proxy(
+        &mut self,
+        to: ClientAddress,
+        events: EventGroup,
+        peers: &mut PeerOutbox,
+    ) {
+        if let Some(sessions) = &mut self.sessions
+            && let Some(recipient) = sessions.prepare_to_send(to, events)
+        {
+            sessions.send_events(recipient, events, peers);
+        }
     }
 
     pub(super) fn reconfigure(&mut self, def: &QueueDef) {

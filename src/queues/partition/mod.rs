@@ -27,7 +27,7 @@ use super::slot::{QueueSlot, reply_that_queue_is_gone};
 use crate::base::{Address, Deadline, LogId, NodeId, Now, QueueId, Seq};
 use crate::catalog::Catalog;
 use crate::cluster::links::PeerBatch;
-use crate::message::{Outbox, Request, Requests};
+use crate::message::{EventRun, Outbox, Request, Requests};
 use crate::runtime::disk::Disk;
 use crate::storage::{self, Options, Store};
 
@@ -349,19 +349,19 @@ impl<D: Disk> Partition<D> {
         });
     }
 
-    /// Moves the events for proxies' clients from the outbox into peer batches, and adds each
+    /// Passes the events for proxies' clients from the outbox on to their proxies, and adds each
     /// session's confirms and its queue's counts.
     fn flush_to_proxies(&mut self, disk_state: DiskState, context: &mut QueueContext) {
         let Some(cluster) = &mut self.cluster else {
             return;
         };
         if let Some(events) = context.outbox.take_proxy_events(self.log) {
-            for (to, event, payload) in events.with_payloads() {
+            for (to, group) in events.runs().flat_map(EventRun::groups) {
                 if let Address::ProxiedClient { queue, .. } = to.owner
                     && let Some(entry) = self.queues.mark_dirty(queue)
-                    && let Some(sessions) = entry.slot.sessions()
                 {
-                    sessions.send_event(to, event, payload, &mut cluster.peers);
+                    let slot = &mut entry.slot;
+                    slot.send_to_proxy(to, group, cluster, context.now, context.outbox);
                 }
             }
             context.outbox.recycle_proxy_events(events);

@@ -9,17 +9,14 @@ use std::collections::BTreeSet;
 use std::num::NonZeroU64;
 use std::ops::Range;
 
-use bytes::Bytes;
-
 use super::Partition;
 use crate::base::{Address, ClientAddress, Now, QueueId};
-use crate::message::{
-    Event, Messages, Meta, Outbox, Overflow, PublishRun, QueueKind, publish_cost_bytes,
-};
+use crate::message::{Event, Messages, Outbox, Overflow, PublishRun, QueueKind};
 use crate::queues::classic::Enqueued;
 use crate::queues::confirms::{PublishOutcome, depth_bytes, is_held_back};
 use crate::queues::driver::{record_dead_letter_received, with_delay_as_ttl};
-use crate::queues::proxy::{OwedConfirm, PendingId, ProxiedPublish};
+use crate::queues::packed_run::PackedRun;
+use crate::queues::proxy::{OwedConfirm, PendingId, ProxiedPublish, RunOutcomes};
 use crate::queues::slot::{QueueSlot, expect_cluster};
 use crate::runtime::disk::Disk;
 use crate::storage::Target;
@@ -95,7 +92,15 @@ impl<D: Disk> Partition<D> {
             self.confirm_run(from, run);
             run.cost_bytes()
         } else {
-            self.publish_run_through_proxies(from, run, now)
+            let owed = OwedConfirm {
+                publisher: from,
+                first_confirm_number: run.first_confirm_number,
+                count: run.messages.count(),
+                credit_bytes: run.cost_bytes(),
+                outcomes: RunOutcomes::with_nacks(&self.outcome.refused),
+                needs_classic_sync: self.outcome.needs_classic_sync,
+            };
+            self.publish_through_proxies(owed, run.messages, now)
         };
         let needs_sync = self.outcome.needs_classic_sync;
         self.return_credit(from.owner, credit_to_return_now, needs_sync, run.targets);
@@ -194,13 +199,13 @@ impl<D: Disk> Partition<D> {
             Offered::NeedsProxy => {
                 let owed = OwedConfirm {
                     publisher: from,
-                    confirm_number: NonZeroU64::new(confirm_number),
+                    first_confirm_number: NonZeroU64::new(confirm_number),
+                    count: 1,
                     credit_bytes: 0,
-                    outcome: PublishOutcome::Ack,
+                    outcomes: RunOutcomes::default(),
                     needs_classic_sync: false,
                 };
-                let (meta, message) = letter.first().expect("a letter is one message");
-                self.publish_through_proxies(owed, meta, message, now);
+                self.publish_through_proxies(owed, letter, now);
                 self.outcome.proxied_targets.clear();
             }
             // The target is out of reach, or has been deleted since the message was routed. The
@@ -218,24 +223,29 @@ impl<D: Disk> Partition<D> {
         }
     }
 
-    /// Confirms each publish whose last proxy has had its confirm, and returns its credit.
+    /// Confirms each run whose last proxy has had its confirms, and returns its credit.
     pub(super) fn confirm_proxied_publishes(&mut self, outbox: &mut Outbox) {
         let Some(cluster) = &mut self.cluster else {
             return;
         };
         for publish in cluster.awaiting_proxies.take_finished() {
             let to = publish.publisher;
-            if let Some(confirm_number) = publish.confirm_number.map(NonZeroU64::get) {
-                // A client sees a plain nack. A dead letter is kept and tried again.
-                if publish.outcome == PublishOutcome::Unreachable && is_dead_letter_publisher(to) {
-                    outbox.send_event(to, Event::TargetUnreachable { confirm_number });
+            if let Some(first) = publish.first_confirm_number.map(NonZeroU64::get) {
+                for (indexes, outcome) in publish.outcomes.spans(publish.count) {
+                    let confirm_number = first + indexes.start as u64;
+                    // A client sees a plain nack. A dead letter is kept and tried again.
+                    if outcome == PublishOutcome::Unreachable && is_dead_letter_publisher(to) {
+                        debug_assert_eq!(publish.count, 1);
+                        outbox.send_event(to, Event::TargetUnreachable { confirm_number });
+                    }
+                    self.confirms.buffer_confirms(
+                        to,
+                        confirm_number,
+                        indexes.len() as u32,
+                        outcome,
+                        publish.needs_classic_sync,
+                    );
                 }
-                self.confirms.buffer_confirm(
-                    to,
-                    confirm_number,
-                    publish.outcome,
-                    publish.needs_classic_sync,
-                );
             }
             if publish.needs_classic_sync {
                 self.confirms
@@ -349,13 +359,9 @@ impl<D: Disk> Partition<D> {
                 }
             }
             if !targets.is_empty() {
-                for (meta, message) in messages.slice(start..end).iter() {
-                    self.store
-                        .append(message, meta.with_enqueued_at(now.wall), targets);
-                    for target in targets.iter_mut() {
-                        target.seq = target.seq.next();
-                    }
-                }
+                let run = messages.slice(start..end).iter();
+                let stamped = run.map(|(meta, message)| (message, meta.with_enqueued_at(now.wall)));
+                self.store.append_run(stamped, targets);
             }
             start = end;
         }
@@ -381,66 +387,35 @@ impl<D: Disk> Partition<D> {
         }
     }
 
-    /// Returns the credit that the publisher may have back ahead of the confirms.
-    fn publish_run_through_proxies(
-        &mut self,
-        from: ClientAddress,
-        run: PublishRun,
-        now: Now,
-    ) -> u64 {
-        let mut early_credit_bytes = 0;
-        for (index, (meta, message)) in run.messages.iter().enumerate() {
-            let first = run.first_confirm_number;
-            let owed = OwedConfirm {
-                publisher: from,
-                confirm_number: first.map(|first| first.saturating_add(index as u64)),
-                credit_bytes: publish_cost_bytes(meta, run.targets.len(), 1),
-                outcome: self.outcome.of_classic_queues(index),
-                needs_classic_sync: self.outcome.needs_classic_sync,
-            };
-            early_credit_bytes += self.publish_through_proxies(owed, meta, message, now);
-        }
-        early_credit_bytes
-    }
-
-    /// Gives a message to the proxies of `proxied_targets`. Returns the credit that the publisher
-    /// may have back ahead of the confirm.
+    /// Gives a run to the proxies of `proxied_targets`. Returns the credit that the publisher may
+    /// have back ahead of the confirms.
     #[inline]
-    fn publish_through_proxies(
-        &mut self,
-        owed: OwedConfirm,
-        meta: Meta,
-        message: &[u8],
-        now: Now,
-    ) -> u64 {
+    fn publish_through_proxies(&mut self, owed: OwedConfirm, messages: Messages, now: Now) -> u64 {
         let cluster = expect_cluster(&mut self.cluster);
         let proxy_count = self.outcome.proxied_targets.len() as u32;
         let added = cluster.awaiting_proxies.add(owed, proxy_count);
-        self.give_to_proxies(added.id, owed.publisher, meta, message, now);
+        let messages = PackedRun::pack(messages.iter());
+        self.give_to_proxies(added.id, owed.publisher, &messages, now);
         added.early_credit_bytes
     }
 
-    /// The publish `pending_id` must be waiting for each of the proxies of `proxied_targets`.
+    /// The run `pending_id` must be waiting for each of the proxies of `proxied_targets`.
     #[inline]
     pub(super) fn give_to_proxies(
         &mut self,
         pending_id: PendingId,
         from: ClientAddress,
-        meta: Meta,
-        message: &[u8],
+        messages: &PackedRun,
         now: Now,
     ) {
-        let meta = meta.with_enqueued_at(now.wall);
         let cluster = expect_cluster(&mut self.cluster);
-        let message = Bytes::copy_from_slice(message);
         for &id in &self.outcome.proxied_targets {
             let entry = self.queues.mark_dirty(id).expect("the target was found");
             let proxy = entry.slot.proxy().expect("the target has a proxy");
             let dead_letters_overflow = entry.def.settings.overflow == Overflow::RejectPublishDlx;
             let publish = ProxiedPublish {
                 pending_id,
-                meta,
-                message: message.clone(),
+                messages: messages.clone(),
                 nack_counts_as_ack: dead_letters_overflow && is_dead_letter_publisher(from),
             };
             proxy.publish(

@@ -10,8 +10,8 @@ use super::Partition;
 use super::publish::is_dead_letter_publisher;
 use crate::base::{ClientAddress, Now, QueueId};
 use crate::message::{Outbox, OwnedMessages, PublishRun};
-use crate::queues::confirms::PublishOutcome;
-use crate::queues::proxy::{OwedConfirm, PendingId};
+use crate::queues::packed_run::PackedRun;
+use crate::queues::proxy::{OwedConfirm, PendingId, RunOutcomes};
 use crate::queues::slot::expect_cluster;
 use crate::runtime::disk::Disk;
 
@@ -26,8 +26,14 @@ pub(super) struct WidePublish {
     /// The indexes of the messages that a classic queue has refused.
     refused: BTreeSet<usize>,
     needs_classic_sync: bool,
-    /// One for each message, from the first slice on that has a target behind a proxy.
-    pending_ids: Vec<PendingId>,
+    /// Set by the first slice that has a target behind a proxy.
+    proxied: Option<ProxiedRun>,
+}
+
+/// The run as all its proxies share it.
+struct ProxiedRun {
+    id: PendingId,
+    messages: PackedRun,
 }
 
 impl WidePublish {
@@ -42,7 +48,7 @@ impl WidePublish {
             credit_bytes_per_queue: run.cost_bytes() / run.targets.len() as u64,
             refused: BTreeSet::new(),
             needs_classic_sync: false,
-            pending_ids: Vec::new(),
+            proxied: None,
         }
     }
 
@@ -50,14 +56,14 @@ impl WidePublish {
         self.messages.stored_bytes()
     }
 
-    /// What is owed for one message, as far as the slices so far go, and without credit.
-    fn owed_for(&self, index: usize) -> OwedConfirm {
-        let first = self.first_confirm_number;
+    /// What is owed as far as the slices so far go, and without credit.
+    fn owed(&self) -> OwedConfirm {
         OwedConfirm {
             publisher: self.from,
-            confirm_number: first.map(|first| first.saturating_add(index as u64)),
+            first_confirm_number: self.first_confirm_number,
+            count: self.messages.as_messages().count(),
             credit_bytes: 0,
-            outcome: PublishOutcome::from_accepted(!self.refused.contains(&index)),
+            outcomes: RunOutcomes::with_nacks(&self.refused),
             needs_classic_sync: self.needs_classic_sync,
         }
     }
@@ -95,16 +101,14 @@ impl<D: Disk> Partition<D> {
             return self.return_credit(publish.from.owner, credit_bytes, needs_sync, &targets);
         }
 
-        for (index, (meta, message)) in messages.iter().enumerate() {
-            let awaiting = &mut expect_cluster(&mut self.cluster).awaiting_proxies;
-            if publish.pending_ids.len() == index {
-                let id = awaiting.add_unfinished(publish.owed_for(index));
-                publish.pending_ids.push(id);
-            }
-            let id = publish.pending_ids[index];
-            awaiting.expect_more(id, self.outcome.proxied_targets.len() as u32);
-            self.give_to_proxies(id, publish.from, meta, message, now);
-        }
+        let owed = publish.owed();
+        let awaiting = &mut expect_cluster(&mut self.cluster).awaiting_proxies;
+        let proxied = publish.proxied.get_or_insert_with(|| ProxiedRun {
+            id: awaiting.add_unfinished(owed),
+            messages: PackedRun::pack(messages.iter()),
+        });
+        awaiting.expect_more(proxied.id, self.outcome.proxied_targets.len() as u32);
+        self.give_to_proxies(proxied.id, publish.from, &proxied.messages, now);
     }
 
     /// Confirms a publish that all its targets have been given, and returns the rest of its credit.
@@ -114,15 +118,17 @@ impl<D: Disk> Partition<D> {
             return;
         }
         let needs_sync = publish.needs_classic_sync;
-        for index in 0..publish.messages.as_messages().count() {
-            let mut owed = publish.owed_for(index);
-            if let Some(&id) = publish.pending_ids.get(index) {
-                owed.credit_bytes = std::mem::take(&mut publish.credit_bytes);
-                let awaiting = &mut expect_cluster(&mut self.cluster).awaiting_proxies;
-                awaiting.finish_adding(id, owed);
-            } else if let Some(number) = owed.confirm_number {
+        let mut owed = publish.owed();
+        if let Some(proxied) = publish.proxied {
+            owed.credit_bytes = std::mem::take(&mut publish.credit_bytes);
+            let awaiting = &mut expect_cluster(&mut self.cluster).awaiting_proxies;
+            awaiting.finish_adding(proxied.id, owed);
+        } else if let Some(first) = owed.first_confirm_number {
+            for (indexes, outcome) in owed.outcomes.spans(owed.count) {
+                let number = first.get() + indexes.start as u64;
+                let count = indexes.len() as u32;
                 self.confirms
-                    .buffer_confirm(publish.from, number.get(), owed.outcome, needs_sync);
+                    .buffer_confirms(publish.from, number, count, outcome, needs_sync);
             }
         }
         self.return_credit(publish.from.owner, publish.credit_bytes, needs_sync, &[]);

@@ -1,32 +1,34 @@
-//! The publishes that wait for proxies. A partition confirms a publish once, after the proxies of
-//! all its target queues have answered.
+//! The runs of publishes that wait for proxies. A partition confirms a run once, after the proxies
+//! of all its target queues have answered.
 
 use std::num::NonZeroU64;
 
+use super::RunOutcomes;
 use crate::base::{ClientAddress, PagedMap, Seq};
-use crate::queues::confirms::PublishOutcome;
 
 /// How much credit a log returns ahead of the confirms. A connection's credit is sized for a hop
 /// between cores. Without early credit, a publisher would stall for most of each replication round
 /// trip.
 const MAX_EARLY_CREDIT_BYTES: u64 = 4 << 20;
 
-/// What a publisher is owed once every proxy of its message has had a confirm.
+/// What a publisher is owed once every proxy of its run has had all its confirms.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OwedConfirm {
     pub(crate) publisher: ClientAddress,
-    /// `None` if the publisher wants no confirm.
-    pub(crate) confirm_number: Option<NonZeroU64>,
+    /// `None` if the publisher wants no confirms.
+    pub(crate) first_confirm_number: Option<NonZeroU64>,
+    /// How many messages the run has.
+    pub(crate) count: usize,
     /// The credit that is still to be returned with the confirm. It becomes 0 if the publish is
     /// given early credit.
     pub(crate) credit_bytes: u64,
-    /// The worst outcome among the targets that have answered so far.
-    pub(crate) outcome: PublishOutcome,
-    /// Whether the message also went to a durable classic queue of this log.
+    /// For each message, the worst outcome among the targets that have answered so far.
+    pub(crate) outcomes: RunOutcomes,
+    /// Whether the run also went to a durable classic queue of this log.
     pub(crate) needs_classic_sync: bool,
 }
 
-/// Names one publish among the [`PublishesAwaitingProxies`] of a partition. It is a `Seq` only to
+/// Names one run among the [`PublishesAwaitingProxies`] of a partition. It is a `Seq` only to
 /// serve as a `PagedMap` key, and is no number of a message in a queue.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PendingId(Seq);
@@ -93,7 +95,7 @@ impl PublishesAwaitingProxies {
             waiting.owed.credit_bytes = publish.credit_bytes;
             waiting.owed.needs_classic_sync = publish.needs_classic_sync;
         });
-        self.confirm(id, publish.outcome);
+        self.confirm(id, publish.outcomes);
     }
 
     fn update(&mut self, id: PendingId, change: impl FnOnce(&mut Waiting)) {
@@ -105,10 +107,10 @@ impl PublishesAwaitingProxies {
         self.waiting.insert(id.0, waiting);
     }
 
-    pub(super) fn confirm(&mut self, id: PendingId, outcome: PublishOutcome) {
+    pub(super) fn confirm(&mut self, id: PendingId, outcomes: RunOutcomes) {
         let waiting = self.waiting.remove(id.0);
         let mut waiting = waiting.expect("a proxy confirms each publish once");
-        waiting.owed.outcome = waiting.owed.outcome.max(outcome);
+        waiting.owed.outcomes.merge(outcomes);
         waiting.unconfirmed_proxy_count -= 1;
         if waiting.unconfirmed_proxy_count > 0 {
             self.waiting.insert(id.0, waiting);

@@ -11,24 +11,29 @@
 
 mod awaiting_proxies;
 mod clients;
+mod run_outcomes;
 mod sessions;
 mod unconfirmed;
 
+use std::slice;
 use std::time::Duration;
 
 pub use self::awaiting_proxies::PublishesAwaitingProxies;
 pub(crate) use self::awaiting_proxies::{OwedConfirm, PendingId};
 use self::clients::{FORCED_DELETE, ProxiedClients, Reaction, reply_without_queue};
+pub(crate) use self::run_outcomes::RunOutcomes;
+use self::sessions::Recipient;
 pub(crate) use self::sessions::{ClientInput, ConfirmGate, ProxySessions};
 pub(crate) use self::unconfirmed::ProxiedPublish;
 use self::unconfirmed::UnconfirmedPublishes;
 use super::confirms::PublishOutcome;
+use super::packed_run::PackedRun;
 use super::peer_outbox::PeerOutbox;
-use super::wire::{self, PeerMessage, ProxyRequest, ProxyResponse, QueueStatus};
+use super::wire::{self, PeerMessage, ProxyRequest, ProxyResponse, PublishHeader, QueueStatus};
 use crate::base::{ClientAddress, NodeId, QueueId, SteadyTime};
 use crate::message::{
-    BUDGET_POLL_INTERVAL, Event, LARGE_MESSAGE_BYTES, Outbox, QueueMetrics, QueueRequest, Refusal,
-    Reply,
+    BUDGET_POLL_INTERVAL, Event, EventGroup, LARGE_MESSAGE_BYTES, Outbox, QueueMetrics,
+    QueueRequest, Refusal, Reply,
 };
 
 /// How often a proxy without a session asks for one. A node remembers who has asked, so this only
@@ -132,8 +137,8 @@ impl QueueProxy {
         }
     }
 
-    /// Keeps a message until it is confirmed, and sends it now if there is a session. It is nacked
-    /// if there has long been none and too much waits already. Its confirm goes to
+    /// Keeps a run until it is confirmed, and sends it now if there is a session. It is nacked if
+    /// there has long been none and too much waits already. Its confirms go to
     /// `awaiting_proxies`.
     pub(crate) fn publish(
         &mut self,
@@ -145,11 +150,12 @@ impl QueueProxy {
         let has_long_lacked_session =
             self.serving_node.is_none() && self.session_lost_at + NO_SESSION_GRACE <= now;
         if has_long_lacked_session && self.unconfirmed.bytes() > MAX_UNCONFIRMED_BYTES {
-            awaiting_proxies.confirm(publish.pending_id, PublishOutcome::Unreachable);
-            return;
+            return publish.refuse(awaiting_proxies);
         }
-        let number = self.unconfirmed.push(publish);
-        self.send_publish(number, peers);
+        self.unconfirmed.push(publish);
+        if let Some((header, messages)) = self.unconfirmed.iter().next_back() {
+            self.send_publish(header, messages, peers);
+        }
     }
 
     /// Sends a client's request. Without a session, one that expects a reply is kept for the next,
@@ -192,12 +198,37 @@ impl QueueProxy {
             ProxyResponse::Event { handle, event } => {
                 self.handle_event(handle, event, payload, context);
             }
+            ProxyResponse::Deliveries { handle } => {
+                for (delivery, message) in wire::frames(payload) {
+                    self.handle_event(handle, Event::Deliver(delivery), message, context);
+                }
+            }
             ProxyResponse::Status => {
                 let status: QueueStatus = wire::decode(payload);
                 status.update_metrics(self.status.as_deref(), metrics);
                 **self.status.get_or_insert_default() = status;
             }
         }
+    }
+
+    /// Takes events straight from a leader on this node. It needs no
+    /// [`advance`](Self::advance) before its [`next_timeout`](Self::next_timeout).
+    #[inline]
+    pub(crate) fn handle_local_events(
+        &mut self,
+        to: Recipient,
+        events: EventGroup,
+        context: &mut ProxyContext,
+    ) {
+        let is_current_session =
+            to.session.number == self.session_number && self.serving_node == Some(to.session.node);
+        if !is_current_session {
+            return;
+        }
+        for (event, payload) in events.iter() {
+            self.handle_event(to.handle, event, payload.bytes, context);
+        }
+        self.report_received(context);
     }
 
     pub(crate) fn handle_link_change(
@@ -306,8 +337,8 @@ impl QueueProxy {
         for (handle, consume) in subscriptions {
             self.send_request(handle, consume, context.peers);
         }
-        for number in self.unconfirmed.numbers() {
-            self.send_publish(number, context.peers);
+        for (header, messages) in self.unconfirmed.iter() {
+            self.send_publish(header, messages, context.peers);
         }
         for (handle, request) in requests {
             self.send_request(handle, request, context.peers);
@@ -391,27 +422,31 @@ impl QueueProxy {
         }
         if context.outbox.budget.admit_proxy(context.now) {
             let count = std::mem::take(&mut self.received_large_count);
-            self.send(ProxyRequest::Received { count }, &[], context.peers);
+            self.send(ProxyRequest::Received { count }, context.peers);
         } else {
             self.retry_at = context.now + BUDGET_POLL_INTERVAL;
         }
     }
 
-    fn send_publish(&self, number: u64, peers: &mut PeerOutbox) {
-        if let Some((header, message)) = self.unconfirmed.get(number) {
-            self.send(ProxyRequest::Publish(header), message, peers);
+    /// Does nothing without a session.
+    fn send_publish(&self, header: PublishHeader, messages: &PackedRun, peers: &mut PeerOutbox) {
+        if let Some(server) = self.serving_node {
+            let request = ProxyRequest::Publish(header);
+            let message = PeerMessage::ProxyRequest(self.session_number, request);
+            let payload = slice::from_ref(messages.as_bytes());
+            peers.send_shared(server, self.queue, message, payload);
         }
     }
 
     fn send_request(&self, handle: u32, request: QueueRequest, peers: &mut PeerOutbox) {
-        self.send(ProxyRequest::Request { handle, request }, &[], peers);
+        self.send(ProxyRequest::Request { handle, request }, peers);
     }
 
     /// Does nothing without a session.
-    fn send(&self, request: ProxyRequest, payload: &[u8], peers: &mut PeerOutbox) {
+    fn send(&self, request: ProxyRequest, peers: &mut PeerOutbox) {
         if let Some(server) = self.serving_node {
             let message = PeerMessage::ProxyRequest(self.session_number, request);
-            peers.send(server, self.queue, message, payload);
+            peers.send(server, self.queue, message, &[]);
         }
     }
 }

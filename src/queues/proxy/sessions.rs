@@ -5,12 +5,13 @@
 //! can never reach a later one.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::SessionId;
 use crate::base::{Address, ChannelId, ClientAddress, ConsumerId, NodeId, QueueRef, SteadyTime};
-use crate::message::{Event, Payload, QueueMetrics, QueueRequest, TransitCharge};
+use crate::message::{Event, EventGroup, QueueMetrics, QueueRequest, TransitCharge};
 use crate::queues::confirms::{PublishOutcome, try_merge_confirms};
 use crate::queues::peer_outbox::PeerOutbox;
 use crate::queues::wire::{
@@ -60,11 +61,18 @@ pub(crate) enum ClientInput {
         from: ClientAddress,
         request: QueueRequest,
     },
-    /// The request's payload is the message.
+    /// The request's payload is a `PackedRun` of the messages.
     Publish {
         from: ClientAddress,
         header: PublishHeader,
     },
+}
+
+/// A client, as its proxy knows it.
+#[derive(Clone, Copy)]
+pub(crate) struct Recipient {
+    pub(crate) session: SessionId,
+    pub(super) handle: u32,
 }
 
 /// Once a partition has used up its early credit, a publisher's credit returns only with the
@@ -145,13 +153,18 @@ impl ProxySessions {
         self.status_due = None;
     }
 
-    /// Confirms the publish that the proxy on `node` gave this number.
+    /// Confirms the publishes that the proxy on `node` gave these numbers.
     #[inline]
-    pub(crate) fn buffer_confirm(&mut self, node: NodeId, number: u64, outcome: PublishOutcome) {
+    pub(crate) fn buffer_confirms(
+        &mut self,
+        node: NodeId,
+        numbers: Range<u64>,
+        outcome: PublishOutcome,
+    ) {
         let Some(session) = self.open.get_mut(&node) else {
             return;
         };
-        let confirm = outcome.to_event(number, 1);
+        let confirm = outcome.to_event(numbers.start, (numbers.end - numbers.start) as u32);
         if let Some(last) = session.unsent_confirms.last_mut()
             && try_merge_confirms(last, confirm)
         {
@@ -160,35 +173,60 @@ impl ProxySessions {
         session.unsent_confirms.push(confirm);
     }
 
-    /// Passes on one of the queue's events for a proxy's client.
+    /// Takes account of the queue's events for a proxy's client. If they are to be passed on now,
+    /// this returns to whom, and the caller must do that.
     #[inline]
-    pub(crate) fn send_event(
+    pub(crate) fn prepare_to_send(
         &mut self,
         to: ClientAddress,
-        event: Event,
-        payload: Payload,
-        peers: &mut PeerOutbox,
-    ) {
+        events: EventGroup,
+    ) -> Option<Recipient> {
         let channel = to.consumer.channel.opening;
         let mut open = self.open.iter_mut();
-        let Some((&node, session)) = open.find(|(_, session)| session.channel == channel) else {
-            return;
-        };
+        let (&node, session) = open.find(|(_, session)| session.channel == channel)?;
         // A client that hears from the queue may look at its counts next.
         session.next_status_at = SteadyTime(0);
-        match event {
-            Event::Confirmed { .. } => session.unsent_confirms.push(event),
+        match events {
+            EventGroup::Single(event @ Event::Confirmed { .. }, _) => {
+                session.unsent_confirms.push(event);
+                None
+            }
             // The proxy's node returns credit itself.
-            Event::Credit { .. } => {}
+            EventGroup::Single(Event::Credit { .. }, _) => None,
             // A proxy tells its clients of a deletion itself, once its own catalog shows that.
-            Event::ConsumerCancelled => {}
+            EventGroup::Single(Event::ConsumerCancelled, _) => None,
             _ => {
-                if let Some(shared) = payload.shared {
+                for shared in events.iter().filter_map(|(_, payload)| payload.shared) {
                     session.in_transit.push_back(shared.transit_charge());
                 }
-                let handle = to.consumer.serial;
-                let response = session.response(ProxyResponse::Event { handle, event });
-                peers.send(node, self.queue.id, response, payload.bytes);
+                let number = session.number;
+                Some(Recipient {
+                    session: SessionId { node, number },
+                    handle: to.consumer.serial,
+                })
+            }
+        }
+    }
+
+    /// Sends events to a proxy on another node.
+    #[inline]
+    pub(crate) fn send_events(&self, to: Recipient, events: EventGroup, peers: &mut PeerOutbox) {
+        let Recipient { session, handle } = to;
+        let message = |response| PeerMessage::ProxyResponse(session.number, response);
+        match events {
+            EventGroup::Single(event, payload) => {
+                let message = message(ProxyResponse::Event { handle, event });
+                peers.send(session.node, self.queue.id, message, payload.bytes);
+            }
+            EventGroup::Deliveries(deliveries) => {
+                let message = message(ProxyResponse::Deliveries { handle });
+                peers.send_with(session.node, self.queue.id, message, |buffer| {
+                    let sizes = deliveries.iter().map(|(_, payload)| payload.bytes.len());
+                    wire::reserve(buffer, deliveries.iter().count() + 1, sizes.sum());
+                    for (delivery, payload) in deliveries.iter() {
+                        wire::put(buffer, &delivery, payload.bytes);
+                    }
+                });
             }
         }
     }
@@ -365,7 +403,7 @@ mod tests {
         peers.set_reachable(PROXY_NODE, true);
         request_and_flush(&mut sessions, 0, &mut peers);
         let (_, batch) = peers.take_batches().next().unwrap();
-        let (message, _) = wire::frames(&batch.bytes).next().unwrap();
+        let (message, _) = wire::peer_messages(batch.bytes).next().unwrap();
         assert!(matches!(
             message,
             PeerMessage::ProxyResponse(0, ProxyResponse::Opened)

@@ -10,7 +10,8 @@
 //! | `queue` | One node's share of a quorum queue. It joins the modules below. |
 //! | `leader` | The queue itself, while this node's replica leads |
 //! | `replica`, `ticker` | A member of the Raft group, and its ticks |
-//! | `replica_state` | What the applied entries add up to |
+//! | `log_command` | The changes that an entry is made of |
+//! | `replica_state`, `entry_only` | What the applied entries add up to |
 //! | `raft_log`, `checkpoints` | The entries, and when they can be dropped |
 //! | `snapshot_sender` | Brings a follower up to date that lacks dropped entries |
 //! | `membership` | Adds and removes replicas |
@@ -21,7 +22,9 @@
 
 mod checkpoints;
 mod context;
+mod entry_only;
 mod leader;
+mod log_command;
 mod membership;
 mod queue;
 mod raft_log;
@@ -34,9 +37,10 @@ mod ticker;
 
 pub(crate) use self::context::ReplicaContext;
 pub use self::context::ReplicaLimits;
+pub(crate) use self::log_command::LogCommand;
 pub(crate) use self::queue::QuorumQueue;
 pub(crate) use self::raft_log::{Loader, owner_of, raft_log_queue_id};
 pub use self::replica::BodyMessage;
 pub(crate) use self::replica::Replica;
-pub(crate) use self::replica_state::{Applied, LogCommand, ReplicaState};
+pub(crate) use self::replica_state::{Applied, ReplicaState};
 pub(crate) use self::survey::{Survey, best_replica, is_lossless};

@@ -1,7 +1,7 @@
 //! What one node has of one quorum queue: a proxy for its own clients, a replica if it is a member,
 //! and the queue itself while that replica leads.
 //!
-//! Clients never call the leader directly, even on its own node. The proxy numbers their publishes
+//! Clients always go through the proxy, even on the leader's node. The proxy numbers their publishes
 //! and remembers their subscriptions, and so can repeat both to the next leader. That is what hides
 //! a failover from them, and the lead may move at any moment.
 
@@ -9,18 +9,20 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::leader::QuorumLeader;
+use super::leader::{ProxiedRun, QuorumLeader};
 use super::{Loader, Replica, ReplicaContext, Survey, raft_log_queue_id};
-use crate::base::{Deadline, NodeId, Now, QueueId, Seq, SteadyTime};
+use crate::base::{ClientAddress, Deadline, NodeId, Now, QueueId, Seq, SteadyTime};
 use crate::catalog::QueueDef;
-use crate::message::{Outbox, QueueRequest};
+use crate::cluster::links::ByteChain;
+use crate::message::{EventGroup, Outbox, QueueRequest};
 use crate::queues::cluster_resources::ClusterResources;
 use crate::queues::confirms::PublishOutcome;
 use crate::queues::dead_letter::Notice;
 use crate::queues::driver::EffectContext;
+use crate::queues::packed_run::PackedRun;
 use crate::queues::peer_outbox::PeerOutbox;
 use crate::queues::proxy::{
-    ClientInput, ConfirmGate, ProxySessions, ProxyTarget, QueueProxy, SessionId,
+    ClientInput, ConfirmGate, ProxyContext, ProxySessions, ProxyTarget, QueueProxy, SessionId,
 };
 use crate::queues::slot::Wakeup;
 use crate::queues::wire::{self, PeerMessage, ProxyRequest, ReplicaMessage};
@@ -86,9 +88,24 @@ impl QuorumQueue {
         &mut self.proxy
     }
 
+    /// Passes on the leader's events for a client. This node's own proxy is given them directly,
+    /// which saves a copy of each message. They overtake nothing, since the shard has handled the
+    /// peer batches of one flush before it begins the next.
     #[inline]
-    pub(crate) fn sessions(&mut self) -> &mut ProxySessions {
-        &mut self.sessions
+    pub(crate) fn send_to_proxy(
+        &mut self,
+        to: ClientAddress,
+        events: EventGroup,
+        context: &mut ProxyContext,
+    ) {
+        let Some(recipient) = self.sessions.prepare_to_send(to, events) else {
+            return;
+        };
+        if recipient.session.node == context.peers.me() {
+            self.proxy.handle_local_events(recipient, events, context);
+        } else {
+            self.sessions.send_events(recipient, events, context.peers);
+        }
     }
 
     pub(crate) fn raft_log_memory_bytes(&self) -> usize {
@@ -105,14 +122,14 @@ impl QuorumQueue {
         &mut self,
         def: &QueueDef,
         node: NodeId,
-        batch: &Bytes,
+        batch: ByteChain,
         cluster: &mut ClusterResources<D>,
         now: Now,
         outbox: &mut Outbox,
     ) {
         // A new queue's first election may be in this very batch.
         self.open_replica(def, &mut cluster.replica_context(def, now));
-        for (message, payload) in wire::frames(batch) {
+        for (message, payload) in wire::peer_messages(batch) {
             match message {
                 PeerMessage::ProxyRequest(number, request) => {
                     let session = SessionId { node, number };
@@ -122,13 +139,12 @@ impl QuorumQueue {
                     let session = SessionId { node, number };
                     let context = &mut cluster.proxy_context(now, outbox);
                     self.proxy
-                        .handle_response(session, response, payload, &def.metrics, context);
+                        .handle_response(session, response, &payload, &def.metrics, context);
                 }
                 PeerMessage::Replica(generation, message) => {
                     // Each generation is a Raft group of its own.
                     if generation == def.placement.generation().number {
                         let context = &mut cluster.replica_context(def, now);
-                        let payload = batch.slice_ref(payload);
                         self.handle_replica_message(node, message, payload, context);
                     }
                 }
@@ -280,7 +296,7 @@ impl QuorumQueue {
             wakeup.awaits_disk |= replica.awaits_disk();
         }
         if let Some(leader) = &self.leader {
-            wakeup.add_deadline(leader.queue().next_timeout());
+            wakeup.add_deadline(leader.next_timeout());
         }
         wakeup
     }
@@ -338,7 +354,7 @@ impl QuorumQueue {
         def: &QueueDef,
         session: SessionId,
         request: ProxyRequest,
-        payload: &[u8],
+        payload: Bytes,
         now: Now,
     ) {
         // A request for a session is remembered even by a follower, in case it comes to lead.
@@ -351,18 +367,23 @@ impl QuorumQueue {
         match input {
             ClientInput::Request { from, request } => leader.handle_request(from, request, now),
             ClientInput::Publish { header, .. } => {
-                match replica
-                    .state()
-                    .outcome_if_applied(session.node, header.number)
-                {
-                    // The proxy repeats a publish that was committed, perhaps by an earlier leader.
-                    Some(is_accepted) => {
-                        let confirm = PublishOutcome::from_accepted(is_accepted);
-                        self.sessions
-                            .buffer_confirm(session.node, header.number, confirm);
-                    }
-                    None => leader.publish(def, session.node, header, payload, now),
+                let run = ProxiedRun {
+                    node: session.node,
+                    header,
+                    messages: PackedRun::from_bytes(payload),
+                };
+                // The proxy may repeat publishes that were committed, perhaps by an earlier leader.
+                let mut applied_count = 0;
+                for number in (header.first_number..).take(run.messages.count()) {
+                    let applied = replica.state().outcome_if_applied(run.node, number);
+                    let Some(outcome) = applied.map(PublishOutcome::from_accepted) else {
+                        break;
+                    };
+                    self.sessions
+                        .buffer_confirms(run.node, number..number + 1, outcome);
+                    applied_count += 1;
                 }
+                leader.publish(def, run, applied_count, now);
             }
         }
     }

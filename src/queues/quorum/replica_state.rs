@@ -6,55 +6,25 @@
 //! queue's id. After a crash the store may be ahead of the checkpoint, so applying an entry again
 //! must do no harm.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::entry_only::EntryOnlyMessages;
+use super::log_command::{self, Change, KeptMessages, PublishDecision};
 use super::raft_log::AppliedState;
 use crate::base::{NodeId, QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};
-use crate::queues::wire;
+use crate::queues::packed_run::RunMask;
 use crate::runtime::disk::Disk;
 use crate::storage::{Recovered, Store, Target};
 
-/// One change in a Raft entry. It is encoded after its payload, as a [`wire`] frame. This is part
-/// of the data format.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) enum LogCommand {
-    /// The leader's decision on a publish from the proxy on `node`. The payload is the message, or
-    /// empty if the queue does not keep it. A message that is kept takes the next sequence number.
-    Publish {
-        node: NodeId,
-        /// The proxy's own number for the publish.
-        number: u64,
-        /// How many numbers lie from the proxy's oldest unconfirmed publish to this one, both
-        /// included.
-        unconfirmed_span: u32,
-        meta: Meta,
-        accepted: bool,
-    },
-    Remove {
-        first: Seq,
-        count: u32,
-    },
-    SaveDeliveryState {
-        seq: Seq,
-        state: DeliveryState,
-    },
-}
-
 /// What the leader is told of its entries as they are applied.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Applied {
-    Publish {
-        node: NodeId,
-        number: u64,
-        /// `None` if the queue does not keep the message.
-        kept: Option<Meta>,
-        accepted: bool,
-    },
+    /// With `None` if the queue does not keep the messages.
+    Publish(PublishDecision, Option<KeptMessages>),
     EndOfEntry,
 }
 
@@ -74,17 +44,9 @@ pub(crate) struct ReplicaState {
     /// It may go past `applied.next_seq`, after a crash or while a snapshot comes in.
     messages: SeqMap<Meta>,
     delivery_states: SeqMap<DeliveryState>,
-    /// One slot for each of the sequence numbers just before `applied.next_seq`. A slot is
-    /// empty if its message has been removed, or the store already has it.
-    entry_only: VecDeque<Option<EntryOnlyMessage>>,
+    entry_only: EntryOnlyMessages,
     /// The leader has said that the removal of every message before this is committed.
     leader_low_water_mark: Seq,
-}
-
-struct EntryOnlyMessage {
-    /// A slice of the message's entry.
-    bytes: Bytes,
-    meta: Meta,
 }
 
 impl ReplicaState {
@@ -95,7 +57,7 @@ impl ReplicaState {
             applied: applied_state,
             messages: found.messages,
             delivery_states: found.delivery_states,
-            entry_only: VecDeque::new(),
+            entry_only: EntryOnlyMessages::default(),
             leader_low_water_mark: Seq(0),
         }
     }
@@ -135,9 +97,8 @@ impl ReplicaState {
         seq: Seq,
         look: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
-        let slot = entry_only_slot(seq, self.applied.next_seq, self.entry_only.len());
-        match slot.and_then(|slot| self.entry_only[slot].as_ref()) {
-            Some(message) => Some(look(&message.bytes)),
+        match self.entry_only.get(seq) {
+            Some(message) => Some(look(message)),
             None => store.read(self.queue, seq, look),
         }
     }
@@ -149,50 +110,34 @@ impl ReplicaState {
         store: &Store<D>,
         mut on_applied: impl FnMut(Applied),
     ) {
-        for (command, payload) in wire::frames(entry) {
-            match command {
-                LogCommand::Publish {
-                    node,
-                    number,
-                    unconfirmed_span,
-                    meta,
-                    accepted,
-                } => {
-                    let dedup = self.applied.dedup_by_node.entry(node).or_default();
-                    dedup.record(number, unconfirmed_span, accepted);
-                    let is_kept = !payload.is_empty();
-                    if is_kept {
-                        self.add_published(entry, payload, meta);
+        for change in log_command::changes(entry) {
+            match change {
+                Change::Publish(decision, kept) => {
+                    let dedup = self.applied.dedup_by_node.entry(decision.node).or_default();
+                    dedup.record(decision);
+                    if let Some(messages) = &kept {
+                        self.add_published(messages.clone());
                     }
-                    on_applied(Applied::Publish {
-                        node,
-                        number,
-                        kept: is_kept.then_some(meta),
-                        accepted,
-                    });
+                    on_applied(Applied::Publish(decision, kept));
                 }
-                LogCommand::Remove { first, count } => {
-                    self.remove_range(first..Seq(first.0 + u64::from(count)), store);
-                }
-                LogCommand::SaveDeliveryState { seq, state } => {
-                    self.set_delivery_state(seq, state, store);
-                }
+                Change::Remove(seqs) => self.remove_range(seqs, store),
+                Change::SaveDeliveryState(seq, state) => self.set_delivery_state(seq, state, store),
             }
         }
         on_applied(Applied::EndOfEntry);
     }
 
-    /// `message` is a slice of `entry`.
     #[inline]
-    fn add_published(&mut self, entry: &Bytes, message: &[u8], meta: Meta) {
-        let seq = self.applied.next_seq;
-        let mut slot = None;
-        if self.insert_unless_removed(seq, meta) {
-            let bytes = entry.slice_ref(message);
-            slot = Some(EntryOnlyMessage { bytes, meta });
+    fn add_published(&mut self, messages: KeptMessages) {
+        let first = self.applied.next_seq;
+        let mut new = RunMask::default();
+        for (index, meta) in messages.metas().enumerate() {
+            if self.insert_unless_removed(self.applied.next_seq, meta) {
+                new.add(RunMask::of(index..index + 1));
+            }
+            self.applied.next_seq = self.applied.next_seq.next();
         }
-        self.entry_only.push_back(slot);
-        self.applied.next_seq = seq.next();
+        self.entry_only.push(first, messages, new);
     }
 
     /// Returns whether the message is new to this replica, and so has to be kept.
@@ -242,18 +187,12 @@ impl ReplicaState {
 
     /// Hands the entry-only messages before `end` to the store.
     pub(super) fn copy_to_store_before<D: Disk>(&mut self, end: Seq, store: &Store<D>) {
-        let first = self.applied.next_seq.0 - self.entry_only.len() as u64;
-        let count = end.0.min(self.applied.next_seq.0).saturating_sub(first) as usize;
-        for (seq, slot) in (first..).map(Seq).zip(self.entry_only.drain(..count)) {
-            let Some(message) = slot else {
-                continue;
-            };
-            append(store, self.queue, seq, &message.bytes, message.meta);
+        self.entry_only.drain_before(end, |seq, meta, message| {
+            append(store, self.queue, seq, message, meta);
             if let Some(delivery_state) = self.delivery_states.get(seq) {
                 store.save_delivery_state(self.queue, seq, delivery_state);
             }
-        }
-        self.entry_only.shrink_to(4 * self.entry_only.len());
+        });
     }
 
     /// No message before this is live.
@@ -335,9 +274,7 @@ impl ReplicaState {
             self.delivery_states.remove_range(seqs.clone(), |_, _| {});
         }
         self.messages.remove_range(seqs, |seq, _| {
-            let slot = entry_only_slot(seq, self.applied.next_seq, self.entry_only.len());
-            let entry_only = slot.and_then(|slot| self.entry_only[slot].take());
-            if entry_only.is_none() {
+            if !self.entry_only.remove(seq) {
                 store.remove(self.queue, seq);
             }
         });
@@ -352,15 +289,6 @@ impl ReplicaState {
             store.save_delivery_state(self.queue, seq, state);
         }
     }
-}
-
-/// The index of the slot for `seq`, if it has one, among `slot_count` that end before `next_seq`.
-#[inline]
-fn entry_only_slot(seq: Seq, next_seq: Seq, slot_count: usize) -> Option<usize> {
-    if seq >= next_seq {
-        return None;
-    }
-    slot_count.checked_sub((next_seq.0 - seq.0) as usize)
 }
 
 #[inline]

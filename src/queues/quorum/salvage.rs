@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::LogCommand;
+use super::log_command::{self, Change};
 use super::raft_log::StoredLog;
 use crate::base::{Seq, SeqMap, SeqSet};
 use crate::message::{DeliveryState, Meta};
-use crate::queues::wire;
 
 /// What a replica's entries do to the messages that its last checkpoint left in the store.
 #[derive(Default)]
@@ -41,26 +40,28 @@ pub(crate) fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
             continue;
         };
         let is_known = |seq: Seq| unknown_from.is_none_or(|first| seq < first);
-        for (command, payload) in wire::frames(commands) {
-            match command {
-                LogCommand::Publish { meta, .. } if !payload.is_empty() => {
-                    if !stored.contains(next_seq) {
-                        let message = commands.slice_ref(payload);
-                        replayed.added.insert(next_seq, (meta, message));
+        for change in log_command::changes(commands) {
+            match change {
+                Change::Publish(_, Some(kept)) => {
+                    for (index, meta) in kept.metas().enumerate() {
+                        if !stored.contains(next_seq) {
+                            let message = kept.run.as_bytes().slice_ref(kept.run.message(index));
+                            replayed.added.insert(next_seq, (meta, message));
+                        }
+                        next_seq = next_seq.next();
                     }
-                    next_seq = next_seq.next();
                 }
-                LogCommand::Remove { first, count } => {
-                    let seqs = (first.0..first.0 + u64::from(count)).map(Seq);
+                Change::Remove(seqs) => {
+                    let seqs = (seqs.start.0..seqs.end.0).map(Seq);
                     for seq in seqs.filter(|&seq| is_known(seq)) {
                         replayed.added.remove(&seq);
                         replayed.removed.insert(seq);
                     }
                 }
-                LogCommand::SaveDeliveryState { seq, state } if is_known(seq) => {
+                Change::SaveDeliveryState(seq, state) if is_known(seq) => {
                     replayed.delivery_states.insert(seq, state);
                 }
-                LogCommand::Publish { .. } | LogCommand::SaveDeliveryState { .. } => {}
+                Change::Publish(_, None) | Change::SaveDeliveryState(..) => {}
             }
         }
     }

@@ -94,7 +94,7 @@ impl Endpoint {
                 let batch = PeerBatch {
                     queue,
                     priority,
-                    bytes,
+                    bytes: bytes.into(),
                 };
                 self.peers.handle_batch(from, batch)?;
             }

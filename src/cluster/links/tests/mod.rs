@@ -42,7 +42,7 @@ impl Network {
         let batch = PeerBatch {
             queue: queue(number),
             priority,
-            bytes,
+            bytes: bytes.into(),
         };
         self.nodes[from].links.send(id(to), batch);
     }
@@ -326,7 +326,7 @@ impl LinkModel {
             }
             Heard::Batch(batch) => {
                 let (generation, sequence): (u64, u64) =
-                    postcard::from_bytes(&batch.bytes).unwrap();
+                    postcard::from_bytes(&batch.bytes.into_vec()).unwrap();
                 assert!(!self.is_down);
                 assert_eq!(*self.peer_generation.get_or_insert(generation), generation);
                 let received = self.received.entry(batch.queue).or_default();

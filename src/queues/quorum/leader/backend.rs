@@ -94,8 +94,7 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
         if event == Event::Reply(Reply::Released) {
             // This reply lets a channel close. It waits for the channel's acks to be committed, so
             // that after a failover nobody is sent again what a closed channel had acknowledged.
-            self.proposals.pack_removals();
-            let after = self.proposals.last_entry();
+            let after = self.proposals.expedite();
             let reply = PendingReply { after, to, event };
             self.after_apply.replies.push_back(reply);
         } else {
@@ -115,7 +114,7 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
             return;
         }
         let after = if dead_letter_count > 0 {
-            self.proposals.last_entry()
+            self.proposals.expedite()
         } else {
             EntryNumber::default()
         };

@@ -8,20 +8,24 @@ mod backend;
 mod proposals;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 
 use self::backend::{AfterApply, DeadLetterProgress, RaftBackend};
 use self::proposals::{EntryNumber, ProposalBuffer};
+use super::log_command::{KeptMessages, PublishDecision};
 use super::{Applied, LogCommand, Replica, ReplicaContext, ReplicaState};
-use crate::base::{ClientAddress, NodeId, Now, Seq};
+use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq};
 use crate::catalog::QueueDef;
-use crate::message::{Overflow, QueueKind, QueueRequest};
+use crate::message::{Meta, Overflow, QueueKind, QueueRequest};
 use crate::queues::confirms::PublishOutcome;
 use crate::queues::dead_letter::Notice;
 use crate::queues::driver::{
     EffectContext, QueueDriver, record_dead_letter_received, with_delay_as_ttl,
 };
 use crate::queues::engine::{Incoming, Queue, Stored};
+use crate::queues::packed_run::PackedRun;
 use crate::queues::proxy::ProxySessions;
 use crate::queues::wire::PublishHeader;
 use crate::runtime::disk::Disk;
@@ -56,6 +60,13 @@ struct DeferredRequest {
     after: EntryNumber,
     from: ClientAddress,
     request: QueueRequest,
+}
+
+/// A run of publishes from the proxy on `node`.
+pub(super) struct ProxiedRun {
+    pub(super) node: NodeId,
+    pub(super) header: PublishHeader,
+    pub(super) messages: PackedRun,
 }
 
 impl QuorumLeader {
@@ -95,6 +106,11 @@ impl QuorumLeader {
         self.restore_from.is_none()
     }
 
+    pub(super) fn next_timeout(&self) -> Deadline {
+        let linger_end = Deadline::steady(self.proposals.next_timeout());
+        self.queue().next_timeout().or(linger_end)
+    }
+
     pub(super) fn change_settings(&mut self, def: &QueueDef) {
         self.driver.reconfigure(def);
     }
@@ -114,50 +130,90 @@ impl QuorumLeader {
         self.driver.handle_notice(notice, now);
     }
 
-    /// Buffers a publish from the proxy on `node` for proposal. The caller has checked that it has
-    /// not been applied already. A repeat of one that is under way is dropped: the confirm of the
-    /// first serves for both.
+    /// Buffers a run of publishes for proposal, but for the first `applied_count`, which have been
+    /// applied already. A repeat of one that is under way is dropped: the confirm of the first
+    /// serves for both.
     #[inline]
     pub(super) fn publish(
         &mut self,
         def: &QueueDef,
-        node: NodeId,
-        header: PublishHeader,
-        message: &[u8],
+        mut run: ProxiedRun,
+        applied_count: usize,
         now: Now,
     ) {
-        let QueueDriver { queue, effects, .. } = &mut self.driver;
-        let next_number = self.next_publish_numbers.entry(node).or_default();
-        if header.number < *next_number || queue.is_closed() {
+        let count = run.messages.count();
+        let first_number = run.header.first_number;
+        let next_number = self.next_publish_numbers.entry(run.node).or_default();
+        let proposed_count = next_number.saturating_sub(first_number) as usize;
+        let mut start = proposed_count.max(applied_count);
+        if start >= count || self.driver.queue.is_closed() {
             return;
         }
-        *next_number = header.number + 1;
+        *next_number = first_number + count as u64;
 
-        let mut meta = header.meta;
         if def.settings.kind == QueueKind::Delay {
-            meta = with_delay_as_ttl(meta, message);
+            let messages = run.messages.iter();
+            run.messages = PackedRun::pack(
+                messages.map(|(meta, message)| (with_delay_as_ttl(meta, message), message)),
+            );
         }
-        let accepted =
+        // The run is cut wherever the decision changes, which it seldom does.
+        let mut was_accepted = true;
+        for (index, (meta, message)) in run.messages.iter().enumerate().skip(start) {
+            let is_accepted = self.admit(def, meta, message, now);
+            if is_accepted != was_accepted && start < index {
+                self.add_publishes(def, &run, start..index, was_accepted, now);
+                start = index;
+            }
+            was_accepted = is_accepted;
+        }
+        self.add_publishes(def, &run, start..count, was_accepted, now);
+    }
+
+    /// Returns whether the length limits accept a message, and if so counts it against them.
+    #[inline]
+    fn admit(&mut self, def: &QueueDef, meta: Meta, message: &[u8], now: Now) -> bool {
+        let QueueDriver { queue, effects, .. } = &mut self.driver;
+        let is_accepted =
             queue.deliver_ready_then_check_limits(meta, self.accepted_unapplied, now, effects);
-        if accepted {
+        if is_accepted {
             self.accepted_unapplied.count += 1;
             self.accepted_unapplied.body_bytes += meta.body_bytes();
             record_dead_letter_received(def, message);
         }
+        is_accepted
+    }
 
+    /// Puts the decision on the run's messages at `indexes` into an entry.
+    fn add_publishes(
+        &mut self,
+        def: &QueueDef,
+        run: &ProxiedRun,
+        indexes: Range<usize>,
+        accepted: bool,
+        now: Now,
+    ) {
+        let decision = PublishDecision {
+            node: run.node,
+            first_number: run.header.first_number + indexes.start as u64,
+            count: indexes.len() as u32,
+            unconfirmed_span: run.header.unconfirmed_span + indexes.start as u32,
+            accepted,
+        };
+        let command = LogCommand::Publish {
+            decision,
+            enqueued_at: now.wall,
+        };
         // A nack is replicated too, so that a repeat gets the same confirm from the next leader. A
         // refused message is put in the entry only if it is to be dead-lettered. An empty payload
         // tells replicas to keep nothing.
-        let is_kept = accepted || def.settings.overflow == Overflow::RejectPublishDlx;
-        let command = LogCommand::Publish {
-            node,
-            number: header.number,
-            unconfirmed_span: header.unconfirmed_span,
-            meta: meta.with_enqueued_at(now.wall),
-            accepted,
-        };
-        self.proposals
-            .add(command, if is_kept { message } else { &[] });
+        if accepted || def.settings.overflow == Overflow::RejectPublishDlx {
+            let kept = run.messages.slice(indexes);
+            self.proposals
+                .add(command, slice::from_ref(kept.as_bytes()));
+        } else {
+            self.proposals.add(command, &[]);
+        }
         self.last_publish_entry = self.proposals.last_entry();
     }
 
@@ -193,20 +249,12 @@ impl QuorumLeader {
         now: Now,
     ) {
         match applied {
-            Applied::Publish {
-                node,
-                number,
-                kept,
-                accepted,
-            } => {
-                sessions.buffer_confirm(node, number, PublishOutcome::from_accepted(accepted));
-                let Some(meta) = kept else { return };
-                if accepted {
-                    self.accepted_unapplied.count -= 1;
-                    self.accepted_unapplied.body_bytes -= meta.body_bytes();
+            Applied::Publish(decision, kept) => {
+                let outcome = PublishOutcome::from_accepted(decision.accepted);
+                sessions.buffer_confirms(decision.node, decision.numbers(), outcome);
+                if let Some(messages) = kept {
+                    self.enqueue(&messages, decision.accepted, now);
                 }
-                let QueueDriver { queue, effects, .. } = &mut self.driver;
-                queue.insert(meta, accepted, now, effects);
             }
             Applied::EndOfEntry => {
                 self.last_applied_entry.0 += 1;
@@ -218,6 +266,18 @@ impl QuorumLeader {
                         .handle_request(deferred.from, deferred.request, now);
                 }
             }
+        }
+    }
+
+    /// Gives the queue messages whose entry has been applied.
+    fn enqueue(&mut self, messages: &KeptMessages, accepted: bool, now: Now) {
+        let QueueDriver { queue, effects, .. } = &mut self.driver;
+        for meta in messages.metas() {
+            if accepted {
+                self.accepted_unapplied.count -= 1;
+                self.accepted_unapplied.body_bytes -= meta.body_bytes();
+            }
+            queue.insert(meta, accepted, now, effects);
         }
     }
 
@@ -274,7 +334,7 @@ impl QuorumLeader {
         replica: &mut Replica,
         context: &mut ReplicaContext<D>,
     ) {
-        self.proposals.pack_removals();
+        self.proposals.advance(context.now.steady);
         while let Some(unapplied_count) = replica.unapplied_count_if_proposable()
             && let Some(entry) = self.proposals.take_due(unapplied_count)
         {
@@ -282,13 +342,13 @@ impl QuorumLeader {
         }
     }
 
-    /// Proposes every entry, if the replica takes proposals at all.
+    /// Before a transfer of the lead: proposes every entry, if the replica takes proposals at all.
     pub(super) fn propose_all<D: Disk>(
         &mut self,
         replica: &mut Replica,
         context: &mut ReplicaContext<D>,
     ) {
-        self.proposals.pack_removals();
+        self.proposals.begin_handover();
         while replica.unapplied_count_if_proposable().is_some()
             && let Some(entry) = self.proposals.take_next()
         {

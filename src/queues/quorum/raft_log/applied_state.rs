@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{NodeId, Seq};
 use crate::message::{GroupMembers, LogPosition};
+use crate::queues::quorum::log_command::PublishDecision;
 use crate::raft::Snapshot;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -126,20 +127,21 @@ impl DedupState {
         Some(self.refused.get(run).is_none_or(|run| number < run.start))
     }
 
-    /// Records this publish's outcome, and forgets refusals below `number + 1 - unconfirmed_span`,
-    /// the proxy's oldest unconfirmed publish. It will never send an earlier one again.
+    /// Records the outcome of some publishes, and forgets the refusals of those that the proxy will
+    /// never send again.
     #[inline]
-    pub(crate) fn record(&mut self, number: u64, unconfirmed_span: u32, accepted: bool) {
-        self.next_number = number + 1;
-        let oldest_open = self.next_number - u64::from(unconfirmed_span);
+    pub(crate) fn record(&mut self, decision: PublishDecision) {
+        let numbers = decision.numbers();
+        self.next_number = numbers.end;
+        let oldest_open = numbers.start + 1 - u64::from(decision.unconfirmed_span);
         let is_confirmed = |run: &mut Range<u64>| run.end <= oldest_open;
         while self.refused.pop_front_if(is_confirmed).is_some() {}
-        if accepted {
+        if decision.accepted {
             return;
         }
         match self.refused.back_mut() {
-            Some(run) if run.end == number => run.end += 1,
-            _ => self.refused.push_back(number..number + 1),
+            Some(run) if run.end == numbers.start => run.end = numbers.end,
+            _ => self.refused.push_back(numbers),
         }
     }
 }

@@ -94,10 +94,17 @@ impl<D: Disk> GroupHost<RaftLog> for ReplicaHost<'_, '_, D> {
         if generations::is_barred_from_raft(&self.state.applied, generation, self.is_log_damaged) {
             return;
         }
-        // Entries travel in order, and everything else may overtake them.
-        let mut priority = Priority::Control;
+        let to = message.recipient();
+        let trailer = PeerMessage::Replica(generation.number, ReplicaMessage::Raft);
         match message.kind() {
-            MessageKind::Append => priority = Priority::Bulk,
+            // Entries travel in order, and everything else may overtake them.
+            MessageKind::Append => {
+                let parts = message.encode_in_parts();
+                return self
+                    .context
+                    .peers
+                    .send_shared(to, self.queue, trailer, &parts);
+            }
             MessageKind::Heartbeat => raft.attach_recipients_last_ack(&mut message),
             // Raft's snapshot lacks the queue's messages, so a transfer begins in its place.
             MessageKind::Snapshot => {
@@ -108,15 +115,10 @@ impl<D: Disk> GroupHost<RaftLog> for ReplicaHost<'_, '_, D> {
             }
             _ => {}
         }
-        let trailer = PeerMessage::Replica(generation.number, ReplicaMessage::Raft);
         let write = |payload: &mut Vec<u8>| message.encode_into(payload);
-        self.context.peers.send_with_priority(
-            priority,
-            message.recipient(),
-            self.queue,
-            trailer,
-            write,
-        );
+        self.context
+            .peers
+            .send_with_priority(Priority::Control, to, self.queue, trailer, write);
     }
 
     fn apply(
