@@ -67,7 +67,7 @@ impl MessageRouter<'_> {
         message.add_routing_keys(properties, &mut keys)?;
         check_keys(&keys)?;
 
-        if !(self.continues_exchange && self.routes.hold_for(&keys)) {
+        if !(self.continues_exchange && self.routes.are_valid_for(&keys)) {
             let Self {
                 vhost, exchange, ..
             } = self;

@@ -138,13 +138,13 @@ impl PolicySweep {
         &self.latest
     }
 
-    /// Whether it can [take on](Self::take_on) this change.
-    pub(crate) fn can_take_on(&self, later: &PolicyChange) -> bool {
+    /// Whether it can [take on](Self::merge) this change.
+    pub(crate) fn can_merge(&self, later: &PolicyChange) -> bool {
         self.progress.is_none() && self.latest.vhost_name() == later.vhost_name()
     }
 
-    pub(crate) fn take_on(&mut self, later: Arc<PolicyChange>) {
-        debug_assert!(self.can_take_on(&later));
+    pub(crate) fn merge(&mut self, later: Arc<PolicyChange>) {
+        debug_assert!(self.can_merge(&later));
         self.changed.extend(later.changed.iter().cloned());
         self.latest = later;
     }

@@ -52,9 +52,9 @@ impl CatalogBacklog {
     pub(super) fn add_policy_change(&mut self, change: Arc<PolicyChange>) {
         for job in self.jobs.iter_mut().rev().take(MERGE_DISTANCE) {
             if let Job::Sweep(sweep) = job
-                && sweep.can_take_on(&change)
+                && sweep.can_merge(&change)
             {
-                sweep.take_on(change);
+                sweep.merge(change);
                 return;
             }
         }

@@ -18,7 +18,7 @@ const BACKLOG_BYTES: u64 = 1 << 20;
 /// About what a message takes in memory beside its body.
 const MESSAGE_OVERHEAD_BYTES: u64 = 128;
 
-/// A queue's answer to a publish. The variants go from best to worst.
+/// A queue's answer to a publish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PublishOutcome {
     Ack,

@@ -34,7 +34,10 @@ impl PackedRun {
         messages: impl ExactSizeIterator<Item = (Meta, &'a [u8])> + Clone,
     ) -> Self {
         let count = messages.len();
-        assert!((1..=Self::MAX_COUNT).contains(&count), "a run is short");
+        assert!(
+            (1..=Self::MAX_COUNT).contains(&count),
+            "a run has 1 to 64 messages"
+        );
         let message_bytes: usize = messages.clone().map(|(_, message)| message.len()).sum();
         let mut end = row_start(count);
         let mut buffer = Vec::with_capacity(end + message_bytes);

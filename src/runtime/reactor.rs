@@ -52,7 +52,7 @@ pub(super) struct Reactor {
 pub(super) enum Wait {
     UntilReady,
     /// Take only the events that have already happened.
-    No,
+    NotAtAll,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -148,7 +148,7 @@ impl Reactor {
 
     /// Takes the kernel's events. Call [`dispatch_events`](Self::dispatch_events) next.
     pub(super) fn collect_events(&self, wait: Wait) -> io::Result<()> {
-        let timeout = (wait == Wait::No).then(Timespec::default);
+        let timeout = (wait == Wait::NotAtAll).then(Timespec::default);
         let events = &mut *self.events.borrow_mut();
         match epoll::wait(&self.epoll, spare_capacity(events), timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => Ok(()),

@@ -16,7 +16,7 @@ use super::ring::Ring;
 use super::task::Tasks;
 
 /// How long busy tasks may keep events and completions waiting.
-const SLICE: Duration = Duration::from_micros(200);
+const MAX_BUSY_TIME: Duration = Duration::from_micros(200);
 
 struct Scheduler {
     // Fields drop in order, and each of these may use the later ones.
@@ -66,11 +66,12 @@ impl Scheduler {
     /// Takes events and completions between the tasks' turns, without waiting for any.
     async fn serve_if_due(&mut self) -> io::Result<()> {
         let now = Instant::now();
-        let may_have_completions = self.ring.is_in_use() && now - self.ring_served_at >= SLICE;
+        let may_have_completions =
+            self.ring.is_in_use() && now - self.ring_served_at >= MAX_BUSY_TIME;
         if self.ring.has_submissions() || may_have_completions {
             self.serve_ring().await;
         }
-        if now - self.reactor_served_at >= SLICE {
+        if now - self.reactor_served_at >= MAX_BUSY_TIME {
             self.serve_reactor()?;
         }
         Ok(())
@@ -107,7 +108,7 @@ impl Scheduler {
         let wait = if self.tasks.begin_sleep() {
             Wait::UntilReady
         } else {
-            Wait::No
+            Wait::NotAtAll
         };
         self.reactor.collect_events(wait)?;
         self.tasks.end_sleep();
@@ -145,7 +146,7 @@ impl Scheduler {
     }
 
     fn serve_reactor(&mut self) -> io::Result<()> {
-        self.reactor.collect_events(Wait::No)?;
+        self.reactor.collect_events(Wait::NotAtAll)?;
         self.wake_for_events();
         Ok(())
     }

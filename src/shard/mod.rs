@@ -126,7 +126,7 @@ impl<R: Runtime> Shard<R> {
                 Stage::Stopped => return self.close_logs().await,
                 Stage::Failed(error) => return Err(error),
             }
-            // Even a shard that always has work must let its stores and the ring run.
+            // Even a shard that always has work must let its stores and sockets be served.
             yield_now().await;
             poll_fn(|task| self.poll_work(task)).await;
         }

@@ -41,8 +41,6 @@ impl LogSetup {
             maybe_delivered_below: data_dir.maybe_delivered_below(),
             store_options: Options {
                 scrub,
-                commit_bytes: std::env::var("QK_COMMIT")
-                    .map_or(512 << 10, |it| it.parse().unwrap()),
                 ..Options::default()
             },
             replica_limits: ReplicaLimits::default(),

@@ -145,6 +145,19 @@ fn publishes_that_waited_for_the_lease_keep_their_order_and_their_share() {
 }
 
 #[test]
+fn method_behind_a_sliced_publish_is_refused_if_the_lease_goes_again_for_good() {
+    let mut script = with_expensive_patterns();
+    script.set_lease(false);
+    script.feed(&frames(128, "z", "first"));
+    script.send(1, get("a", true));
+    script.set_lease(true);
+    script.set_lease(false);
+    run_until_idle(&mut script);
+    script.wait(60);
+    assert_eq!(script.take_closes().len(), 1);
+}
+
+#[test]
 fn publishes_behind_a_call_are_routed_in_slices_too() {
     let mut script = with_expensive_patterns();
     script.send(1, get("a", true));
@@ -170,12 +183,17 @@ fn client_that_has_gone_has_its_publishes_routed_however_long_that_takes() {
 }
 
 #[test]
-fn forced_close_does_not_wait_for_a_route() {
-    let mut script = with_expensive_patterns();
-    script.feed(&frames(128, "z", "dropped"));
-    script.close(CloseReason::Forced("maintenance"));
-    assert_eq!(run_until_idle(&mut script), 0);
-    assert!(script.take_published().is_empty());
+fn forced_close_sends_a_sliced_publish_only_if_its_publisher_takes_no_confirms() {
+    for takes_confirms in [false, true] {
+        let mut script = with_expensive_patterns();
+        if takes_confirms {
+            script.send(1, Method::ConfirmSelect { nowait: true });
+        }
+        script.feed(&frames(128, "z", "last"));
+        script.close(CloseReason::Forced("maintenance"));
+        assert_eq!(run_until_idle(&mut script), 0);
+        assert_eq!(script.take_published().len(), usize::from(!takes_confirms));
+    }
 }
 
 /// Gives each of 1,000 consumers a delivery, and acks all but the last with one frame.

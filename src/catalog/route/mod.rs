@@ -22,7 +22,7 @@ pub struct Routes {
     exchanges: Seen<Name>,
     routing_key: Vec<u8>,
     /// Whether nothing else of the message had a part in finding the queues.
-    follow_from_key: bool,
+    depend_only_on_key: bool,
 }
 
 impl Routes {
@@ -34,15 +34,15 @@ impl Routes {
     /// Whether a message with these keys would reach the same queues from the same exchange. The
     /// walk that found the queues must have finished.
     #[inline(always)]
-    pub(super) fn hold_for(&self, keys: &[&[u8]]) -> bool {
-        matches!(keys, [key] if self.follow_from_key && is_same(key, &self.routing_key))
+    pub(super) fn are_valid_for(&self, keys: &[&[u8]]) -> bool {
+        matches!(keys, [key] if self.depend_only_on_key && is_same(key, &self.routing_key))
     }
 
     #[inline(always)]
     fn begin(&mut self, keys: &[&[u8]]) {
         self.queues.clear();
         self.exchanges.clear();
-        self.follow_from_key = keys.len() == 1;
+        self.depend_only_on_key = keys.len() == 1;
         if let [key] = keys {
             self.routing_key.clear();
             append(&mut self.routing_key, key.len(), |copy| copy.put(key));
@@ -228,7 +228,7 @@ impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
         if exchange.name.is_empty() {
             return self.find_named_queues(vhost, 0);
         }
-        self.routes.follow_from_key &=
+        self.routes.depend_only_on_key &=
             exchange.delay_queue.is_none() && exchange.matching.reads_only_keys();
         if let Some(delay_queue) = &exchange.delay_queue {
             let properties = self.subject.properties;

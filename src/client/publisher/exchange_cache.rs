@@ -48,7 +48,7 @@ impl ExchangeCache {
         }
     }
 
-    /// Passes on the counts of the batch.
+    /// Moves each exchange's counts into `pending`, from where they reach its metrics.
     #[inline]
     pub(in crate::client) fn flush_counters(&mut self, pending: &mut PendingCounts) {
         for cached in &mut self.exchanges {

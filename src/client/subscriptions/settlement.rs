@@ -21,8 +21,8 @@ pub(crate) enum DeliveryTags {
     },
     /// This one, which must be unacknowledged, and all before it that are.
     UpTo(u64),
-    /// All up to this one that are unacknowledged.
-    AllUpTo(u64),
+    /// As `UpTo`, but this one itself may have been settled.
+    UpToAnyTag(u64),
     All,
 }
 
@@ -114,7 +114,7 @@ impl Subscriptions {
             DeliveryTags::UpTo(tag) if !self.unacked.contains(Seq(tag)) => {
                 return Err(unknown_tag(tag));
             }
-            DeliveryTags::UpTo(tag) | DeliveryTags::AllUpTo(tag) => Seq(tag),
+            DeliveryTags::UpTo(tag) | DeliveryTags::UpToAnyTag(tag) => Seq(tag),
             DeliveryTags::All => self.last_delivery_tag,
         };
         self.unacked.remove_range(Seq(0)..last_tag.next(), visit);

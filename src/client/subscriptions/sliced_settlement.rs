@@ -58,7 +58,7 @@ impl Subscriptions {
             return;
         };
         let slice_last_tag = sliced.last_tag.min(first_tag.0 + SLICE_DELIVERIES - 1);
-        let tags = DeliveryTags::AllUpTo(slice_last_tag);
+        let tags = DeliveryTags::UpToAnyTag(slice_last_tag);
         let result = self.resolve_and_settle(tags, sliced.settlement, context);
         debug_assert!(result.is_ok());
         if slice_last_tag < sliced.last_tag {

@@ -193,7 +193,7 @@ impl ClassicQueue {
         peers: &mut PeerOutbox,
     ) {
         if let Some(sessions) = &mut self.sessions
-            && let Some(recipient) = sessions.prepare_to_send(to, events)
+            && let Some(recipient) = sessions.account_for_events(to, events)
         {
             sessions.send_events(recipient, events, peers);
         }

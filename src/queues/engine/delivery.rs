@@ -3,6 +3,7 @@
 use std::iter;
 
 use super::consumers::SelectedConsumer;
+use super::states::Incoming;
 use super::{Dispatch, Effect, Effects, Queue, Reason, WorkBudget};
 use crate::base::{ClientAddress, Counter, Now, Seq};
 use crate::message::{Meta, QueueRequest, Reply};
@@ -54,8 +55,8 @@ impl Queue {
         self.states.index.ready_count() == 0 && self.can_deliver()
     }
 
-    /// Delivers as many of the new messages as the next consumer takes, and at least one, without
-    /// ever making them ready.
+    /// Delivers the first of the new messages, which has been accepted, and as many more as the
+    /// limits accept and the same consumer takes. None of them is ever made ready.
     #[inline(always)]
     pub(super) fn deliver_directly(
         &mut self,
@@ -148,9 +149,12 @@ impl Queue {
         first_seq: Seq,
         metas: impl Iterator<Item = Meta>,
     ) -> SelectedConsumer {
+        let accepted = metas
+            .enumerate()
+            .take_while(|&(index, meta)| index == 0 || !self.states.refuses(meta, Incoming::NONE));
         let selected = self
             .consumers
-            .select_consumer(first_seq, metas.map(Meta::weight_bytes))
+            .select_consumer(first_seq, accepted.map(|(_, meta)| meta.weight_bytes()))
             .expect("a consumer has room");
         let counter = if selected.no_ack {
             Counter::DeliveredNoAck

@@ -55,9 +55,8 @@ impl Queue {
         if !self.can_deliver_directly() {
             return None;
         }
-        let is_accepted = |meta: &Meta| !self.states.refuses(*meta, Incoming::NONE);
-        let accepted_count = metas.clone().take_while(is_accepted).count();
-        (accepted_count > 0).then(|| self.deliver_directly(metas.take(accepted_count), now))
+        let is_refused = self.states.refuses(metas.clone().next()?, Incoming::NONE);
+        (!is_refused).then(|| self.deliver_directly(metas, now))
     }
 
     /// Returns whether the length limits let the queue accept a message. To make room, it first

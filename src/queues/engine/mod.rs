@@ -111,7 +111,7 @@ pub struct Queue {
     /// When the last slice of work ended, if it left some undone. It is the queue's next timeout,
     /// so that the queue which has waited longest goes first.
     paused_at: Option<SteadyTime>,
-    /// Whether the undone work waits for effects to be carried out, and so for no time.
+    /// Whether the undone work waits for effects to be carried out. It then needs no timeout.
     is_suspended: bool,
     lifecycle: Lifecycle,
 }

@@ -95,7 +95,7 @@ impl<D: Disk> Partition<D> {
     /// dead letters have left.
     pub(crate) fn close_queue(&mut self, def: Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
         let id = def.queue.id;
-        self.catch_up(id, now, outbox);
+        self.do_parts_for(id, now, outbox);
         self.change_queue(def, now);
         let Some(entry) = self.queues.mark_dirty(id) else {
             return;
@@ -116,7 +116,7 @@ impl<D: Disk> Partition<D> {
     /// Lets go of a queue that the catalog no longer has. Returns how many dead letters or delayed
     /// messages are dropped with it. Only the node that serves the queue counts them.
     pub(crate) fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) -> u64 {
-        self.catch_up(id, now, outbox);
+        self.do_parts_for(id, now, outbox);
         let Some(entry) = self.queues.mark_dirty(id) else {
             return 0;
         };

@@ -13,7 +13,7 @@ mod wide_work;
 use std::collections::BTreeMap;
 use std::mem;
 
-use self::publish::{DeadLetterConfirm, RunOutcome};
+use self::publish::{DeadLetterConfirm, RunAdmission};
 use self::table::{AfterVisit, DiskState, QueueTable};
 use self::wide_work::{ListedRequest, WideWork};
 use super::QueueContext;
@@ -46,7 +46,7 @@ pub(crate) struct Partition<D: Disk> {
     first_seq: Seq,
     /// What is left of this turn's work on queues.
     budget: WorkBudget,
-    outcome: RunOutcome,
+    outcome: RunAdmission,
     wide_work: WideWork,
 }
 
@@ -91,7 +91,7 @@ impl<D: Disk> Partition<D> {
             dead_letter_confirms: Vec::new(),
             first_seq: setup.first_seq,
             budget: WorkBudget::for_turn(),
-            outcome: RunOutcome::default(),
+            outcome: RunAdmission::default(),
             wide_work: WideWork::default(),
         };
         for def in defs.into_values() {
@@ -147,12 +147,12 @@ impl<D: Disk> Partition<D> {
 
     pub(super) fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
         // Consecutive requests of one client that came after the batch had reached many queues.
-        let mut surplus: Vec<ListedRequest> = Vec::new();
+        let mut late_requests: Vec<ListedRequest> = Vec::new();
         for (from, request) in requests.iter() {
-            if let Some(last) = surplus.last()
+            if let Some(last) = late_requests.last()
                 && (last.from.owner != from.owner || matches!(request, Request::Publish(_)))
             {
-                self.handle_or_put_off_requests(mem::take(&mut surplus), now, outbox);
+                self.handle_or_put_off_requests(mem::take(&mut late_requests), now, outbox);
             }
             match request {
                 Request::Publish(run) => self.handle_run(from, run, now, outbox),
@@ -163,16 +163,16 @@ impl<D: Disk> Partition<D> {
                         request,
                     };
                     if self.is_batch_full() {
-                        surplus.push(listed);
+                        late_requests.push(listed);
                     } else {
-                        self.catch_up(queue, now, outbox);
+                        self.do_parts_for(queue, now, outbox);
                         self.handle_request(listed, now, outbox);
                     }
                 }
             }
         }
-        if !surplus.is_empty() {
-            self.handle_or_put_off_requests(surplus, now, outbox);
+        if !late_requests.is_empty() {
+            self.handle_or_put_off_requests(late_requests, now, outbox);
         }
     }
 

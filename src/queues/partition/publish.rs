@@ -23,7 +23,7 @@ use crate::storage::Target;
 
 /// What the targets have made of the run at hand. It is kept between runs only for its buffers.
 #[derive(Default)]
-pub(super) struct RunOutcome {
+pub(super) struct RunAdmission {
     /// The messages that classic queues want stored.
     stored: Vec<StoredSpan>,
     /// The indexes of the messages that a classic queue has refused.
@@ -76,7 +76,7 @@ impl<D: Disk> Partition<D> {
         }
         if !self.wide_work.is_empty() {
             for &id in run.targets {
-                self.catch_up(id, now, outbox);
+                self.do_parts_for(id, now, outbox);
             }
         }
         if is_dead_letter_publisher(from) {
@@ -343,7 +343,7 @@ impl<D: Disk> Partition<D> {
     /// of queues changes, which it seldom does.
     #[inline]
     fn store_for_targets(&mut self, messages: Messages, now: Now) {
-        let RunOutcome {
+        let RunAdmission {
             stored, targets, ..
         } = &mut self.outcome;
         let mut start = 0;
@@ -428,7 +428,7 @@ impl<D: Disk> Partition<D> {
     }
 }
 
-impl RunOutcome {
+impl RunAdmission {
     #[inline]
     fn clear(&mut self) {
         self.stored.clear();

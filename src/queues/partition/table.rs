@@ -41,7 +41,7 @@ pub(super) struct QueueEntry {
     pub(super) slot: QueueSlot,
     is_dirty: bool,
     /// It has taken its parts of the wide jobs with numbers below this.
-    caught_up_below: u64,
+    next_job: u64,
     timer: TimerHandle,
     /// The count of changes of policy that `def` is known to reflect.
     policy_change_count: u64,
@@ -69,7 +69,7 @@ impl QueueTable {
             def,
             slot,
             is_dirty: false,
-            caught_up_below: 0,
+            next_job: 0,
             timer: TimerHandle::default(),
             policy_change_count: self.policies.change_count(),
         };
@@ -105,13 +105,11 @@ impl QueueTable {
         self.dirty.len()
     }
 
-    /// Notes that a queue has caught up with the jobs below `job_number`, and returns the previous
+    /// Notes that a queue has had its parts of the jobs below `job_number`, and returns the previous
     /// such number. That is 0 for a queue that is gone.
-    pub(super) fn replace_caught_up_mark(&mut self, id: QueueId, job_number: u64) -> u64 {
+    pub(super) fn replace_next_job(&mut self, id: QueueId, job_number: u64) -> u64 {
         let entry = self.entries.get_mut(&id);
-        entry.map_or(0, |entry| {
-            mem::replace(&mut entry.caught_up_below, job_number)
-        })
+        entry.map_or(0, |entry| mem::replace(&mut entry.next_job, job_number))
     }
 
     pub(super) fn next_timeout(&self) -> Deadline {

@@ -104,7 +104,7 @@ impl<D: Disk> Partition<D> {
         let owed = publish.owed();
         let awaiting = &mut expect_cluster(&mut self.cluster).awaiting_proxies;
         let proxied = publish.proxied.get_or_insert_with(|| ProxiedRun {
-            id: awaiting.add_unfinished(owed),
+            id: awaiting.add_with_unknown_proxies(owed),
             messages: PackedRun::pack(messages.iter()),
         });
         awaiting.expect_more(proxied.id, self.outcome.proxied_targets.len() as u32);

@@ -1,8 +1,8 @@
 //! Work that reaches too many queues for one turn: a wide fan-out, or the acks that follow one.
 //!
 //! It waits here in the order of its arrival, and each turn does a slice of it. Nothing else waits
-//! for it. Instead a queue **catches up** before it is given any later input: it takes its own part
-//! of each job that is here. So each queue sees its input in the order in which that arrived.
+//! for it. Instead a queue takes its own part of each job that is here before it is given any
+//! later input. So each queue sees its input in the order in which that arrived.
 
 use std::collections::VecDeque;
 
@@ -22,7 +22,7 @@ const FEW_QUEUES: usize = 64;
 const COPIED_BYTES_PER_QUEUE: usize = 256;
 
 /// The partition calls [`begin_turn`](Self::begin_turn) once in each turn, `advance_wide_work` in
-/// each flush, and `catch_up` before it gives a queue a request or deletes it.
+/// each flush, and `do_parts_for` before it gives a queue a request or deletes it.
 #[derive(Default)]
 pub(super) struct WideWork {
     jobs: VecDeque<Job>,
@@ -37,12 +37,14 @@ pub(super) struct WideWork {
 struct Job {
     /// The queue of each part, in rising order.
     queues: Vec<QueueId>,
-    /// For each part, whether a queue that caught up has taken it.
+    /// For each part, whether its queue has taken it ahead of the slices.
     is_taken: Vec<bool>,
     /// The first part that no slice has reached.
     next_part: usize,
-    /// How many bytes of messages have been copied for queues that caught up.
-    caught_up_bytes: usize,
+    /// How many parts from `next_part` on have not been taken.
+    left_count: usize,
+    /// How many bytes of messages have been copied for parts that were taken so.
+    taken_bytes: usize,
     work: Work,
 }
 
@@ -74,9 +76,10 @@ impl WideWork {
         debug_assert!(queues.is_sorted());
         self.jobs.push_back(Job {
             is_taken: vec![false; queues.len()],
+            left_count: queues.len(),
             queues,
             next_part: 0,
-            caught_up_bytes: 0,
+            taken_bytes: 0,
             work,
         });
     }
@@ -95,8 +98,10 @@ impl Job {
         let count = count.max(self.message_bytes() / COPIED_BYTES_PER_QUEUE);
         let start = self.next_part;
         self.next_part = self.queues.len().min(start.saturating_add(count));
-        let parts = start..self.next_part;
-        parts.filter(|&part| !self.is_taken[part]).collect()
+        let parts = (start..self.next_part).filter(|&part| !self.is_taken[part]);
+        let parts: Vec<usize> = parts.collect();
+        self.left_count -= parts.len();
+        parts
     }
 
     /// Takes the parts of one queue that are still to be done.
@@ -106,17 +111,18 @@ impl Job {
         let mut parts = Vec::new();
         while self.queues.get(part) == Some(&queue) && !self.is_taken[part] {
             self.is_taken[part] = true;
-            self.caught_up_bytes += self.message_bytes();
+            self.taken_bytes += self.message_bytes();
             parts.push(part);
             part += 1;
         }
+        self.left_count -= parts.len();
         parts
     }
 
-    /// Whether queues that caught up one by one have cost as many copies as all slices may.
+    /// Whether the parts that were taken one by one have cost as many copies as all slices may.
     fn has_copied_too_much(&self) -> bool {
         let allowed_bytes = self.queues.len().max(SLICE_QUEUES) * COPIED_BYTES_PER_QUEUE;
-        self.caught_up_bytes > allowed_bytes
+        self.taken_bytes > allowed_bytes
     }
 }
 
@@ -152,7 +158,7 @@ impl<D: Disk> Partition<D> {
     ) {
         if !self.is_too_wide(requests.len()) {
             for listed in requests {
-                self.catch_up(listed.queue, now, outbox);
+                self.do_parts_for(listed.queue, now, outbox);
                 self.handle_request(listed, now, outbox);
             }
             return;
@@ -165,7 +171,7 @@ impl<D: Disk> Partition<D> {
     /// Gives a queue its parts of all jobs. Call it before giving the queue anything that arrived
     /// after them.
     #[inline(always)]
-    pub(super) fn catch_up(&mut self, queue: QueueId, now: Now, outbox: &mut Outbox) {
+    pub(super) fn do_parts_for(&mut self, queue: QueueId, now: Now, outbox: &mut Outbox) {
         if !self.wide_work.is_empty() {
             self.take_own_parts(queue, now, outbox);
         }
@@ -195,41 +201,40 @@ impl<D: Disk> Partition<D> {
         let first_number = self.wide_work.first_number;
         let end_number = first_number + self.wide_work.jobs.len() as u64;
         // A queue is looked for in each job once, however much input it gets meanwhile.
-        let checked_below = self.queues.replace_caught_up_mark(queue, end_number);
+        let checked_below = self.queues.replace_next_job(queue, end_number);
         let first_unchecked = checked_below.saturating_sub(first_number) as usize;
 
         let mut jobs = std::mem::take(&mut self.wide_work.jobs);
-        let mut overdue_count = 0;
+        let mut jobs_to_finish = 0;
         for (index, job) in jobs.iter_mut().enumerate().skip(first_unchecked) {
             let parts = job.take_parts_of(queue);
             self.do_parts(job, &parts, now, outbox);
             if job.has_copied_too_much() {
-                overdue_count = index + 1;
+                jobs_to_finish = index + 1;
             }
         }
         self.wide_work.jobs = jobs;
         // One long turn is better than a copy of a large message for each of very many queues.
-        for _ in 0..overdue_count {
+        for _ in 0..jobs_to_finish {
             self.advance_first_job(usize::MAX, now, outbox);
         }
     }
 
-    /// Does about `count` parts of the oldest job, or the rest of it. Returns how many it passed.
+    /// Does about `count` parts of the oldest job, or the rest of it. Returns how many it did, and
+    /// at least 1, so that a slice also ends only so many jobs whose parts have all been taken.
     fn advance_first_job(&mut self, count: usize, now: Now, outbox: &mut Outbox) -> usize {
         let mut job = self.wide_work.jobs.pop_front().expect("there is a job");
-        let start = job.next_part;
         let parts = job.take_slice(count);
         self.do_parts(&mut job, &parts, now, outbox);
-        let passed_count = job.next_part - start;
-        if job.next_part < job.queues.len() {
+        if job.left_count > 0 {
             self.wide_work.jobs.push_front(job);
-            return passed_count;
+        } else {
+            self.wide_work.first_number += 1;
+            if let Work::Publish(publish) = job.work {
+                self.answer_wide_publish(*publish);
+            }
         }
-        self.wide_work.first_number += 1;
-        if let Work::Publish(publish) = job.work {
-            self.answer_wide_publish(*publish);
-        }
-        passed_count
+        parts.len().max(1)
     }
 
     fn do_parts(&mut self, job: &mut Job, parts: &[usize], now: Now, outbox: &mut Outbox) {

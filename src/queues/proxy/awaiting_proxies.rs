@@ -79,7 +79,7 @@ impl PublishesAwaitingProxies {
 
     /// Adds a publish whose proxies are not all known yet. Tell them to
     /// [`expect_more`](Self::expect_more), and then call [`finish_adding`](Self::finish_adding).
-    pub(crate) fn add_unfinished(&mut self, publish: OwedConfirm) -> PendingId {
+    pub(crate) fn add_with_unknown_proxies(&mut self, publish: OwedConfirm) -> PendingId {
         debug_assert_eq!(publish.credit_bytes, 0);
         // The caller counts as one more proxy.
         self.add(publish, 1).id

@@ -176,7 +176,7 @@ impl ProxySessions {
     /// Takes account of the queue's events for a proxy's client. If they are to be passed on now,
     /// this returns to whom, and the caller must do that.
     #[inline]
-    pub(crate) fn prepare_to_send(
+    pub(crate) fn account_for_events(
         &mut self,
         to: ClientAddress,
         events: EventGroup,

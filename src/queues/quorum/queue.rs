@@ -98,7 +98,7 @@ impl QuorumQueue {
         events: EventGroup,
         context: &mut ProxyContext,
     ) {
-        let Some(recipient) = self.sessions.prepare_to_send(to, events) else {
+        let Some(recipient) = self.sessions.account_for_events(to, events) else {
             return;
         };
         if recipient.session.node == context.peers.me() {
@@ -207,7 +207,7 @@ impl QuorumQueue {
         }
     }
 
-    /// Only a leader has settings, so a quiescent group stays so unless they remove messages.
+    /// Only the leader applies a queue's settings, so this does not wake a quiescent group.
     pub(crate) fn change_settings(&mut self, def: &QueueDef) {
         if let Some(leader) = &mut self.leader {
             leader.change_settings(def);
@@ -245,6 +245,11 @@ impl QuorumQueue {
         let context = &mut cluster.replica_context(def, effect_context.shard.now);
         self.open_replica(def, context);
         self.advance_replica(def, context, effect_context);
+        let replica = self.replica.as_deref_mut();
+        if let Some(transferee) = replica.and_then(Replica::take_wanted_transferee) {
+            self.transfer_leadership(Some(transferee), context);
+            self.advance_replica(def, context, effect_context);
+        }
 
         let server = if self.is_serving() {
             Some(context.peers.me())

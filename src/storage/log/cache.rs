@@ -31,8 +31,11 @@ impl ExtentKey {
 #[derive(Default)]
 pub(super) struct Cache {
     extents: BTreeMap<ExtentKey, Extent>,
-    /// The extents that may be evicted: all but those that are pinned or being read.
-    oldest_first: VecDeque<ExtentKey>,
+    /// The commits that may be evicted, oldest first: all but those that are pinned.
+    written: VecDeque<Evictable>,
+    /// The extents that have been read from the disk, oldest first.
+    loaded: VecDeque<Evictable>,
+    next_arrival: u64,
     bytes: usize,
     /// The part of `bytes` that has been read from the disk.
     loaded_bytes: usize,
@@ -40,6 +43,13 @@ pub(super) struct Cache {
     watched_commits: VecDeque<CachedCommit>,
     /// How much has been committed since a queue last read from a segment.
     unread_bytes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Evictable {
+    /// Orders the extents of both kinds by age.
+    arrival: u64,
+    key: ExtentKey,
 }
 
 /// A commit whose frame is in the cache.
@@ -154,7 +164,8 @@ impl Cache {
             self.loaded_bytes += bytes.capacity();
             extent.allocated_bytes = bytes.capacity();
             extent.bytes = Some(Box::new(bytes));
-            self.oldest_first.push_back(key);
+            let evictable = self.new_evictable(key);
+            self.loaded.push_back(evictable);
         }
     }
 
@@ -188,7 +199,8 @@ impl Cache {
             self.drop_extent(key);
             return;
         }
-        self.oldest_first.push_back(key);
+        let evictable = self.new_evictable(key);
+        self.written.push_back(evictable);
         if self.watched_commits.len() == WATCHED_COMMITS {
             self.watched_commits.pop_front();
         }
@@ -197,7 +209,7 @@ impl Cache {
 
     /// Records that a queue reads from a segment.
     #[inline]
-    pub(super) fn count_read(&mut self) {
+    pub(super) fn record_read(&mut self) {
         self.unread_bytes = 0;
     }
 
@@ -209,8 +221,8 @@ impl Cache {
                 return true;
             }
             let key = commit.key();
-            if let Some(position) = self.oldest_first.iter().rposition(|&other| other == key) {
-                self.oldest_first.remove(position);
+            if let Some(position) = self.written.iter().rposition(|other| other.key == key) {
+                self.written.remove(position);
                 self.drop_extent(key);
             }
             false
@@ -220,24 +232,18 @@ impl Cache {
 
     pub(super) fn evict_to(&mut self, max_bytes: usize) {
         while self.bytes > max_bytes
-            && let Some(key) = self.oldest_first.pop_front()
+            && let Some(oldest) = self.pop_oldest()
         {
-            self.drop_extent(key);
+            self.drop_extent(oldest.key);
         }
     }
 
     /// As [`evict_to`](Self::evict_to), among the extents that have been read from the disk.
     pub(super) fn evict_loaded_to(&mut self, max_bytes: usize) {
-        let mut position = 0;
         while self.loaded_bytes > max_bytes
-            && let Some(&key) = self.oldest_first.get(position)
+            && let Some(oldest) = self.loaded.pop_front()
         {
-            if self.extents[&key].is_from_disk {
-                self.oldest_first.remove(position);
-                self.drop_extent(key);
-            } else {
-                position += 1;
-            }
+            self.drop_extent(oldest.key);
         }
     }
 
@@ -246,7 +252,21 @@ impl Cache {
         while let Some((&key, _)) = self.extents.range(keys.clone()).next() {
             self.drop_extent(key);
         }
-        self.oldest_first.retain(|key| key.segment != segment);
+        for extents in [&mut self.written, &mut self.loaded] {
+            extents.retain(|extent| extent.key.segment != segment);
+        }
+    }
+
+    fn new_evictable(&mut self, key: ExtentKey) -> Evictable {
+        let arrival = self.next_arrival;
+        self.next_arrival += 1;
+        Evictable { arrival, key }
+    }
+
+    fn pop_oldest(&mut self) -> Option<Evictable> {
+        let kinds = [&mut self.written, &mut self.loaded].into_iter();
+        let filled = kinds.filter(|extents| !extents.is_empty());
+        filled.min_by_key(|extents| extents[0])?.pop_front()
     }
 
     fn drop_extent(&mut self, key: ExtentKey) {

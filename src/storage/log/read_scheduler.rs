@@ -113,7 +113,7 @@ impl ReadScheduler {
             miss.remove();
             return Some(result);
         }
-        self.cache.count_read();
+        self.cache.record_read();
         let Some(body) = segments.body(location) else {
             self.begin_miss(id, location, segments);
             return None;

@@ -64,7 +64,7 @@ pub(super) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
             state.segments.restore_sizes(segment.slot, bodies);
             // Without an index, the sizes are too slow to find again.
             if !state.damage.is_unmovable(segment.slot) {
-                state.segments.let_sizes_be_evicted(segment.slot);
+                state.segments.mark_sizes_evictable(segment.slot);
             }
         }
         state

@@ -160,7 +160,7 @@ impl WriteBuffer {
 
     /// Moves past the [`oldest`](Self::oldest) message, which is in the chunk in `slot`. Its body
     /// stays until its live targets are [released](Self::release).
-    pub(super) fn pass_oldest(&mut self, slot: Slot) {
+    pub(super) fn mark_oldest_committed(&mut self, slot: Slot) {
         self.chunks[slot as usize].committed_count += 1;
     }
 

@@ -105,7 +105,8 @@ impl Channel {
         self.core.next_timeout()
     }
 
-    /// Handles a frame, and those that follow it in `input` if they complete a message or continue a run of publishes.
+    /// Handles a frame, and those that follow it in `input` if they complete a message or continue
+    /// a run of publishes.
     #[inline]
     pub(super) fn handle_frame<'a>(
         &mut self,

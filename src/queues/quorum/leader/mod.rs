@@ -348,7 +348,7 @@ impl QuorumLeader {
         replica: &mut Replica,
         context: &mut ReplicaContext<D>,
     ) {
-        self.proposals.begin_handover();
+        self.proposals.begin_handover(context.now.steady);
         while replica.unapplied_count_if_proposable().is_some()
             && let Some(entry) = self.proposals.take_next()
         {

@@ -18,6 +18,8 @@ const PIPELINE_ENTRIES: u64 = 3;
 /// How long removals that nobody waits for are held back, so that they can share an entry with
 /// publishes. An entry of their own costs every replica a sync, which the next publish waits behind.
 const LINGER: Duration = Duration::from_millis(5);
+/// A leader that still leads this long after it began to hand over has given that up.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Counts the entries of one leader from 1, and is no Raft index. Zero comes before the first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,8 +35,7 @@ pub(super) struct ProposalBuffer {
     last_urgent_entry: EntryNumber,
     /// When the last entry stops lingering, if it has begun to.
     linger_until: Option<SteadyTime>,
-    /// Once set, nothing lingers any more.
-    is_handing_over: bool,
+    no_linger_until: SteadyTime,
     /// The latest removals, which are in no entry yet because the run may still grow.
     removals: Option<RemovalRun>,
 }
@@ -52,7 +53,7 @@ impl ProposalBuffer {
         self.last_entry
     }
 
-    /// Adds a change that does not linger. `payload` is copied when its entry is taken.
+    /// Adds a change that does not linger. `payload` is only shared until its entry is taken.
     #[inline]
     pub(super) fn add(&mut self, command: LogCommand, payload: &[Bytes]) {
         wire::put_shared(self.entry_with_room(), &command, payload);
@@ -95,9 +96,9 @@ impl ProposalBuffer {
         self.last_entry
     }
 
-    /// Lets nothing linger from now on, because the leader may not last until it is due.
-    pub(super) fn begin_handover(&mut self) {
-        self.is_handing_over = true;
+    /// Lets nothing linger during a handover, because the leader may not last until it is due.
+    pub(super) fn begin_handover(&mut self, now: SteadyTime) {
+        self.no_linger_until = now + HANDOVER_TIMEOUT;
         self.expedite();
     }
 
@@ -107,7 +108,7 @@ impl ProposalBuffer {
         if self.last_urgent_entry < self.last_entry {
             let until = *self.linger_until.get_or_insert(now + LINGER);
             let is_full = self.entries.back().is_some_and(is_full);
-            if until <= now || is_full || self.is_handing_over || knob("NOLINGER", 0) == 1 {
+            if until <= now || is_full || now < self.no_linger_until {
                 self.end_linger();
             }
         }
@@ -123,7 +124,7 @@ impl ProposalBuffer {
 
     /// The next entry, unless it lingers, or the pipeline is full and the entry can still grow.
     pub(super) fn take_due(&mut self, unapplied_count: u64) -> Option<Vec<u8>> {
-        let has_room = unapplied_count < knob("PIPE", PIPELINE_ENTRIES);
+        let has_room = unapplied_count < PIPELINE_ENTRIES;
         let lingers = self.last_urgent_entry < self.last_entry;
         if is_full(self.entries.front()?) || (has_room && !lingers) {
             return self.take_next();
@@ -157,18 +158,8 @@ impl ProposalBuffer {
 
 #[inline]
 fn is_full(entry: &ByteChain) -> bool {
-    entry.len() >= knob("ENTRY", ENTRY_BYTES as u64) as usize
+    entry.len() >= ENTRY_BYTES
 }
-
-fn knob(name: &str, default: u64) -> u64 {
-    // KNOB
-    static K: std::sync::LazyLock<Vec<(String, u64)>> = std::sync::LazyLock::new(|| {
-        std::env::vars()
-            .filter_map(|(k, v)| Some((k.strip_prefix("QK_")?.to_owned(), v.parse().ok()?)))
-            .collect()
-    });
-    K.iter().find(|it| it.0 == name).map_or(default, |it| it.1)
-} // END KNOB
 
 #[cfg(test)]
 mod tests {
@@ -224,11 +215,15 @@ mod tests {
     }
 
     #[test]
-    fn nothing_lingers_at_a_leader_that_is_handing_over() {
+    fn nothing_lingers_at_a_leader_until_it_has_given_up_handing_over() {
         let mut proposals = ProposalBuffer::default();
-        proposals.begin_handover();
+        proposals.begin_handover(START);
         proposals.add_removal(Seq(1));
         proposals.advance(START);
         assert!(proposals.take_due(0).is_some());
+
+        proposals.add_removal(Seq(2));
+        proposals.advance(START + HANDOVER_TIMEOUT);
+        assert!(proposals.take_due(0).is_none());
     }
 }

@@ -81,6 +81,7 @@ pub(crate) struct Replica {
     elections: ElectionBackoff,
     reconciler: Reconciler,
     commit_watch: CommitWatch,
+    wanted_transferee: Option<NodeId>,
     /// The latest generation that this replica has seen at work while it was of an earlier one.
     heard_generation: u64,
     body_repair: BodyRepair,
@@ -154,6 +155,7 @@ impl Replica {
             ticker: Ticker::default(),
             reconciler: Reconciler::default(),
             commit_watch: CommitWatch::default(),
+            wanted_transferee: None,
             heard_generation: 0,
             body_repair: BodyRepair::default(),
             log_repair,
@@ -199,6 +201,12 @@ impl Replica {
             .propose(entry)
             .expect("a leader that is not handing over takes proposals");
         self.wake(context);
+    }
+
+    /// The voter that [`advance`](Self::advance) has found should lead instead of this one. The
+    /// caller starts the transfer, once it has proposed all that it holds.
+    pub(crate) fn take_wanted_transferee(&mut self) -> Option<NodeId> {
+        self.wanted_transferee.take()
     }
 
     /// Passes the lead to `transferee`, or without one to the voter that is best placed.

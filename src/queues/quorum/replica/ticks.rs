@@ -67,7 +67,8 @@ impl Replica {
             return self.resign(context);
         }
         if let Some(transferee) = self.transferee_for_stalled_disk(context) {
-            return self.transfer_leadership(Some(transferee), context);
+            self.wanted_transferee = Some(transferee);
+            return;
         }
         if !self.may_change_members(context) {
             return self.wake(context);
@@ -81,7 +82,9 @@ impl Replica {
                 self.raft.propose_membership_change(&change);
                 self.wake(context);
             }
-            Some(Step::TransferLeadership) => self.transfer_leadership(None, context),
+            Some(Step::TransferLeadership) => {
+                self.wanted_transferee = self.best_transferee(context)
+            }
             None => self.quiesce_if_idle(context),
         }
     }

@@ -12,8 +12,9 @@ use crate::base::{QueueId, Seq, Timestamp};
 use crate::message::Meta;
 use crate::storage::format::frame::CHECKSUM_BYTES;
 
-/// Short runs mostly have one enqueue time, which then takes no room for each message.
-pub(crate) const MAX_RUN_MESSAGES: usize = 256;
+/// So few messages mostly share one enqueue time, which their record then holds only once. So many
+/// make the record's own bytes negligible.
+pub(crate) const MAX_MESSAGES_PER_RECORD: usize = 256;
 
 // A base record opens each commit. It gives the offset of the next body and the number of the next
 // entry, and resets the deltas.
@@ -104,7 +105,7 @@ impl EntryWriter {
 
     /// Adds a run whose first body directly follows the last one.
     pub(crate) fn push(&mut self, run: &Run) {
-        debug_assert!((1..=MAX_RUN_MESSAGES).contains(&run.count));
+        debug_assert!((1..=MAX_MESSAGES_PER_RECORD).contains(&run.count));
         if self.bytes.is_empty() {
             self.bytes.push(TAG_BASE);
             put_varint(&mut self.bytes, run.offset as u64);
@@ -245,7 +246,7 @@ impl<'a> RunReader<'a> {
             body_sizes,
             ..
         } = self;
-        let count = get_below(input, MAX_RUN_MESSAGES + 1)?;
+        let count = get_below(input, MAX_MESSAGES_PER_RECORD + 1)?;
         if count == 0 {
             return Err(Malformed);
         }

@@ -79,7 +79,9 @@ mod tests {
 
     use super::*;
     use crate::base::{QueueId, Seq};
-    use crate::storage::format::index_records::{EntryWriter, MAX_RUN_MESSAGES, Run, Values};
+    use crate::storage::format::index_records::{
+        EntryWriter, MAX_MESSAGES_PER_RECORD, Run, Values,
+    };
 
     fn any_target() -> impl Strategy<Value = Target> {
         any::<(u64, u64, bool)>().prop_map(|(queue, seq, durable)| Target {
@@ -103,7 +105,7 @@ mod tests {
     proptest! {
         #[test]
         fn entries_read_back(
-            runs in vec((prop_oneof![1..4usize, 1..=MAX_RUN_MESSAGES], vec(any_target(), 1..4)), 0..9),
+            runs in vec((prop_oneof![1..4usize, 1..=MAX_MESSAGES_PER_RECORD], vec(any_target(), 1..4)), 0..9),
             seed: u64,
         ) {
             let random = &mut fastrand::Rng::with_seed(seed);

@@ -12,7 +12,7 @@ mod message_reader;
 mod varint;
 
 pub(crate) use self::changes::{Change, MAX_CHANGE_BYTES};
-pub(crate) use self::entries::{EntryWriter, MAX_RUN_MESSAGES, Run, RunReader, Values};
+pub(crate) use self::entries::{EntryWriter, MAX_MESSAGES_PER_RECORD, Run, RunReader, Values};
 pub use self::message_reader::{EntryReader, MessageRecord};
 use crate::base::{QueueId, Seq};
 

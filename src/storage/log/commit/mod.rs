@@ -263,7 +263,7 @@ impl CommitBuilder {
                 self.selection.add_buffered(location, body_bytes, meta);
                 self.commit.has_messages = true;
             }
-            state.write_buffer.pass_oldest(location.slot);
+            state.write_buffer.mark_oldest_committed(location.slot);
         }
     }
 

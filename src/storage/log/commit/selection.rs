@@ -10,7 +10,7 @@ use super::CommitBuilder;
 use crate::message::Meta;
 use crate::storage::Target;
 use crate::storage::format::frame::CHECKSUM_BYTES;
-use crate::storage::format::index_records::{MAX_RUN_MESSAGES, Run, Values};
+use crate::storage::format::index_records::{MAX_MESSAGES_PER_RECORD, Run, Values};
 use crate::storage::log::location::{Location, MessageId};
 use crate::storage::log::segments::EntryBits;
 use crate::storage::log::state::State;
@@ -110,7 +110,7 @@ impl Selection {
         };
         self.messages
             .chunk_by(continues)
-            .flat_map(|run| run.chunks(MAX_RUN_MESSAGES))
+            .flat_map(|run| run.chunks(MAX_MESSAGES_PER_RECORD))
     }
 
     /// Leaves only the candidate.

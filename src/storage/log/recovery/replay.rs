@@ -102,7 +102,7 @@ impl<L: Fn(QueueId) -> bool> Replay<L> {
         }
         self.segments.count_live(slot);
         if self.segments.get(slot).number != self.segments.head().number {
-            self.segments.let_sizes_be_evicted(slot);
+            self.segments.mark_sizes_evictable(slot);
             self.to_seal.push((slot, entries.len()));
         }
         Ok(())

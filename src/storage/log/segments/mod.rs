@@ -91,7 +91,7 @@ pub(super) struct Segment {
     has_changes_for: BTreeSet<Slot>,
 }
 
-/// Consecutive entries of which the same has become.
+/// Consecutive entries that are all live or all dead, and have the same delivery state.
 pub(super) struct AlikeEntries {
     pub(super) count: u32,
     pub(super) is_live: bool,

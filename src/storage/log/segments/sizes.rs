@@ -31,7 +31,7 @@ impl SizeBudget {
 impl Segments {
     /// Call it once, when a segment has all its entries and an index on disk. Its own sizes stay
     /// until the next call at least, so that whoever waited for them can use them.
-    pub(in crate::storage::log) fn let_sizes_be_evicted(&mut self, slot: Slot) {
+    pub(in crate::storage::log) fn mark_sizes_evictable(&mut self, slot: Slot) {
         let entries = &mut self.get_mut(slot).entries;
         entries.shrink_to_fit();
         let bytes = entries.bodies.evictable_bytes();
@@ -59,7 +59,7 @@ impl Segments {
         segment.is_some_and(|segment| segment.entries.bodies.is_evicted())
     }
 
-    /// Replaces an evicted table. The new one stays until it is [let go](Self::let_sizes_be_evicted).
+    /// Replaces an evicted table. The new one stays until it is [evictable](Self::mark_sizes_evictable).
     pub(in crate::storage::log) fn restore_sizes(&mut self, slot: Slot, bodies: BodyTable) {
         let entries = &mut self.get_mut(slot).entries;
         debug_assert!(entries.bodies.is_evicted());

@@ -177,7 +177,7 @@ impl<D: Disk> Writer<'_, D> {
             let segments = &mut state.segments;
             segments.begin(spare.slot, start.number, start.salt, spare.file_bytes);
             segments.get_mut(spare.slot).prewritten_bytes = spare.prewritten_bytes;
-            segments.let_sizes_be_evicted(old_head.slot);
+            segments.mark_sizes_evictable(old_head.slot);
             segments.seal(old_head.slot, old_head.index.entries.len());
         });
         Ok(())
