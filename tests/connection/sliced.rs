@@ -149,7 +149,7 @@ fn method_behind_a_sliced_publish_is_refused_if_the_lease_goes_again_for_good() 
     let mut script = with_expensive_patterns();
     script.set_lease(false);
     script.feed(&frames(128, "z", "first"));
-    script.send(1, get("a", true));
+    script.send(1, get("unknown", true));
     script.set_lease(true);
     script.set_lease(false);
     run_until_idle(&mut script);

@@ -50,7 +50,7 @@ impl ClientChannel {
         self.subscriptions.release_all(context, sink);
     }
 
-    /// Drops the pending call, the open transaction and the publishes that wait for the lease, and
+    /// Drops the pending call, the open transaction and the publishes that have not been routed, and
     /// gives back all deliveries. Closing a channel again does nothing.
     ///
     /// The queues have their messages back once the subscriptions no longer await releases.

@@ -76,19 +76,23 @@ impl Publisher {
         Ok(())
     }
 
-    /// Sends what still waits by the last known routes, if the client takes no confirms. It is for
-    /// a channel that must close before the wait is over.
+    /// Sends what is being routed or still waits, by the last known routes, if the client takes no
+    /// confirms. It is for a channel that must close before the wait is over.
     pub(crate) fn send_waiting_by_stale_routes(
         &mut self,
         context: &mut ClientContext,
         sink: &mut impl Sink,
     ) {
-        if matches!(self.mode, Mode::Plain) && !context.has_lease {
+        if !matches!(self.mode, Mode::Plain) {
+            return;
+        }
+        // There is nobody left to tell of an error.
+        let mut result = Ok(());
+        while result.is_ok() && (self.is_routing() || self.awaits_lease()) {
             if self.is_routing() {
                 _ = self.finish_routing(context, sink);
             }
-            // There is nobody left to tell of a message that has no route.
-            _ = self.end_lease_wait(context, sink);
+            result = self.end_lease_wait(context, sink);
         }
     }
 

@@ -48,10 +48,6 @@ impl Publisher {
             return Ok(());
         }
         self.finish_routing(context, sink)?;
-        // The lease may have gone again since the publishes behind this one began to be routed.
-        if self.awaits_lease() && !context.has_lease {
-            context.start_lease_wait();
-        }
         Ok(())
     }
 

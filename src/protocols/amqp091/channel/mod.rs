@@ -86,7 +86,12 @@ impl Channel {
     ) -> Result<(), MethodError> {
         self.core
             .resume_sliced_work(&mut context.client, &mut context.writer)
-            .or_else(|error| self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), context))
+            .or_else(|error| self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), context))?;
+        // The lease may have gone again since what waits behind a sliced publish began to wait.
+        if self.awaits_lease() && !context.client.has_lease {
+            context.client.start_lease_wait();
+        }
+        Ok(())
     }
 
     pub(super) fn is_closed(&self) -> bool {
