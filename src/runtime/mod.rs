@@ -18,6 +18,8 @@ mod scheduler;
 mod socket;
 mod task;
 mod tcp_socket;
+#[cfg(test)]
+mod tests;
 mod timer;
 mod uring;
 

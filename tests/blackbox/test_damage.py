@@ -130,6 +130,9 @@ def test_spilled_transient_message_that_is_damaged_is_dropped(new_broker):
     broker = new_broker(NO_SCRUB, shards=1).start()
     ch = broker.channel().confirm_select()
     ch.declare_queue("q")
+    ch.declare_queue("older")
+    # The cache keeps the oldest and the newest bodies, so only those in between are on disk alone.
+    ch.put("older", [numbered(COUNT, MIB)] * 60)
     ch.put("q", [numbered(number, KIB) for number in range(COUNT)])
     ch.put("q", [numbered(COUNT, MIB)] * 60)
     assert all(ch.outcomes())
