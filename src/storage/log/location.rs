@@ -22,8 +22,9 @@ impl From<Target> for MessageId {
     }
 }
 
-/// The index of each queue that has messages.
-pub(super) type QueueIndexes = LastKeyMap<QueueId, QueueIndex>;
+/// The index of each queue that has messages. They are boxed, so that growing a map of 100,000
+/// does not hold up the shard.
+pub(super) type QueueIndexes = LastKeyMap<QueueId, Box<QueueIndex>>;
 
 #[derive(Default)]
 pub(super) struct QueueIndex {

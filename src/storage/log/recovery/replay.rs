@@ -129,7 +129,7 @@ impl<L: Fn(QueueId) -> bool> Replay<L> {
                 delivery_states: queue.delivery_states.finish().map_err(duplicate)?,
             };
             if !index.locations.is_empty() {
-                indexes.insert(id, index);
+                indexes.insert(id, Box::new(index));
                 queues.insert(id, recovered);
             }
         }
