@@ -80,7 +80,7 @@ impl<P: Protocol> ClientSocket<P> {
         let Some(transport) = &mut self.transport else {
             return &[];
         };
-        let result = transport.read(buffer);
+        let result = transport.read(buffer, self.protocol.status().has_large_input);
         if self.tls_deadline.is_some() && !transport.is_handshaking() {
             self.tls_deadline = None;
             if let Some(info) = transport.tls_info() {

@@ -105,6 +105,8 @@ pub struct Status {
     pub is_finished: bool,
     /// Whether the client is known to have gone.
     pub(crate) has_hung_up: bool,
+    /// Whether the last read ended inside a large frame.
+    pub(crate) has_large_input: bool,
     /// Whether the output holds messages that count against the shard's delivery budget.
     pub(crate) has_large_output: bool,
     /// The bytes of half-received messages and open transactions.

@@ -12,6 +12,8 @@ use crate::runtime::{PeerState, Socket};
 
 /// The most that one read takes. It bounds how long one connection keeps the others waiting.
 const READ_BYTES: usize = 256 << 10;
+/// The same, amid large messages. Those are little work for their size.
+const LARGE_READ_BYTES: usize = 512 << 10;
 
 #[derive(Debug)]
 pub(super) struct Transport {
@@ -28,7 +30,7 @@ pub(super) struct ReadBuffer {
 impl Default for ReadBuffer {
     fn default() -> Self {
         Self {
-            raw: vec![0; READ_BYTES],
+            raw: vec![0; LARGE_READ_BYTES],
             decrypted: Vec::new(),
         }
     }
@@ -80,8 +82,17 @@ impl Transport {
 
     /// Returns what has arrived, which may be nothing. The end of the stream is reported as the
     /// error `UnexpectedEof`.
-    pub(super) fn read<'a>(&mut self, buffer: &'a mut ReadBuffer) -> io::Result<&'a [u8]> {
-        let mut raw = match unless_blocked(self.socket.read(&mut buffer.raw))? {
+    pub(super) fn read<'a>(
+        &mut self,
+        buffer: &'a mut ReadBuffer,
+        has_large_input: bool,
+    ) -> io::Result<&'a [u8]> {
+        let max_bytes = if has_large_input {
+            LARGE_READ_BYTES
+        } else {
+            READ_BYTES
+        };
+        let mut raw = match unless_blocked(self.socket.read(&mut buffer.raw[..max_bytes]))? {
             Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
             Some(count) => &buffer.raw[..count],
             None => &[],

@@ -108,17 +108,17 @@ impl Publisher {
     #[cold]
     pub(super) fn send_or_wait_for_lease(
         &mut self,
-        message: Message,
+        message: &Message,
         if_unroutable: IfUnroutable,
         context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
         if !self.awaits_lease()
             && self.transaction().is_none()
-            && let Some(queue) = sole_quorum_target(&message, context.vhost()?)
+            && let Some(queue) = sole_quorum_target(message, context.vhost()?)
         {
             let confirm_number = self.unconfirmed.next_confirm_number();
-            self.route_and_send(message, if_unroutable, context, sink)?;
+            self.route_and_send(*message, if_unroutable, context, sink)?;
             debug_assert!(!self.is_routing(), "one name is within the free steps");
             if self.is_confirming() {
                 self.sent_without_lease

@@ -116,7 +116,9 @@ impl Publisher {
     ) -> Result<(), Error> {
         // `|` and not `||`, so that this is a single branch.
         if !context.has_lease | self.awaits_lease() {
-            return self.send_or_wait_for_lease(message, if_unroutable, context, sink);
+            // The rare path gets a copy, so that the usual one can keep the message in registers.
+            let copy = Message { ..message };
+            return self.send_or_wait_for_lease(&copy, if_unroutable, context, sink);
         }
         self.route_and_send(message, if_unroutable, context, sink)
     }

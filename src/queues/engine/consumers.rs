@@ -191,14 +191,14 @@ impl Consumers {
 
     /// Picks the consumer for the next message, and counts the message against its limits. If no
     /// other consumer is ready, it also gets as many of the following ones as it has room for. The
-    /// messages are numbered from `first_seq`. Returns `None` if no consumer is ready.
+    /// messages are numbered from `first_seq`. A consumer must be ready.
     #[inline(always)]
     pub(super) fn select_consumer(
         &mut self,
         first_seq: Seq,
         weights: impl Iterator<Item = u32>,
-    ) -> Option<SelectedConsumer> {
-        let (_, &client) = self.ready.first_key_value()?;
+    ) -> SelectedConsumer {
+        let (_, &client) = self.ready.first_key_value().expect("a consumer is ready");
         let state = self
             .clients
             .get_mut(&client)
@@ -243,11 +243,11 @@ impl Consumers {
             consumer.ready_rank = Some(rank);
             self.ready.insert(rank, client);
         }
-        Some(SelectedConsumer {
+        SelectedConsumer {
             client,
             no_ack,
             count,
-        })
+        }
     }
 
     /// Records a message that a client has taken with a get.

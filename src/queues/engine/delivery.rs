@@ -154,8 +154,7 @@ impl Queue {
             .take_while(|&(index, meta)| index == 0 || !self.states.refuses(meta, Incoming::NONE));
         let selected = self
             .consumers
-            .select_consumer(first_seq, accepted.map(|(_, meta)| meta.weight_bytes()))
-            .expect("a consumer has room");
+            .select_consumer(first_seq, accepted.map(|(_, meta)| meta.weight_bytes()));
         let counter = if selected.no_ack {
             Counter::DeliveredNoAck
         } else {

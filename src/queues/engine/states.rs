@@ -103,7 +103,7 @@ impl MessageStates {
     }
 
     /// Describes a message as a client is to see it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn describe_delivery(&self, to: ClientAddress, seq: Seq, meta: Meta) -> Dispatch {
         let state = self.delivery_states.get(seq);
         let shows_count =
@@ -125,7 +125,7 @@ impl MessageStates {
     }
 
     /// Delivers a message that has just been checked out. With `no_ack` it is forgotten at once.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(
         &mut self,
         to: ClientAddress,

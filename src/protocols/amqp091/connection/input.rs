@@ -10,6 +10,8 @@ use crate::protocols::amqp091::handshake::{HandshakeError, OpenRequest};
 use crate::protocols::amqp091::method_error::MethodError;
 use crate::protocols::amqp091::open_connection::OpenConnection;
 
+const LARGE_FRAME_BYTES: usize = 16 << 10;
+
 impl Connection {
     /// Parses the bytes of one read where they lie. Only a frame that straddles two reads is
     /// copied, and whatever follows a pause.
@@ -38,16 +40,27 @@ impl Connection {
         }
     }
 
+    #[inline]
+    pub(super) fn is_inside_large_frame(&self) -> bool {
+        self.unparsed_frame_bytes() >= LARGE_FRAME_BYTES
+    }
+
     /// How many more bytes are sure to belong to the frame that `unparsed` starts with, and at
     /// least one. The protocol header, which is as long as an empty frame, is completed likewise.
     fn missing_bytes(&self) -> usize {
+        let frame_bytes = self.unparsed_frame_bytes();
+        frame_bytes.saturating_sub(self.unparsed.len()).max(1)
+    }
+
+    /// The size of the frame that `unparsed` starts with, or of an empty one if it is not yet known.
+    #[inline]
+    fn unparsed_frame_bytes(&self) -> usize {
         let payload_bytes = match self.unparsed[..] {
             // A frame starts with its kind, its channel and the size of its payload.
             [_, _, _, a, b, c, d, ..] => u32::from_be_bytes([a, b, c, d]) as usize,
             _ => 0,
         };
-        let frame_bytes = FRAME_OVERHEAD_BYTES + payload_bytes;
-        frame_bytes.saturating_sub(self.unparsed.len()).max(1)
+        FRAME_OVERHEAD_BYTES + payload_bytes
     }
 
     /// Takes all that can be handled now off `input`. One call may pass through several phases.

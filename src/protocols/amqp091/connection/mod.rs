@@ -315,6 +315,7 @@ impl Protocol for Connection {
                 || open.is_some_and(OpenConnection::has_sliced_work),
             is_finished: is_closed && self.output.pending().is_empty(),
             has_hung_up: self.has_hung_up(),
+            has_large_input: self.is_inside_large_frame(),
             has_large_output: self.output.has_large_messages(),
             staged_bytes: open.map_or(0, |open| open.session().staged_bytes),
             over_credit_bytes: open.map_or(0, OpenConnection::over_credit_bytes),
