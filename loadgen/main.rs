@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Parser, value_parser};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -243,6 +243,9 @@ fn run(arguments: Run) -> Result<Status> {
         plan.recovery_interval = Some(arguments.connection_recovery_interval);
     }
     let hdr_log = arguments.hdr_log.as_deref();
+    if hdr_log.is_some_and(session::is_stdout) {
+        return Err(anyhow!("--hdr-log cannot go to standard output").context(Usage));
+    }
     let mut progress = session.progress(scenario.name.into());
     let create =
         |path| HdrLog::create(path).with_context(|| format!("cannot write {}", path.display()));

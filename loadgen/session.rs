@@ -1,5 +1,6 @@
 //! What every command shares: the timing of a run, the output files and the exit status.
 
+use std::collections::HashSet;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::value_parser;
 use serde::Serialize;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -157,6 +158,11 @@ pub struct Session {
 
 impl Session {
     pub fn new(options: Options) -> Result<Self> {
+        let mut seen = HashSet::new();
+        if let Some(path) = options.outputs.paths().find(|&path| !seen.insert(path)) {
+            let error = anyhow!("two outputs name the same file: {}", path.display());
+            return Err(error.context(Usage));
+        }
         options
             .outputs
             .paths()
@@ -249,6 +255,10 @@ impl Session {
         if let Some(id) = &self.options.id {
             document.title = format!("{id}: {}", document.title);
         }
+        if self.is_interrupted() {
+            let line = "interrupted, so the figures may cover less than was planned";
+            document.preface.push(line.into());
+        }
         document.preface.extend(self.origin.lines());
         document.tables.retain(|table| !table.rows.is_empty());
         let outputs = &self.options.outputs;
@@ -293,7 +303,7 @@ impl Outputs {
     }
 }
 
-fn is_stdout(path: &Path) -> bool {
+pub fn is_stdout(path: &Path) -> bool {
     path == Path::new("-")
 }
 

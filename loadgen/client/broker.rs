@@ -70,8 +70,8 @@ impl Address {
         let url = Url::parse(uri)
             .context("expected a URI such as amqp://guest:guest@localhost:5672/%2F")?;
         let (is_tls, default_port) = match url.scheme() {
-            "amqp" => (false, 5672),
-            "amqps" => (true, 5671),
+            "amqp" if url.has_authority() => (false, 5672),
+            "amqps" if url.has_authority() => (true, 5671),
             _ => bail!("the URI must start with amqp:// or amqps://"),
         };
         ensure!(
@@ -159,6 +159,7 @@ mod tests {
             "http://u:secret@localhost",
             "amqp://u:secret@localhost:99999",
             "u:secret@localhost",
+            "amqp:/u:secret@localhost",
             "amqp://localhost/v,b=amqp://u:secret@localhost",
         ] {
             assert!(!format!("{:#}", Address::parse(uri).err().unwrap()).contains("secret"));

@@ -64,21 +64,26 @@ impl Connection {
 
     /// A connection with one channel, for blocking calls, to the first node that takes it.
     pub fn open_any(broker: &Broker, name: &str) -> Result<Self> {
-        let mut result = Self::open_plain(broker, 0, name);
+        // A node that is silent must leave time for the others.
+        let timeout = broker.timeout / broker.nodes.len() as u32;
+        let open = |node| Self::open_plain(broker, node, name, timeout);
+        let mut result = open(0);
         for node in 1..broker.nodes.len() {
-            result = result.or_else(|error| Self::open_plain(broker, node, name).or(Err(error)));
+            result = result.or_else(|error| open(node).or(Err(error)));
         }
         result
     }
 
-    /// A connection with one channel, for blocking calls.
-    pub fn open_plain(broker: &Broker, node: usize, name: &str) -> Result<Self> {
+    /// A connection with one channel, for blocking calls. `timeout` is for opening it.
+    pub fn open_plain(broker: &Broker, node: usize, name: &str, timeout: Duration) -> Result<Self> {
         let settings = ConnectionSettings {
             name: name.into(),
             channels: 1,
             heartbeat_seconds: 0,
         };
-        Self::open(broker, node, &settings, broker.timeout)
+        let connection = Self::open(broker, node, &settings, timeout)?;
+        connection.set_timeout(broker.timeout)?;
+        Ok(connection)
     }
 
     /// Connects, logs in and opens the channels, which are numbered from 1.

@@ -3,6 +3,7 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use lepus::protocols::amqp091::codec::{Frame, FrameKind, Method, ReplyCode, write_heartbeat};
@@ -184,6 +185,15 @@ impl<'a> Client<'a> {
             bail!(Disconnect("the broker missed its heartbeats"));
         }
         Ok(())
+    }
+
+    /// For how long the broker had been silent at least, if it was given up for that.
+    pub fn missed_heartbeats_for(&self) -> Duration {
+        if self.silent_ticks <= MOST_SILENT_TICKS {
+            return Duration::ZERO;
+        }
+        let tick = Duration::from_secs(self.dialer.broker.heartbeat_seconds.into()) / 2;
+        tick * MOST_SILENT_TICKS.into()
     }
 
     /// Whether a new connection, perhaps to another node, may get past the error.

@@ -172,9 +172,9 @@ impl<'a> Consumer<'a> {
 
     #[inline(never)]
     fn work_on_backlog(&mut self, out: &mut Vec<u8>, turn: &mut Turn) -> Result<bool> {
-        // After the stop it hurries, or a run could take hours to account for its messages.
-        let is_stopped = turn.now >= turn.recorder.stop_at;
-        let now = if is_stopped { NEVER } else { turn.now };
+        // After the stop it hurries, or a run could take hours to account for what it published.
+        let must_hurry = self.load.publishers > 0 && turn.now >= turn.recorder.stop_at;
+        let now = if must_hurry { NEVER } else { turn.now };
         let mut has_worked = false;
         while let Some(backlog) = &mut self.backlog {
             match backlog.next(now) {

@@ -13,6 +13,7 @@ use mio::{Registry, Token, Waker};
 
 use super::client::Client;
 use super::dialer::Dialer;
+use super::shared::nanos;
 use super::turn::{Report, Turn};
 use crate::client::Connection;
 
@@ -67,7 +68,8 @@ impl Recovery {
         let lost_node = client.connection.node;
         let absence = self.absent.entry(index).or_insert_with(|| {
             let reason = format!("{error:#}");
-            let at = turn.read_clock();
+            let silence = nanos(client.missed_heartbeats_for());
+            let at = turn.read_clock().saturating_sub(silence);
             turn.report(Report::ConnectionLost {
                 at,
                 node: dialer.broker.nodes[lost_node].address.host_and_port.clone(),

@@ -130,7 +130,7 @@ fn apply_load(
 fn usable_nodes(broker: &Broker, known: usize, warnings: &mut Vec<String>) -> Vec<usize> {
     let is_usable = |&node: &usize| {
         node == known
-            || Connection::open_plain(broker, node, "set-up")
+            || Connection::open_plain(broker, node, "set-up", broker.timeout)
                 .and_then(Connection::close)
                 .inspect_err(|error| warnings.push(format!("began without a node: {error:#}")))
                 .is_ok()

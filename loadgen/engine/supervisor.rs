@@ -147,14 +147,18 @@ impl<'a> Supervisor<'a> {
                 self.ending.has_completed_count = true;
                 self.stop();
             }
+            // A broker that blocks may not have read all that was published.
+            let is_blocked = self.blocked_connections > 0;
             if self.shared.now() >= self.shared.stop_at()
+                && !is_blocked
                 && (0..self.shared.loads.len()).all(|load| self.is_drained(load))
             {
                 return true;
             }
 
             let total = status.published + status.settled + status.received;
-            let is_waiting = status.settled < status.published
+            let is_waiting = is_blocked
+                || status.settled < status.published
                 || self.shared.loads.iter().any(|load| backlog(load) > 0);
             // An outage has a timeout of its own.
             if total != last_total || !is_waiting || self.ending.outages.is_ongoing() {

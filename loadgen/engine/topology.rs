@@ -1,14 +1,14 @@
 //! The queues, exchange and bindings of a load, and the routing keys that reach them. It removes
 //! only what it made.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lepus::message::{Table, TableView, Value};
 use lepus::protocols::amqp091::codec::{Method, MethodId, ReplyCode};
 
 use super::keys::{Keys, TopicKeys};
 use super::spacing::ShardSpacing;
 use crate::client::{CHANNEL, Connection, Refusal};
-use crate::scenario::{Load, Routing, table_of};
+use crate::scenario::{Load, Routing, Settlement, table_of};
 
 pub struct Topology {
     pub load: Load,
@@ -141,6 +141,10 @@ impl Topology {
             unless_not_found(connection, answer)?.is_some()
         };
         if !exists {
+            ensure!(
+                !settings.skip_binding && !self.queues.is_empty(),
+                "it does not exist, and the run would bind nothing to it"
+            );
             connection.call(declare(false), MethodId::EXCHANGE_DECLARE_OK)?;
             self.made_exchange = true;
         } else if !settings.predeclared {
@@ -159,6 +163,11 @@ impl Topology {
         };
         if existing.is_none() {
             declare(connection, name, Some(&self.queue_arguments()))?;
+        } else if self.load.quorum {
+            ensure!(
+                !has_another_type(connection, name, "quorum")?,
+                "it exists, and is not a quorum queue"
+            );
         }
         let Depth {
             messages,
@@ -184,6 +193,9 @@ impl Topology {
         };
         if load.quorum {
             set_default("x-queue-type", "quorum".into());
+            if load.settlement == Settlement::Requeue {
+                set_default("x-delivery-limit", Value::I32(-1));
+            }
         } else if load.priorities > 1 {
             set_default("x-max-priority", Value::I32(i32::from(load.priorities) - 1));
         }
@@ -253,6 +265,20 @@ fn delete_queue(connection: &mut Connection, queue: &str) -> Result<()> {
 pub fn depth(connection: &mut Connection, queue: &str) -> Result<Option<Depth>> {
     let answer = declare(connection, queue, None);
     unless_not_found(connection, answer)
+}
+
+/// AMQP cannot ask for a queue's type, but a broker that refuses a declare names the argument that
+/// differs. A refusal for any other reason proves nothing.
+fn has_another_type(connection: &mut Connection, queue: &str, queue_type: &str) -> Result<bool> {
+    let mut arguments = Table::new();
+    arguments.insert("x-queue-type", queue_type.into());
+    match declare(connection, queue, Some(&arguments)) {
+        Err(error) if error.is::<Refusal>() => {
+            connection.call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)?;
+            Ok(error.to_string().contains("'x-queue-type'"))
+        }
+        result => result.map(|_| false),
+    }
 }
 
 /// Turns a 404 into `None`, and opens the channel that it closed.

@@ -127,7 +127,7 @@ impl<'a> WorkerPool<'a> {
         if let Some(spacing) = self.plan.shard_spacing {
             // The connection that declared the queues was the first.
             for _ in 0..spacing.spares_before(self.connection_count) {
-                Connection::open_plain(self.broker, node, "spare")?.close()?;
+                Connection::open_plain(self.broker, node, "spare", self.broker.timeout)?.close()?;
             }
         }
         dialer.dial(node, self.broker.timeout)

@@ -70,7 +70,14 @@ impl QueueFlags {
             self.queue.as_deref() != Some("") && longest_name.len() <= MAX_SHORT_STRING_BYTES,
             "a queue's name must have 1 to {MAX_SHORT_STRING_BYTES} bytes"
         );
-        load.quorum |= self.quorum_queue;
+        let given_type = self
+            .queue_args
+            .iter()
+            .rfind(|(key, _)| key == "x-queue-type");
+        load.quorum = match given_type {
+            Some((_, queue_type)) => queue_type == "quorum",
+            None => load.quorum || self.quorum_queue,
+        };
         load.queue_arguments.clone_from(&self.queue_args);
         Ok(count.is_some())
     }

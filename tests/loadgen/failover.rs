@@ -170,6 +170,7 @@ fn connections_spread_over_the_nodes_and_leave_one_that_falls_silent() {
     assert_no_faults(&json);
     let outages = json["outages"].as_array().unwrap();
     assert_eq!(outages[0]["node"], failing.to_string());
+    assert!(number(&outages[0]["seconds"]) >= 2.0, "{json}");
     let lost: f64 = outages
         .iter()
         .map(|outage| number(&outage["connections"]))

@@ -207,17 +207,23 @@ fn a_refused_login_or_vhost_is_said_plainly() {
         .expect(1, "refused to open the vhost 'nowhere'");
 }
 
+fn then_block(mut bytes: Vec<u8>) -> Vec<u8> {
+    let reason = "low on memory";
+    Method::ConnectionBlocked { reason }.write(0, &mut bytes);
+    bytes
+}
+
+#[test]
+fn a_run_that_is_blocked_at_its_end_fails() {
+    let broker = Broker::start();
+    let blocking = altering(&broker, MethodId::BASIC_ACK, 1, then_block);
+    run(blocking, "-y 0 -c 1 -C 10 --timeout 3").expect(1, "blocked publishing for 3 s");
+}
+
 #[test]
 fn a_blocked_connection_is_said_plainly() {
     let broker = Broker::start();
-    let blocking = altering(&broker, MethodId::BASIC_ACK, 3, |_| {
-        let mut bytes = Vec::new();
-        Method::ConnectionBlocked {
-            reason: "low on memory",
-        }
-        .write(0, &mut bytes);
-        bytes
-    });
+    let blocking = altering(&broker, MethodId::BASIC_ACK, 3, |_| then_block(Vec::new()));
     let json = run(blocking, "-y 0 -c 1 -C 10 --timeout 3")
         .expect(1, "blocked publishing for 3 s: low on memory");
     assert_eq!(json["faults"]["lost"], Value::Null);

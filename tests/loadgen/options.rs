@@ -157,6 +157,31 @@ fn a_slow_consumer_hurries_after_the_stop_so_that_all_is_accounted_for() {
 }
 
 #[test]
+fn a_slow_consumer_with_no_publisher_leaves_the_rest_of_a_backlog() {
+    let broker = Broker::start();
+    run(broker.address, "-u kept -y 0 -C 100 -c 100 --keep-queues").expect(0, "0 lost");
+    run(broker.address, "-u kept -x 0 -z 1 -L 600000000").expect(0, " 1 received");
+    assert_eq!(drain(&broker, "kept"), 99);
+}
+
+#[test]
+fn a_queue_counts_as_a_quorum_queue_only_if_it_is_one() {
+    let broker = Broker::start();
+    run(broker.address, "-u classic -C 1 --keep-queues").expect(0, "1 queue");
+    run(broker.address, "-u classic -C 1 -qq").expect(1, "is not a quorum queue");
+    let limited = "-u limited -C 1 --keep-queues -qa x-queue-type=quorum,x-max-length=9";
+    run(broker.address, limited).expect(0, "1 quorum queue");
+    run(broker.address, "-u limited -C 1 -qq").expect(0, "1 quorum queue");
+    run(broker.address, "-C 1 -qq -qa x-queue-type=classic").expect(0, "1 queue");
+}
+
+#[test]
+fn a_quorum_queue_keeps_the_messages_that_are_requeued_for_ever() {
+    let broker = Broker::start();
+    run(broker.address, "-qq --nack -C 1 -D 50 -q 1 -z 20").expect(0, "50 received; 0 lost");
+}
+
+#[test]
 fn rates_and_sizes_follow_their_phases() {
     let broker = Broker::start();
     let rates = "-vr 100:0.1 -vr 0:0.2 -vr 300:0.1";
@@ -211,6 +236,7 @@ fn predeclared_exchanges_queues_and_bindings_are_used_and_left() {
     )
     .expect(0, "0 lost");
     run(broker.address, "-e events -u mine -C 1").expect(1, "only --predeclared");
+    run(broker.address, "-p -e typo -y 0 -C 1").expect(1, "does not exist");
     let bound = "-p -e events -k a.b -u mine -sb -C 20";
     run(broker.address, bound).expect(0, "20 received; loss not checked");
     let unroutable = "-p -e events -k b -y 0 -C 3 -c 3 -f mandatory";
@@ -250,6 +276,8 @@ fn options_that_contradict_each_other_are_refused() {
         ("-t fanin", "expected direct"),
         ("-x 300 -X 300", "65,535"),
         ("-cri 5-1", "ends before"),
+        ("-C 1 --markdown -", "same file"),
+        ("-C 1 --hdr-log -", "standard output"),
     ] {
         run(broker.address, arguments).expect(2, text);
     }
