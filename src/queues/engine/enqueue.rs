@@ -103,7 +103,7 @@ impl Queue {
         } else if self.states.index.has_expired(seq, meta, now) {
             self.states.dead_letter(seq, meta, Reason::Expired, effects);
         } else {
-            self.states.index.make_ready(seq, meta);
+            self.states.make_published_ready(seq, meta);
             self.trim_after_publish(now, effects);
         }
         seq

@@ -265,10 +265,9 @@ impl MessageIndex {
         Some((seq, self.uncount_ready(seq)))
     }
 
-    /// Checks out the oldest message of the lowest level.
-    pub(super) fn take_lowest(&mut self) -> Option<(Seq, Meta)> {
-        let seq = self.ready.lowest()?;
-        Some((seq, self.take(seq)))
+    /// The oldest ready message of each level, from the lowest level up.
+    pub(super) fn oldest_of_each_level(&self) -> impl DoubleEndedIterator<Item = Seq> {
+        self.ready.oldest_of_each_level()
     }
 
     /// Checks out a message that is ready.

@@ -100,14 +100,14 @@ impl PriorityLevels {
         None
     }
 
-    /// The oldest message of the lowest level.
-    pub(super) fn lowest(&self) -> Option<Seq> {
-        self.near_sets().find_map(SeqSet::first)
+    /// The oldest message of each level, from the lowest level up.
+    pub(super) fn oldest_of_each_level(&self) -> impl DoubleEndedIterator<Item = Seq> {
+        self.near_sets().filter_map(SeqSet::first)
     }
 
     /// The oldest message, whatever its level.
     pub(super) fn oldest(&self) -> Option<Seq> {
-        self.near_sets().filter_map(SeqSet::first).min()
+        self.oldest_of_each_level().min()
     }
 
     /// The oldest message at or after `start`, whatever its level.
@@ -199,7 +199,7 @@ impl PriorityLevels {
         Some(self.far.get_or_insert_default())
     }
 
-    fn near_sets(&self) -> impl Iterator<Item = &SeqSet> {
+    fn near_sets(&self) -> impl DoubleEndedIterator<Item = &SeqSet> {
         self.levels[..self.end].iter().map(|level| &level.near)
     }
 

@@ -30,6 +30,7 @@ mod effect;
 mod enqueue;
 mod far;
 mod index;
+mod latecomers;
 mod levels;
 mod parked;
 mod requests;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::dead_letters::DeadLetters;
 use super::deadlines::Search;
 use super::index::MessageIndex;
+use super::latecomers::Latecomers;
 use super::stored_block::are_all_ready;
 use super::{DeadLetterResult, Dispatch, Effect, Effects, Reason};
 use crate::base::{ClientAddress, Counter, Deadline, LocalCounters, Now, Seq, SeqMap};
@@ -55,6 +56,8 @@ pub(super) struct MessageStates {
     maybe_delivered_below: Seq,
     unacked_count: u64,
     unacked_bytes: u64,
+    /// `None` if there are none.
+    latecomers: Option<Box<Latecomers>>,
 }
 
 impl MessageStates {
@@ -69,6 +72,7 @@ impl MessageStates {
             maybe_delivered_below: stored.maybe_delivered_below,
             unacked_count: 0,
             unacked_bytes: 0,
+            latecomers: None,
         };
         let buffer = &mut Vec::new();
         for block in stored.messages.block_views() {
@@ -277,21 +281,34 @@ impl MessageStates {
         self.exceeds_limits(count, bytes)
     }
 
-    /// Drops one message if the queue is over its limit and may drop. Returns whether it did.
+    /// Makes a message ready that has just been published and added to the index.
+    #[inline]
+    pub(super) fn make_published_ready(&mut self, seq: Seq, meta: Meta) {
+        let is_late = self.latecomers.is_some() || self.is_over_limit();
+        if is_late && self.index.mixes_priorities() {
+            self.latecomers.get_or_insert_default().push(seq, meta);
+        }
+        self.index.make_ready(seq, meta);
+    }
+
+    /// Takes one step of dropping what is over the length limits. Returns whether there may be more
+    /// to do.
     #[inline]
     pub(super) fn drop_overflow(&mut self, effects: &mut Effects) -> bool {
-        if !self.exceeds_limits(self.index.ready_count(), self.index.ready_bytes()) {
-            return false;
+        if self.is_over_limit()
+            && let Some(seq) = self.next_to_drop()
+        {
+            let meta = self.index.take(seq);
+            self.dead_letter(seq, meta, Reason::Maxlen, effects);
+            return true;
         }
-        let dropped = match self.settings.overflow {
-            Overflow::DropHead => self.index.take_head(),
-            Overflow::DropLowestPriority => self.index.take_lowest(),
-            Overflow::RejectPublish | Overflow::RejectPublishDlx => None,
-        };
-        let Some((seq, meta)) = dropped else {
+        let Some(latecomers) = &mut self.latecomers else {
             return false;
         };
-        self.dead_letter(seq, meta, Reason::Maxlen, effects);
+        latecomers.remove_oldest();
+        if latecomers.count() == 0 {
+            self.latecomers = None;
+        }
         true
     }
 
@@ -460,6 +477,31 @@ impl MessageStates {
             .dead_letter
             .as_ref()
             .is_some_and(|dead_letter| dead_letter.at_least_once)
+    }
+
+    /// Leaves out the latecomers. If some of those are no longer ready, it may find the excess only
+    /// when there are none left.
+    #[inline]
+    fn is_over_limit(&self) -> bool {
+        let mut count = self.index.ready_count();
+        let mut bytes = self.index.ready_bytes();
+        if let Some(latecomers) = &self.latecomers {
+            count = count.saturating_sub(latecomers.count());
+            bytes = bytes.saturating_sub(latecomers.body_bytes());
+        }
+        self.exceeds_limits(count, bytes)
+    }
+
+    /// It is never a latecomer.
+    fn next_to_drop(&self) -> Option<Seq> {
+        let first_late = self.latecomers.as_ref().and_then(|late| late.oldest());
+        let mut lowest_first = (self.index.oldest_of_each_level())
+            .filter(|&seq| first_late.is_none_or(|first_late| seq < first_late));
+        match self.settings.overflow {
+            Overflow::DropHead => lowest_first.next_back(),
+            Overflow::DropLowestPriority => lowest_first.next(),
+            Overflow::RejectPublish | Overflow::RejectPublishDlx => None,
+        }
     }
 
     #[inline]

@@ -195,3 +195,30 @@ fn a_new_leaders_index_is_built_in_slices() {
     }
     assert!(queue.upcoming().eq((0..first_seq.0).map(Seq)));
 }
+
+/// A large message drops hundreds of small ones, which takes more than one publish may do.
+#[test]
+fn a_burst_into_a_full_priority_queue_drops_what_single_publishes_would() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let settings = QueueSettings {
+            max_priority: 3,
+            max_length_bytes: Some(10_000),
+            overflow: [Overflow::DropHead, Overflow::DropLowestPriority][seed as usize % 2],
+            ..Default::default()
+        };
+        let mut singly = Harness::new(settings.clone());
+        let mut burst = Harness::new(settings);
+        for _ in 0..3000 {
+            let is_large = random.u8(..100) == 0;
+            let bytes = if is_large { random.usize(..9000) } else { 10 };
+            let meta = Meta::new(bytes, 16).with_priority(Some(random.u8(..4)));
+            singly.publish(meta);
+            singly.count_turns();
+            burst.queue.enqueue(meta, burst.now, &mut burst.effects);
+        }
+        burst.advance();
+        burst.count_turns();
+        assert!(burst.output.removed == singly.output.removed, "seed {seed}");
+    }
+}
