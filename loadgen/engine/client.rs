@@ -187,7 +187,7 @@ impl<'a> Client<'a> {
         Ok(())
     }
 
-    /// For how long the broker had been silent at least, if it was given up for that.
+    /// The least time that the broker has been silent. It is zero unless it missed its heartbeats.
     pub fn missed_heartbeats_for(&self) -> Duration {
         if self.silent_ticks <= MOST_SILENT_TICKS {
             return Duration::ZERO;

@@ -165,7 +165,7 @@ impl Topology {
             declare(connection, name, Some(&self.queue_arguments()))?;
         } else if self.load.quorum {
             ensure!(
-                !has_another_type(connection, name, "quorum")?,
+                may_be_quorum_queue(connection, name)?,
                 "it exists, and is not a quorum queue"
             );
         }
@@ -267,17 +267,18 @@ pub fn depth(connection: &mut Connection, queue: &str) -> Result<Option<Depth>> 
     unless_not_found(connection, answer)
 }
 
-/// AMQP cannot ask for a queue's type, but a broker that refuses a declare names the argument that
-/// differs. A refusal for any other reason proves nothing.
-fn has_another_type(connection: &mut Connection, queue: &str, queue_type: &str) -> Result<bool> {
+/// AMQP cannot ask for a queue's type, but a broker that refuses a declare names what differs.
+fn may_be_quorum_queue(connection: &mut Connection, queue: &str) -> Result<bool> {
+    const NEVER_DIFFER: [&str; 3] = ["'x-queue-type'", "'durable'", "'auto_delete'"];
     let mut arguments = Table::new();
-    arguments.insert("x-queue-type", queue_type.into());
+    arguments.insert("x-queue-type", "quorum".into());
     match declare(connection, queue, Some(&arguments)) {
         Err(error) if error.is::<Refusal>() => {
             connection.call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)?;
-            Ok(error.to_string().contains("'x-queue-type'"))
+            let text = error.to_string();
+            Ok(!NEVER_DIFFER.iter().any(|name| text.contains(name)))
         }
-        result => result.map(|_| false),
+        result => result.map(|_| true),
     }
 }
 

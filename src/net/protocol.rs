@@ -105,7 +105,7 @@ pub struct Status {
     pub is_finished: bool,
     /// Whether the client is known to have gone.
     pub(crate) has_hung_up: bool,
-    /// Whether the last read ended inside a large frame.
+    /// Whether the input that has yet to be parsed starts with a large frame.
     pub(crate) has_large_input: bool,
     /// Whether the output holds messages that count against the shard's delivery budget.
     pub(crate) has_large_output: bool,

@@ -12,7 +12,8 @@ use crate::runtime::{PeerState, Socket};
 
 /// The most that one read takes. It bounds how long one connection keeps the others waiting.
 const READ_BYTES: usize = 256 << 10;
-/// The same, amid large messages. Those are little work for their size.
+/// The limit for a read that starts inside a large frame. More large messages are likely to follow,
+/// and they are little work for their size.
 const LARGE_READ_BYTES: usize = 512 << 10;
 
 #[derive(Debug)]

@@ -11,8 +11,10 @@ use std::{io, thread};
 use crate::shard::NodeState;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
-/// Freed memory stays with the process for up to this long, since it is often needed again.
+/// Pages that are wholly free stay with the process for up to this long, since they are
+/// often needed again.
 const PURGE_INTERVAL: Duration = Duration::from_secs(4);
+/// So long that the allocator's own timer plays no part.
 const ALLOCATOR_PURGE_DELAY_MS: c_long = 3_600_000;
 
 /// Checks once before it returns, so that the first client already meets any alarm.

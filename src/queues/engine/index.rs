@@ -10,6 +10,7 @@ use super::arrivals::Arrivals;
 use super::deadlines::{Deadlines, Search};
 use super::delayed::{Delay, Delayed};
 use super::far::Priorities;
+use super::latecomers::Latecomers;
 use super::levels::{Position, PriorityLevels};
 use super::rules::Rules;
 use super::stored_block::StoredBlock;
@@ -28,6 +29,7 @@ pub(super) struct MessageIndex {
     /// This and `ready_bytes` include the ready messages in `outdated`.
     ready_count: u64,
     ready_bytes: u64,
+    latecomers: Latecomers,
     /// The extremes of the priority levels that messages have ever come in at.
     lowest_level_seen: u8,
     highest_level_seen: u8,
@@ -62,6 +64,7 @@ impl MessageIndex {
             ready: PriorityLevels::default(),
             ready_count: 0,
             ready_bytes: 0,
+            latecomers: Latecomers::NONE,
             lowest_level_seen: u8::MAX,
             highest_level_seen: 0,
             deadlines: Deadlines::default(),
@@ -77,6 +80,28 @@ impl MessageIndex {
 
     pub(super) fn ready_bytes(&self) -> u64 {
         self.ready_bytes
+    }
+
+    #[inline]
+    pub(super) fn latecomers(&self) -> Latecomers {
+        self.latecomers
+    }
+
+    /// Makes the newest message a latecomer, and all that follow it. It must not be ready yet.
+    pub(super) fn mark_late(&mut self, seq: Seq) {
+        self.latecomers.start = self.latecomers.start.min(seq);
+    }
+
+    /// Makes the oldest latecomer an ordinary message. Returns whether there was one.
+    #[inline]
+    pub(super) fn admit_latecomer(&mut self) -> bool {
+        if self.latecomers.count == 0 {
+            return false;
+        }
+        let seq = (self.ready.oldest_from(self.latecomers.start)).expect("a latecomer is ready");
+        self.latecomers.remove(seq, self.meta(seq));
+        self.latecomers.start = self.latecomers.start.max(seq.next());
+        true
     }
 
     pub(super) fn delayed_count(&self) -> u64 {
@@ -105,6 +130,9 @@ impl MessageIndex {
             (self.ready_count, self.ready_bytes),
             (ready_count, ready_bytes)
         );
+        let is_late = |position: &Position| position.seq >= self.latecomers.start;
+        let late_count = self.ready_from(Position::HEAD).filter(is_late).count();
+        assert_eq!(self.latecomers.count, late_count as u64);
     }
 
     pub(super) fn mixes_priorities(&self) -> bool {
@@ -220,6 +248,7 @@ impl MessageIndex {
         self.ready.insert(self.rules.level(meta), seq);
         self.ready_count += 1;
         self.ready_bytes += meta.body_bytes();
+        self.latecomers.add(seq, meta);
         if let Some(ttl) = self.rules.own_ttl(meta) {
             let deadline = self.arrivals.deadline(seq, meta, ttl);
             self.deadlines.insert(seq, deadline);
@@ -294,6 +323,7 @@ impl MessageIndex {
     pub(super) fn take_all(&mut self) -> Vec<Detached> {
         self.ready_count = 0;
         self.ready_bytes = 0;
+        self.latecomers = Latecomers::NONE;
         self.deadlines = Deadlines::default();
         let mut all = mem::take(&mut self.outdated);
         all.extend(mem::take(&mut self.ready).into_sets().map(Detached::Set));
@@ -428,6 +458,7 @@ impl MessageIndex {
         let meta = self.meta(seq);
         self.ready_count -= 1;
         self.ready_bytes -= meta.body_bytes();
+        self.latecomers.remove(seq, meta);
         if self.rules.own_ttl(meta).is_some() {
             self.deadlines.remove(seq);
         }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use super::dead_letters::DeadLetters;
 use super::deadlines::Search;
 use super::index::MessageIndex;
-use super::latecomers::Latecomers;
 use super::stored_block::are_all_ready;
 use super::{DeadLetterResult, Dispatch, Effect, Effects, Reason};
 use crate::base::{ClientAddress, Counter, Deadline, LocalCounters, Now, Seq, SeqMap};
@@ -56,8 +55,6 @@ pub(super) struct MessageStates {
     maybe_delivered_below: Seq,
     unacked_count: u64,
     unacked_bytes: u64,
-    /// `None` if there are none.
-    latecomers: Option<Box<Latecomers>>,
 }
 
 impl MessageStates {
@@ -72,7 +69,6 @@ impl MessageStates {
             maybe_delivered_below: stored.maybe_delivered_below,
             unacked_count: 0,
             unacked_bytes: 0,
-            latecomers: None,
         };
         let buffer = &mut Vec::new();
         for block in stored.messages.block_views() {
@@ -284,9 +280,8 @@ impl MessageStates {
     /// Makes a message ready that has just been published and added to the index.
     #[inline]
     pub(super) fn make_published_ready(&mut self, seq: Seq, meta: Meta) {
-        let is_late = self.latecomers.is_some() || self.is_over_limit();
-        if is_late && self.index.mixes_priorities() {
-            self.latecomers.get_or_insert_default().push(seq, meta);
+        if self.is_over_limit() {
+            self.index.mark_late(seq);
         }
         self.index.make_ready(seq, meta);
     }
@@ -302,14 +297,7 @@ impl MessageStates {
             self.dead_letter(seq, meta, Reason::Maxlen, effects);
             return true;
         }
-        let Some(latecomers) = &mut self.latecomers else {
-            return false;
-        };
-        latecomers.remove_oldest();
-        if latecomers.count() == 0 {
-            self.latecomers = None;
-        }
-        true
+        self.index.admit_latecomer()
     }
 
     /// Takes one step of the search for expired messages, and dead-letters the one that it finds.
@@ -479,24 +467,20 @@ impl MessageStates {
             .is_some_and(|dead_letter| dead_letter.at_least_once)
     }
 
-    /// Leaves out the latecomers. If some of those are no longer ready, it may find the excess only
-    /// when there are none left.
+    /// Whether the ready messages exceed a limit even without the latecomers.
     #[inline]
     fn is_over_limit(&self) -> bool {
-        let mut count = self.index.ready_count();
-        let mut bytes = self.index.ready_bytes();
-        if let Some(latecomers) = &self.latecomers {
-            count = count.saturating_sub(latecomers.count());
-            bytes = bytes.saturating_sub(latecomers.body_bytes());
-        }
-        self.exceeds_limits(count, bytes)
+        let latecomers = self.index.latecomers();
+        self.exceeds_limits(
+            self.index.ready_count() - latecomers.count,
+            self.index.ready_bytes() - latecomers.body_bytes,
+        )
     }
 
-    /// It is never a latecomer.
+    /// The message that the overflow mode drops first, apart from the latecomers.
     fn next_to_drop(&self) -> Option<Seq> {
-        let first_late = self.latecomers.as_ref().and_then(|late| late.oldest());
-        let mut lowest_first = (self.index.oldest_of_each_level())
-            .filter(|&seq| first_late.is_none_or(|first_late| seq < first_late));
+        let late_start = self.index.latecomers().start;
+        let mut lowest_first = (self.index.oldest_of_each_level()).filter(|&seq| seq < late_start);
         match self.settings.overflow {
             Overflow::DropHead => lowest_first.next_back(),
             Overflow::DropLowestPriority => lowest_first.next(),

@@ -222,3 +222,33 @@ fn a_burst_into_a_full_priority_queue_drops_what_single_publishes_would() {
         assert!(burst.output.removed == singly.output.removed, "seed {seed}");
     }
 }
+
+#[test]
+fn a_delivery_from_a_burst_does_not_expose_the_rest_to_an_earlier_excess() {
+    let mut harness = Harness::new(QueueSettings {
+        max_priority: 3,
+        max_length_bytes: Some(10_000),
+        overflow: Overflow::DropLowestPriority,
+        ..Default::default()
+    });
+    let message = |bytes, priority| Meta::new(bytes, 16).with_priority(Some(priority));
+    harness.fill(1000, message(10, 1));
+    let mut enqueue = |meta| {
+        let admission = harness
+            .queue
+            .enqueue(meta, harness.now, &mut harness.effects);
+        admission.seq.unwrap()
+    };
+    enqueue(message(5000, 1));
+    let least_urgent = enqueue(message(0, 0));
+    let most_urgent = enqueue(message(9000, 3));
+    let one_at_a_time = ConsumerOptions {
+        prefetch_count: 1,
+        ..Default::default()
+    };
+    harness.request(1, QueueRequest::Consume(one_at_a_time));
+    harness.count_turns();
+    assert_eq!(harness.output.delivered[0].seq, most_urgent);
+    assert_eq!(harness.output.removed.len(), 500);
+    assert!(!harness.output.removed.contains(&least_urgent));
+}
