@@ -54,6 +54,17 @@ impl Broker {
             heartbeat_seconds: 0,
         }
     }
+
+    /// How long to wait for each node while trying them in turn, so that one which is silent leaves
+    /// time for the others.
+    pub fn timeout_per_node(&self) -> Duration {
+        self.timeout / self.nodes.len() as u32
+    }
+
+    /// The time between heartbeat ticks, of which there are two in each interval.
+    pub fn heartbeat_tick(&self) -> Duration {
+        Duration::from_secs(self.heartbeat_seconds.into()) / 2
+    }
 }
 
 impl Address {

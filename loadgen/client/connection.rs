@@ -64,9 +64,7 @@ impl Connection {
 
     /// A connection with one channel, for blocking calls, to the first node that takes it.
     pub fn open_any(broker: &Broker, name: &str) -> Result<Self> {
-        // A node that is silent must leave time for the others.
-        let timeout = broker.timeout / broker.nodes.len() as u32;
-        let open = |node| Self::open_plain(broker, node, name, timeout);
+        let open = |node| Self::open_plain(broker, node, name, broker.timeout_per_node());
         let mut result = open(0);
         for node in 1..broker.nodes.len() {
             result = result.or_else(|error| open(node).or(Err(error)));

@@ -192,8 +192,7 @@ impl<'a> Client<'a> {
         if self.silent_ticks <= MOST_SILENT_TICKS {
             return Duration::ZERO;
         }
-        let tick = Duration::from_secs(self.dialer.broker.heartbeat_seconds.into()) / 2;
-        tick * MOST_SILENT_TICKS.into()
+        self.dialer.broker.heartbeat_tick() * MOST_SILENT_TICKS.into()
     }
 
     /// Whether a new connection, perhaps to another node, may get past the error.

@@ -159,8 +159,7 @@ fn redial(
     give_up_at: Instant,
 ) -> Result<Connection> {
     let node_count = dialer.broker.nodes.len();
-    // A node that is silent must leave time for the others.
-    let timeout = dialer.broker.timeout / node_count as u32;
+    let timeout = dialer.broker.timeout_per_node();
     loop {
         let range = *interval.end() - *interval.start();
         thread::sleep(*interval.start() + range.mul_f64(fastrand::f64()));

@@ -72,7 +72,7 @@ impl<'a> Worker<'a> {
             shared.stop_at(),
             nanos(plan.interval),
         );
-        let heartbeat_period = nanos(Duration::from_secs(broker.heartbeat_seconds.into())) / 2;
+        let heartbeat_period = nanos(broker.heartbeat_tick());
         let worker = Self {
             poll,
             events: Events::with_capacity(1024),
