@@ -145,7 +145,10 @@ def test_every_drop_is_counted_logged_and_found(broker, ch):
     assert all(f'dead letter(s) of queue "{name}"' in broker.log for name in sources)
 
 
-def test_dead_letters_of_many_queues_share_one_bound_on_memory(broker, ch):
+def test_dead_letters_of_many_queues_share_one_bound_on_memory(new_broker):
+    # Freed pages go back to the kernel at once. Otherwise they would add anything from 25 to 90 MiB to the peak.
+    broker = new_broker(env={"MIMALLOC_ARENA_PURGE_MULT": "0"}).start()
+    ch = broker.channel().confirm_select()
     queue_count, count = 300, 4
     ch.declare_queue("dead")
     sources = [f"q{number}" for number in range(queue_count)]
@@ -160,7 +163,7 @@ def test_dead_letters_of_many_queues_share_one_bound_on_memory(broker, ch):
     broker.api.put("policies/%2F/ttl", {"pattern": "^q", "definition": {"message-ttl": 0}})
     ch.await_ready("dead", queue_count * count)
     # They come to 234 MiB. The target's log may fill its cache with them.
-    assert broker.peak_rss_bytes - before < 120 * MIB
+    assert broker.peak_rss_bytes - before < 80 * MIB
 
 
 def test_any_number_of_dead_letters_outlast_their_targets_node_and_their_own_queue(new_cluster):
