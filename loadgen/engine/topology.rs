@@ -269,14 +269,16 @@ pub fn depth(connection: &mut Connection, queue: &str) -> Result<Option<Depth>> 
 
 /// AMQP cannot ask for a queue's type, but a broker that refuses a declare names what differs.
 fn may_be_quorum_queue(connection: &mut Connection, queue: &str) -> Result<bool> {
-    const NEVER_DIFFER: [&str; 3] = ["'x-queue-type'", "'durable'", "'auto_delete'"];
+    const SAME_IN_ALL_QUORUM_QUEUES: [&str; 3] = ["'x-queue-type'", "'durable'", "'auto_delete'"];
     let mut arguments = Table::new();
     arguments.insert("x-queue-type", "quorum".into());
     match declare(connection, queue, Some(&arguments)) {
         Err(error) if error.is::<Refusal>() => {
             connection.call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)?;
             let text = error.to_string();
-            Ok(!NEVER_DIFFER.iter().any(|name| text.contains(name)))
+            Ok(!SAME_IN_ALL_QUORUM_QUEUES
+                .iter()
+                .any(|name| text.contains(name)))
         }
         result => result.map(|_| true),
     }

@@ -138,7 +138,7 @@ impl PolicySweep {
         &self.latest
     }
 
-    /// Whether it can [take on](Self::merge) this change.
+    /// Whether it can [merge](Self::merge) this change.
     pub(crate) fn can_merge(&self, later: &PolicyChange) -> bool {
         self.progress.is_none() && self.latest.vhost_name() == later.vhost_name()
     }

@@ -46,7 +46,7 @@ pub(crate) struct Partition<D: Disk> {
     first_seq: Seq,
     /// What is left of this turn's work on queues.
     budget: WorkBudget,
-    outcome: RunAdmission,
+    admission: RunAdmission,
     wide_work: WideWork,
 }
 
@@ -91,7 +91,7 @@ impl<D: Disk> Partition<D> {
             dead_letter_confirms: Vec::new(),
             first_seq: setup.first_seq,
             budget: WorkBudget::for_turn(),
-            outcome: RunAdmission::default(),
+            admission: RunAdmission::default(),
             wide_work: WideWork::default(),
         };
         for def in defs.into_values() {

@@ -88,7 +88,7 @@ impl<D: Disk> Partition<D> {
 
     fn publish(&mut self, from: ClientAddress, run: PublishRun, now: Now, outbox: &mut Outbox) {
         self.enqueue_run(run.targets, run.messages, now, outbox);
-        let credit_to_return_now = if self.outcome.proxied_targets.is_empty() {
+        let credit_to_return_now = if self.admission.proxied_targets.is_empty() {
             self.confirm_run(from, run);
             run.cost_bytes()
         } else {
@@ -97,17 +97,17 @@ impl<D: Disk> Partition<D> {
                 first_confirm_number: run.first_confirm_number,
                 count: run.messages.count(),
                 credit_bytes: run.cost_bytes(),
-                outcomes: RunOutcomes::with_nacks(&self.outcome.refused),
-                needs_classic_sync: self.outcome.needs_classic_sync,
+                outcomes: RunOutcomes::with_nacks(&self.admission.refused),
+                needs_classic_sync: self.admission.needs_classic_sync,
             };
             self.publish_through_proxies(owed, run.messages, now)
         };
-        let needs_sync = self.outcome.needs_classic_sync;
+        let needs_sync = self.admission.needs_classic_sync;
         self.return_credit(from.owner, credit_to_return_now, needs_sync, run.targets);
     }
 
     /// Gives messages to the classic queues among `targets`, and stores them. The result replaces
-    /// `self.outcome`.
+    /// `self.admission`.
     #[inline(always)]
     pub(super) fn enqueue_run(
         &mut self,
@@ -116,7 +116,7 @@ impl<D: Disk> Partition<D> {
         now: Now,
         outbox: &mut Outbox,
     ) {
-        self.outcome.clear();
+        self.admission.clear();
         outbox.begin_fan_out();
         for &id in targets {
             self.offer(id, messages, now, outbox);
@@ -163,7 +163,7 @@ impl<D: Disk> Partition<D> {
         for index in 0..run.messages.count() {
             let letter = run.messages.slice(index..index + 1);
             let first_of_letter = first_confirm_number.get() + (index * run.targets.len()) as u64;
-            self.outcome.clear();
+            self.admission.clear();
             outbox.begin_fan_out();
             for position in positions.clone() {
                 let id = run.targets[position];
@@ -206,7 +206,7 @@ impl<D: Disk> Partition<D> {
                     needs_classic_sync: false,
                 };
                 self.publish_through_proxies(owed, letter, now);
-                self.outcome.proxied_targets.clear();
+                self.admission.proxied_targets.clear();
             }
             // The target is out of reach, or has been deleted since the message was routed. The
             // message waits in its own queue, where it takes no memory, and is routed again.
@@ -290,7 +290,7 @@ impl<D: Disk> Partition<D> {
         }
     }
 
-    /// Gives a run to one target, and adds the result to `self.outcome`. After the last target, call
+    /// Gives a run to one target, and adds the result to `self.admission`. After the last target, call
     /// `store_for_targets`.
     #[inline]
     fn offer(&mut self, id: QueueId, messages: Messages, now: Now, outbox: &mut Outbox) -> Offered {
@@ -302,7 +302,7 @@ impl<D: Disk> Partition<D> {
             if def.settings.deleted_at.is_some() {
                 return Offered::NoQueue;
             }
-            self.outcome.proxied_targets.push(id);
+            self.admission.proxied_targets.push(id);
             return Offered::NeedsProxy;
         };
 
@@ -320,18 +320,18 @@ impl<D: Disk> Partition<D> {
                 enqueued
             } else {
                 let enqueued = classic.enqueue(def, rest, now, outbox);
-                self.outcome.add_stored(start, enqueued);
+                self.admission.add_stored(start, enqueued);
                 enqueued
             };
             let indexes = start..start + enqueued.count;
             start = indexes.end;
-            self.outcome.needs_classic_sync |= enqueued.needs_sync();
+            self.admission.needs_classic_sync |= enqueued.needs_sync();
             if enqueued.is_accepted {
                 for (_, message) in messages.slice(indexes).iter() {
                     record_dead_letter_received(def, message);
                 }
             } else {
-                self.outcome.refused.extend(indexes);
+                self.admission.refused.extend(indexes);
             }
             if start == messages.count() {
                 return Offered::Enqueued(enqueued);
@@ -345,7 +345,7 @@ impl<D: Disk> Partition<D> {
     fn store_for_targets(&mut self, messages: Messages, now: Now) {
         let RunAdmission {
             stored, targets, ..
-        } = &mut self.outcome;
+        } = &mut self.admission;
         let mut start = 0;
         while start < messages.count() {
             let mut end = messages.count();
@@ -373,15 +373,15 @@ impl<D: Disk> Partition<D> {
         let Some(first) = run.first_confirm_number.map(NonZeroU64::get) else {
             return;
         };
-        let needs_sync = self.outcome.needs_classic_sync;
+        let needs_sync = self.admission.needs_classic_sync;
         let count = run.messages.count();
-        if self.outcome.refused.is_empty() {
+        if self.admission.refused.is_empty() {
             self.confirms
                 .buffer_confirms(to, first, count as u32, PublishOutcome::Ack, needs_sync);
             return;
         }
         for (index, confirm_number) in (0..count).zip(first..) {
-            let outcome = self.outcome.of_classic_queues(index);
+            let outcome = self.admission.of_classic_queues(index);
             self.confirms
                 .buffer_confirm(to, confirm_number, outcome, needs_sync);
         }
@@ -392,7 +392,7 @@ impl<D: Disk> Partition<D> {
     #[inline]
     fn publish_through_proxies(&mut self, owed: OwedConfirm, messages: Messages, now: Now) -> u64 {
         let cluster = expect_cluster(&mut self.cluster);
-        let proxy_count = self.outcome.proxied_targets.len() as u32;
+        let proxy_count = self.admission.proxied_targets.len() as u32;
         let added = cluster.awaiting_proxies.add(owed, proxy_count);
         let messages = PackedRun::pack(messages.iter());
         self.give_to_proxies(added.id, owed.publisher, &messages, now);
@@ -409,7 +409,7 @@ impl<D: Disk> Partition<D> {
         now: Now,
     ) {
         let cluster = expect_cluster(&mut self.cluster);
-        for &id in &self.outcome.proxied_targets {
+        for &id in &self.admission.proxied_targets {
             let entry = self.queues.mark_dirty(id).expect("the target was found");
             let proxy = entry.slot.proxy().expect("the target has a proxy");
             let dead_letters_overflow = entry.def.settings.overflow == Overflow::RejectPublishDlx;

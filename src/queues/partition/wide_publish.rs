@@ -27,11 +27,11 @@ pub(super) struct WidePublish {
     refused: BTreeSet<usize>,
     needs_classic_sync: bool,
     /// Set by the first slice that has a target behind a proxy.
-    proxied: Option<ProxiedRun>,
+    proxied: Option<SharedRun>,
 }
 
 /// The run as all its proxies share it.
-struct ProxiedRun {
+struct SharedRun {
     id: PendingId,
     messages: PackedRun,
 }
@@ -92,22 +92,22 @@ impl<D: Disk> Partition<D> {
 
         let targets: Vec<_> = positions.iter().map(|&at| targets[at]).collect();
         self.enqueue_run(&targets, messages, now, outbox);
-        publish.refused.append(&mut self.outcome.refused);
-        publish.needs_classic_sync |= self.outcome.needs_classic_sync;
-        if self.outcome.proxied_targets.is_empty() {
+        publish.refused.append(&mut self.admission.refused);
+        publish.needs_classic_sync |= self.admission.needs_classic_sync;
+        if self.admission.proxied_targets.is_empty() {
             let credit_bytes = publish.credit_bytes_per_queue * targets.len() as u64;
             publish.credit_bytes -= credit_bytes;
-            let needs_sync = self.outcome.needs_classic_sync;
+            let needs_sync = self.admission.needs_classic_sync;
             return self.return_credit(publish.from.owner, credit_bytes, needs_sync, &targets);
         }
 
         let owed = publish.owed();
         let awaiting = &mut expect_cluster(&mut self.cluster).awaiting_proxies;
-        let proxied = publish.proxied.get_or_insert_with(|| ProxiedRun {
+        let proxied = publish.proxied.get_or_insert_with(|| SharedRun {
             id: awaiting.add_with_unknown_proxies(owed),
             messages: PackedRun::pack(messages.iter()),
         });
-        awaiting.expect_more(proxied.id, self.outcome.proxied_targets.len() as u32);
+        awaiting.expect_more(proxied.id, self.admission.proxied_targets.len() as u32);
         self.give_to_proxies(proxied.id, publish.from, &proxied.messages, now);
     }
 
