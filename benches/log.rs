@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
 use futures_lite::future::{self, poll_fn};
-use lepus::base::{QueueId, Seq};
+use lepus::base::{IoBackend, QueueId, Seq};
 use lepus::message::Meta;
 use lepus::runtime::disk::{DirectDisk, block_on};
 use lepus::storage::{Options, Store, Target};
@@ -52,7 +52,7 @@ fn session(path: &Path, work: impl AsyncFnOnce(&Log)) -> Timings {
             work: work_time,
         }
     };
-    block_on(session).unwrap()
+    block_on(IoBackend::IoUring, session).unwrap()
 }
 
 async fn until(store: &Log, mut condition: impl FnMut() -> bool) {

@@ -6,6 +6,7 @@ mod clock;
 mod counters;
 mod error;
 mod id;
+mod io_backend;
 mod last_key_map;
 mod paged_map;
 pub mod pages;
@@ -29,6 +30,7 @@ pub(crate) use self::id::ConsumerId;
 pub use self::id::{
     BootEpoch, ChannelId, ConnectionId, LogId, Name, NodeId, QueueId, QueueRef, Seq, ShardId,
 };
+pub use self::io_backend::IoBackend;
 pub(crate) use self::short_bytes::{Appender, append, is_same};
 
 pub(crate) use self::last_key_map::LastKeyMap;

@@ -13,6 +13,7 @@ use rustix::fs::StatFs;
 use rustix::process::{Resource, getrlimit};
 
 use crate::config::Environment;
+use crate::runtime::machine;
 
 const EXAMPLES: &str = "\
 Run it as the broker's user and under its limits. The exit status is 1 if a check fails, and 0 if there is only advice.
@@ -93,7 +94,10 @@ fn kernel(release: &str) -> Finding {
     if (major, minor) >= MIN_KERNEL {
         Good(seen)
     } else {
-        Failure(seen, "Lepus needs the io_uring of Linux 5.8 or later.")
+        Advice(
+            seen,
+            "Lepus runs on epoll here. io_uring needs Linux 5.8 or later.",
+        )
     }
 }
 
@@ -117,7 +121,7 @@ fn io_uring() -> Finding {
     } else {
         "A seccomp filter may block it. In Docker, pass --security-opt seccomp=tuning/seccomp.json."
     };
-    Failure(format!("blocked: {error}"), remedy)
+    Advice(format!("blocked, so Lepus runs on epoll: {error}"), remedy)
 }
 
 fn locked_memory() -> Finding {
@@ -125,9 +129,9 @@ fn locked_memory() -> Finding {
     match getrlimit(Resource::Memlock).current {
         None => Good("unlimited".to_owned()),
         Some(bytes) if bytes >= MIN_LOCKED_BYTES => Good(format!("{} KiB", bytes >> 10)),
-        Some(bytes) => Failure(
+        Some(bytes) => Advice(
             format!(
-                "{} KiB, and {} are needed",
+                "{} KiB, and io_uring needs {}",
                 bytes >> 10,
                 MIN_LOCKED_BYTES >> 10
             ),
@@ -165,21 +169,24 @@ fn disk(data_dir: &Path) -> Vec<(&'static str, Finding)> {
     };
     let mut findings = vec![("data directory", free_space(data_dir, &file_system))];
 
-    if file_system.f_type == libc::TMPFS_MAGIC {
-        let seen = "this is a tmpfs, so a reboot loses every message".to_owned();
+    if machine::is_in_memory(existing) {
+        let seen = "this is a tmpfs or a ramfs, so a reboot loses every message".to_owned();
         findings.push(("direct I/O", Advice(seen, USE_REAL_DISK)));
         return findings;
     }
-    match time_syncs(&file) {
-        Ok(times) => {
-            findings.push(("direct I/O", Good("works".to_owned())));
-            findings.push(("sync latency", sync_latency(times)));
-        }
-        Err(error) => {
-            let seen = format!("a direct write fails: {error}");
-            findings.push(("direct I/O", Failure(seen, USE_REAL_DISK)));
-        }
-    }
+    let direct_io = match rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::DIRECT) {
+        Ok(()) => Good("works".to_owned()),
+        Err(error) => Advice(
+            format!("not available, so writes go through the page cache: {error}"),
+            USE_REAL_DISK,
+        ),
+    };
+    findings.push(("direct I/O", direct_io));
+    let latency = match time_syncs(&file) {
+        Ok(times) => sync_latency(times),
+        Err(error) => Failure(format!("a write fails: {error}"), USE_REAL_DISK),
+    };
+    findings.push(("sync latency", latency));
     findings
 }
 
@@ -213,7 +220,7 @@ fn scratch_file(directory: &Path) -> io::Result<(File, StatFs)> {
     Ok((file, file_system))
 }
 
-/// Times what a lone publisher waits for: a direct write of one block, and a sync. Returns at least
+/// Times what a lone publisher waits for: a write of one block, and a sync. Returns at least
 /// one measurement.
 fn time_syncs(file: &File) -> io::Result<Vec<Duration>> {
     const MAX_ROUNDS: usize = 200;
@@ -221,7 +228,6 @@ fn time_syncs(file: &File) -> io::Result<Vec<Duration>> {
     #[repr(align(4096))]
     struct Block([u8; BLOCK_BYTES]);
 
-    rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::DIRECT)?;
     let block = Block([0xa5; BLOCK_BYTES]);
     let mut times = Vec::new();
     let test_started = Instant::now();
@@ -312,7 +318,7 @@ mod tests {
     fn kernel_versions_compare_as_numbers() {
         assert!(matches!(kernel("5.15.0-91-generic"), Good(_)));
         assert!(matches!(kernel("6.1-rc2"), Good(_)));
-        assert!(matches!(kernel("5.4.0"), Failure(..)));
+        assert!(matches!(kernel("5.4.0"), Advice(..)));
     }
 
     #[test]

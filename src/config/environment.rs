@@ -10,6 +10,7 @@ use super::settings::Settings;
 
 /// Variables that are another way to write a key.
 const KEYS: &[(&str, &str)] = &[
+    ("LEPUS_IO_BACKEND", "io_backend"),
     ("RABBITMQ_DEFAULT_USER", "default_user"),
     ("RABBITMQ_DEFAULT_PASS", "default_pass"),
     ("RABBITMQ_DEFAULT_VHOST", "default_vhost"),

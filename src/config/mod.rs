@@ -68,6 +68,7 @@ use self::value::keywords;
 pub(crate) use self::value::{Secret, parse_size};
 pub use self::vhost_defaults::VhostDefaults;
 pub(crate) use self::vhost_defaults::{DefaultLimits, DefaultPolicy, DefaultUser, VhostSelector};
+use crate::base::IoBackend;
 
 const BUSY_POLL: &str = "busy_poll_us";
 
@@ -81,6 +82,8 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// `None` asks for one shard for each CPU.
     pub shards: Option<u16>,
+    /// `None` asks for io_uring where it works, and for epoll elsewhere.
+    pub io_backend: Option<IoBackend>,
     /// The longest that a shard looks for work before it sleeps.
     pub busy_poll: Duration,
     pub node_name: String,
@@ -155,6 +158,7 @@ impl Config {
         settings.require_within(BUSY_POLL, busy_poll_us, 0..=100_000);
         Config {
             shards: overrides.shards,
+            io_backend: read_io_backend(settings),
             busy_poll: Duration::from_micros(busy_poll_us),
             cluster_name: settings.get("cluster_name", node_name.clone()),
             node_tags: settings.labelled("node_tags").unwrap_or_default(),
@@ -190,6 +194,21 @@ impl Default for Config {
             &Overrides::default(),
             &Environment::default(),
         )
+    }
+}
+
+fn read_io_backend(settings: &mut Settings) -> Option<IoBackend> {
+    enum Choice {
+        Auto,
+        IoUring,
+        Epoll,
+    }
+    keywords!(Choice { Auto = "auto", IoUring = "io_uring", Epoll = "epoll" });
+
+    match settings.get("io_backend", Choice::Auto) {
+        Choice::Auto => None,
+        Choice::IoUring => Some(IoBackend::IoUring),
+        Choice::Epoll => Some(IoBackend::Epoll),
     }
 }
 

@@ -32,9 +32,10 @@ use self::progress_threads::ProgressThreads;
 use self::shards::Shards;
 use crate::base::SystemClock;
 use crate::config::Config;
+use crate::management;
+use crate::runtime::machine::{self, Cpus};
 use crate::shard::{NodeState, ResourceMonitor};
 use crate::storage::DataDir;
-use crate::{management, runtime};
 
 /// Runs a broker until SIGTERM or SIGINT. SIGHUP makes it reload its certificates.
 pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
@@ -42,12 +43,18 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     raise_file_limit()?;
 
-    let cpus = runtime::usable_cpus().context("cannot tell which CPUs to use")?;
-    let shard_count = config.shards.unwrap_or(cpus.len() as u16);
+    let cpus = Cpus::of_this_process().context("cannot tell which CPUs to use")?;
+    let shard_count = config.shards.unwrap_or(cpus.usable_count as u16);
     let version = env!("CARGO_PKG_VERSION");
     let path = config.data_dir.display();
     tracing::info!(shards = shard_count, data_dir = %path, "Lepus {version} is starting");
     let data_dir = Arc::new(DataDir::open(&config.data_dir, shard_count)?);
+    if machine::is_in_memory(data_dir.path()) {
+        tracing::warn!(
+            "{path} is on a tmpfs or a ramfs, so a reboot loses every message and definition, \
+             confirmed or not"
+        );
+    }
 
     // The catalog comes first, because it says which queues the shards are to restore.
     let mut is_interrupted = || signals.pending().any(|signal| signal != SIGHUP);

@@ -1,19 +1,24 @@
-//! A real directory as a [`Disk`], with direct I/O through the shard's ring.
+//! A real directory as a [`Disk`], with direct I/O through the shard's ring or its disk threads.
 
 use std::cell::OnceCell;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::poll_fn;
+use rustix::fs::{FlockOperation, OFlags, fcntl_setfl, flock};
+use rustix::io::Errno;
 
 use super::AlignedBuf;
-use super::direct_file::{DirectFile, FileOpener, OpenMode, with_errno};
 use super::disk::Disk;
+use super::disk_threads::DiskThreads;
 use super::ring::on_ring;
+use super::ring_file::{FileOpener, RingFile, with_errno};
+use super::threaded_file::ThreadedFile;
 use super::timer::Timer;
 use crate::base::{Clock, SystemClock};
 
@@ -28,6 +33,18 @@ pub struct DirectDisk {
     opener: OnceCell<Rc<FileOpener>>,
 }
 
+pub enum DirectFile {
+    Ring(RingFile),
+    Threaded(ThreadedFile),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum OpenMode {
+    Existing,
+    /// Makes the file, or empties it.
+    Create,
+}
+
 impl DirectDisk {
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         Ok(Self {
@@ -38,6 +55,11 @@ impl DirectDisk {
     }
 
     async fn open_file(&self, name: &str, mode: OpenMode) -> io::Result<DirectFile> {
+        let path = self.path(name);
+        if let Some(threads) = DiskThreads::current() {
+            let file = ThreadedFile::open(threads, path, mode).await?;
+            return Ok(DirectFile::Threaded(file));
+        }
         let opener = match self.opener.get() {
             Some(opener) => opener,
             None => {
@@ -45,7 +67,9 @@ impl DirectDisk {
                 self.opener.get_or_init(|| opener)
             }
         };
-        on_ring(opener.open(&self.path(name), mode)).await
+        on_ring(opener.open(&path, mode))
+            .await
+            .map(DirectFile::Ring)
     }
 }
 
@@ -64,7 +88,8 @@ impl Disk for DirectDisk {
                 continue;
             };
             if entry.path().is_file() {
-                let file = File::open(entry.path())?;
+                // NFS grants an exclusive lock only on a descriptor that may write.
+                let file = File::options().write(true).open(entry.path())?;
                 // The writes of a killed process hold a shared lock until they have finished.
                 file.lock()?;
                 files.push((name, file.metadata()?.len()));
@@ -83,19 +108,28 @@ impl Disk for DirectDisk {
     }
 
     async fn remove(&self, name: &str) -> io::Result<()> {
-        on_ring(glommio::io::remove(self.path(name)))
-            .await
-            .map_err(with_errno)
+        let path = self.path(name);
+        match DiskThreads::current() {
+            Some(threads) => threads.run(move || fs::remove_file(path)).await,
+            None => on_ring(glommio::io::remove(path)).await.map_err(with_errno),
+        }
     }
 
     async fn sync_names(&self) -> io::Result<()> {
         let directory = self.directory.clone();
-        on_ring(glommio::executor().spawn_blocking(move || directory.sync_all())).await
+        let sync = move || directory.sync_all();
+        match DiskThreads::current() {
+            Some(threads) => threads.run(sync).await,
+            None => on_ring(glommio::executor().spawn_blocking(sync)).await,
+        }
     }
 
     async fn allocate(&self, file: &DirectFile, file_bytes: u64) -> io::Result<()> {
-        let result = on_ring(file.dma.pre_allocate(file_bytes, false)).await;
-        match result.map_err(with_errno) {
+        let result = match file {
+            DirectFile::Ring(file) => file.allocate(file_bytes).await,
+            DirectFile::Threaded(file) => file.allocate(file_bytes).await,
+        };
+        match result {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
                 self.truncate(file, file_bytes).await
             }
@@ -104,13 +138,17 @@ impl Disk for DirectDisk {
     }
 
     async fn truncate(&self, file: &DirectFile, file_bytes: u64) -> io::Result<()> {
-        on_ring(file.dma.truncate(file_bytes))
-            .await
-            .map_err(with_errno)
+        match file {
+            DirectFile::Ring(file) => file.truncate(file_bytes).await,
+            DirectFile::Threaded(file) => file.truncate(file_bytes).await,
+        }
     }
 
     async fn sync(&self, file: &DirectFile) -> io::Result<()> {
-        on_ring(file.dma.fdatasync()).await.map_err(with_errno)
+        match file {
+            DirectFile::Ring(file) => file.sync().await,
+            DirectFile::Threaded(file) => file.sync().await,
+        }
     }
 
     async fn read(
@@ -120,14 +158,11 @@ impl Disk for DirectDisk {
         bytes: usize,
         out: &mut Vec<u8>,
     ) -> io::Result<usize> {
-        let read = on_ring(
-            file.dma
-                .read_at_aligned(offset, bytes.min(MAX_TRANSFER_BYTES)),
-        )
-        .await
-        .map_err(with_errno)?;
-        out.extend_from_slice(&read);
-        Ok(read.len())
+        let bytes = bytes.min(MAX_TRANSFER_BYTES);
+        match file {
+            DirectFile::Ring(file) => file.read(offset, bytes, out).await,
+            DirectFile::Threaded(file) => file.read(offset, bytes, out).await,
+        }
     }
 
     async fn write_synced(
@@ -137,11 +172,10 @@ impl Disk for DirectDisk {
         bytes: &[u8],
     ) -> io::Result<usize> {
         let bytes = &bytes[..bytes.len().min(MAX_TRANSFER_BYTES)];
-        let mut buffer = file.dma.alloc_dma_buffer(bytes.len());
-        buffer.as_bytes_mut().copy_from_slice(bytes);
-        on_ring(file.dma.write_at(buffer, offset))
-            .await
-            .map_err(with_errno)
+        match file {
+            DirectFile::Ring(file) => file.write(offset, bytes).await,
+            DirectFile::Threaded(file) => file.write(offset, bytes).await,
+        }
     }
 
     async fn write_blocks(
@@ -150,12 +184,11 @@ impl Disk for DirectDisk {
         offset: u64,
         blocks: &AlignedBuf,
     ) -> io::Result<usize> {
-        let shared = blocks.share_if_closed();
-        match shared.filter(|buffer| buffer.len() <= MAX_TRANSFER_BYTES) {
-            Some(buffer) => on_ring(file.dma.write_rc_at(buffer, offset))
-                .await
-                .map_err(with_errno),
-            None => self.write_synced(file, offset, blocks).await,
+        match file {
+            DirectFile::Ring(file) if blocks.len() <= MAX_TRANSFER_BYTES => {
+                file.write_blocks(offset, blocks).await
+            }
+            _ => self.write_synced(file, offset, blocks).await,
         }
     }
 
@@ -164,4 +197,19 @@ impl Disk for DirectDisk {
         let mut timer = Timer::default();
         poll_fn(|task| timer.poll_until(deadline, task)).await;
     }
+}
+
+/// On a file system without direct I/O the file stays buffered. It has been opened with `O_DSYNC`,
+/// so each write is still synced.
+pub(super) fn enable_direct_io(file: impl AsFd) -> io::Result<()> {
+    match fcntl_setfl(file, OFlags::DIRECT) {
+        Ok(()) | Err(Errno::INVAL) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// A write can outlive a killed process. The kernel keeps this lock until it is done, and the next
+/// process waits for the lock when it lists the directory.
+pub(super) fn lock_for_writes(file: impl AsFd) -> io::Result<()> {
+    Ok(flock(file, FlockOperation::NonBlockingLockShared)?)
 }

@@ -1,4 +1,4 @@
-//! Runs a shard's tasks on one CPU, on io_uring.
+//! Runs a thread's tasks, with file operations on io_uring or on disk threads.
 
 use std::ffi::CString;
 use std::io;
@@ -8,9 +8,10 @@ use glommio::{GlommioError, LocalExecutor, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, getrlimit};
 
 use super::busy_poll::BusyPoll;
-use super::direct_file::with_errno;
+use super::disk_threads::DiskThreads;
 use super::ring::on_ring;
 use super::scheduler;
+use crate::base::IoBackend;
 
 /// In effect never. The scheduler yields by itself, for the reason that [`ring`](super::ring) gives.
 const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);
@@ -20,87 +21,105 @@ const IO_MEMORY_BYTES: usize = 64 << 10;
 const MIN_LOCKED_BYTES: u64 = 512 << 10;
 const RING_DEPTH: usize = 512;
 
+/// Make it and [`run`](Self::run) it on the same thread.
+pub(crate) struct Executor(Backend);
+
+enum Backend {
+    Ring(Box<LocalExecutor>),
+    Threads(Box<DiskThreads>),
+}
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StartError {
     #[error(
-        "too little locked memory for io_uring: raise the limit with `ulimit -l 8192`, \
+        "io_uring has too little locked memory. Raise the limit with `ulimit -l 8192`, \
          LimitMEMLOCK=8M in systemd, or --ulimit memlock=8388608 in Docker"
     )]
     LockedMemory,
     #[error(
-        "io_uring is blocked ({0}). In Docker, pass --security-opt seccomp=tuning/seccomp.json; \
-         on a host, use Linux 5.8 or later with the sysctl kernel.io_uring_disabled=0"
+        "io_uring is not available ({0}). It needs Linux 5.8, the sysctl \
+         kernel.io_uring_disabled=0, and in a container the seccomp profile tuning/seccomp.json"
     )]
-    Blocked(String),
-    #[error("cannot start a shard: {0}")]
-    Other(String),
+    NoRing(String),
+    #[error("cannot start a disk thread: {0}")]
+    NoThread(io::Error),
 }
 
-/// The CPUs to run on: those of the affinity mask, but no more than the cgroup's quota allows.
-pub(crate) fn usable_cpus() -> io::Result<Vec<usize>> {
-    let allowed = core_affinity::get_core_ids().ok_or_else(io::Error::last_os_error)?;
-    Ok(allowed
-        .into_iter()
-        .map(|core| core.id)
-        .take(std::thread::available_parallelism()?.get())
-        .collect())
-}
-
-/// Pins this thread to `cpu`, and runs `main` and the tasks that it spawns until `main` ends. With
-/// nothing to do, the thread polls for at most `busy_poll` before it sleeps.
-///
-/// The thread takes `name` only after glommio has started its helper thread, so that the helper
-/// inherits the name that the thread had before.
-pub(crate) fn run_pinned<T>(
-    name: &str,
-    cpu: usize,
-    busy_poll: Duration,
-    main: impl Future<Output = T>,
-) -> Result<T, StartError> {
-    let executor = LocalExecutorBuilder::new(Placement::Fixed(cpu))
-        .preempt_timer(PREEMPT_INTERVAL)
-        .io_memory(IO_MEMORY_BYTES)
-        .ring_depth(RING_DEPTH)
-        .make()
-        .map_err(explain)?;
-    if let Ok(name) = CString::new(name) {
-        _ = rustix::thread::set_name(&name);
+impl Executor {
+    /// Pins this thread to `cpu`, if one is given.
+    pub(crate) fn new(backend: IoBackend, cpu: Option<usize>) -> Result<Self, StartError> {
+        match backend {
+            IoBackend::IoUring => {
+                let placement = cpu.map_or(Placement::Unbound, Placement::Fixed);
+                let builder = LocalExecutorBuilder::new(placement)
+                    .preempt_timer(PREEMPT_INTERVAL)
+                    .io_memory(IO_MEMORY_BYTES)
+                    .ring_depth(RING_DEPTH);
+                let executor = builder.make().map_err(explain)?;
+                Ok(Self(Backend::Ring(Box::new(executor))))
+            }
+            IoBackend::Epoll => {
+                let threads = DiskThreads::new().map_err(StartError::NoThread)?;
+                if let Some(id) = cpu {
+                    // A shard that cannot be pinned works all the same.
+                    core_affinity::set_for_current(core_affinity::CoreId { id });
+                }
+                Ok(Self(Backend::Threads(Box::new(threads))))
+            }
+        }
     }
-    run_on(&executor, main, busy_poll).map_err(|error| StartError::Other(error.to_string()))
+
+    /// Names this thread. Doing so only now lets glommio's helper thread keep the earlier name.
+    pub(crate) fn name_thread(&self, name: &str) {
+        if let Ok(name) = CString::new(name) {
+            _ = rustix::thread::set_name(&name);
+        }
+    }
+
+    /// Runs `main` and the tasks that it spawns until `main` ends. With nothing to do, the thread
+    /// polls for at most `busy_poll` before it sleeps.
+    pub(crate) fn run<T>(
+        self,
+        busy_poll: Duration,
+        main: impl Future<Output = T>,
+    ) -> io::Result<T> {
+        let busy_poll = BusyPoll::new(busy_poll);
+        match self.0 {
+            Backend::Ring(executor) => {
+                let main = async {
+                    let result = main.await;
+                    finish_helper_work().await;
+                    result
+                };
+                executor.run(scheduler::run(main, IoBackend::IoUring, busy_poll))
+            }
+            Backend::Threads(threads) => {
+                threads.install();
+                // Without a ring, the scheduler does all its waiting itself.
+                let scheduler = scheduler::run(main, IoBackend::Epoll, busy_poll);
+                let result = futures_lite::future::block_on(scheduler);
+                DiskThreads::uninstall();
+                result
+            }
+        }
+    }
 }
 
 /// Runs work on a [`DirectDisk`](super::disk::DirectDisk) to its end, on a thread that is not a
 /// shard.
-pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
-    let builder = LocalExecutorBuilder::default().preempt_timer(PREEMPT_INTERVAL);
-    let executor = builder.io_memory(0).make().map_err(with_errno)?;
-    run_on(&executor, work, Duration::ZERO)
+pub fn block_on<T>(backend: IoBackend, work: impl Future<Output = T>) -> io::Result<T> {
+    let executor = Executor::new(backend, None).map_err(io::Error::other)?;
+    executor.run(Duration::ZERO, work)
 }
 
-fn run_on<T>(
-    executor: &LocalExecutor,
-    main: impl Future<Output = T>,
-    busy_poll: Duration,
-) -> io::Result<T> {
-    let main = async {
-        let result = main.await;
-        finish_helper_work().await;
-        result
-    };
-    executor.run(scheduler::run(main, BusyPoll::new(busy_poll)))
-}
-
-/// Names the likely cause of a failure to start, and its remedy.
+/// Names the likely cause of a failure to set up a ring, and its remedy.
 fn explain(error: GlommioError<()>) -> StartError {
     let locked_limit = getrlimit(Resource::Memlock).current;
-    if locked_limit.is_some_and(|limit| limit < MIN_LOCKED_BYTES) {
+    let has_low_limit = locked_limit.is_some_and(|limit| limit < MIN_LOCKED_BYTES);
+    if has_low_limit || error.raw_os_error() == Some(libc::ENOMEM) {
         return StartError::LockedMemory;
     }
-    match error.raw_os_error() {
-        Some(libc::ENOMEM) => StartError::LockedMemory,
-        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => StartError::Blocked(error.to_string()),
-        _ => StartError::Other(error.to_string()),
-    }
+    StartError::NoRing(error.to_string())
 }
 
 /// Waits for what cancelled futures have left with glommio's helper thread. That thread panics if

@@ -6,22 +6,25 @@
 mod aligned_buf;
 mod busy_poll;
 mod direct_disk;
-mod direct_file;
 pub mod disk;
+mod disk_threads;
 mod executor;
+mod file_closer;
 mod inbox;
+mod linux;
 mod listener;
 pub(crate) mod machine;
 mod reactor;
 mod ring;
+mod ring_file;
 mod scheduler;
 mod socket;
 mod task;
 mod tcp_socket;
 #[cfg(test)]
 mod tests;
+mod threaded_file;
 mod timer;
-mod uring;
 
 use std::io;
 use std::path::Path;
@@ -29,11 +32,11 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 pub use self::aligned_buf::AlignedBuf;
-pub(crate) use self::executor::{run_pinned, usable_cpus};
+pub(crate) use self::executor::Executor;
 pub use self::inbox::Inbox;
+pub(crate) use self::linux::Linux;
 pub(crate) use self::listener::listen;
 pub use self::socket::{AcceptedSocket, PeerState, Socket};
-pub(crate) use self::uring::Uring;
 
 /// What one shard needs of the thread that it runs on.
 pub trait Runtime: 'static {

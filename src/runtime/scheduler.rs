@@ -1,7 +1,7 @@
-//! Runs all of a thread's tasks inside one task of glommio, and chooses where the thread waits.
+//! Runs all of a thread's tasks, and chooses where the thread waits.
 //!
-//! It waits in the [`Reactor`] while no file operation is under way, and otherwise in the ring,
-//! which then watches the reactor too.
+//! It waits in the [`Reactor`]. With io_uring it is itself one task of glommio, and while a file
+//! operation is under way it waits in the ring, which then watches the reactor too.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -14,6 +14,7 @@ use super::busy_poll::BusyPoll;
 use super::reactor::{Reactor, Wait};
 use super::ring::Ring;
 use super::task::Tasks;
+use crate::base::IoBackend;
 
 /// How long busy tasks may keep events and completions waiting.
 const MAX_BUSY_TIME: Duration = Duration::from_micros(200);
@@ -21,7 +22,7 @@ const MAX_BUSY_TIME: Duration = Duration::from_micros(200);
 struct Scheduler {
     // Fields drop in order, and each of these may use the later ones.
     tasks: Tasks,
-    ring: Ring,
+    ring: Option<Ring>,
     reactor: Rc<Reactor>,
     busy_poll: BusyPoll,
     /// When the reactor's events, and the ring's completions, were last taken.
@@ -31,10 +32,16 @@ struct Scheduler {
 
 /// Runs `main`, and the tasks that it spawns, until `main` ends. With nothing to do, the thread
 /// polls for as long as `busy_poll` allows before it sleeps.
-pub(super) async fn run<T>(main: impl Future<Output = T>, busy_poll: BusyPoll) -> io::Result<T> {
-    let mut scheduler = Scheduler::new(busy_poll)?;
-    let executor_waker = poll_fn(|task| Poll::Ready(task.waker().clone())).await;
-    scheduler.tasks.set_executor_waker(executor_waker);
+pub(super) async fn run<T>(
+    main: impl Future<Output = T>,
+    backend: IoBackend,
+    busy_poll: BusyPoll,
+) -> io::Result<T> {
+    let mut scheduler = Scheduler::new(backend, busy_poll)?;
+    if scheduler.ring.is_some() {
+        let executor_waker = poll_fn(|task| Poll::Ready(task.waker().clone())).await;
+        scheduler.tasks.set_executor_waker(executor_waker);
+    }
     let mut main = pin!(main);
     loop {
         if let Poll::Ready(result) = scheduler.tasks.poll_main(main.as_mut()) {
@@ -50,12 +57,16 @@ pub(super) async fn run<T>(main: impl Future<Output = T>, busy_poll: BusyPoll) -
 }
 
 impl Scheduler {
-    fn new(busy_poll: BusyPoll) -> io::Result<Self> {
+    fn new(backend: IoBackend, busy_poll: BusyPoll) -> io::Result<Self> {
         let tasks = Tasks::new()?;
         let reactor = Reactor::install(tasks.eventfd())?;
+        let ring = match backend {
+            IoBackend::IoUring => Some(Ring::new(&reactor)?),
+            IoBackend::Epoll => None,
+        };
         Ok(Self {
             tasks,
-            ring: Ring::new(&reactor)?,
+            ring,
             reactor,
             busy_poll,
             reactor_served_at: Instant::now(),
@@ -63,12 +74,17 @@ impl Scheduler {
         })
     }
 
+    fn is_ring_in_use(&self) -> bool {
+        self.ring.as_ref().is_some_and(Ring::is_in_use)
+    }
+
     /// Takes events and completions between the tasks' turns, without waiting for any.
     async fn serve_if_due(&mut self) -> io::Result<()> {
         let now = Instant::now();
         let may_have_completions =
-            self.ring.is_in_use() && now - self.ring_served_at >= MAX_BUSY_TIME;
-        if self.ring.has_submissions() || may_have_completions {
+            self.is_ring_in_use() && now - self.ring_served_at >= MAX_BUSY_TIME;
+        let has_submissions = self.ring.as_ref().is_some_and(Ring::has_submissions);
+        if has_submissions || may_have_completions {
             self.serve_ring().await;
         }
         if now - self.reactor_served_at >= MAX_BUSY_TIME {
@@ -81,7 +97,7 @@ impl Scheduler {
         while !self.tasks.is_any_woken() {
             if self.busy_poll.handle_idle(Instant::now()) {
                 self.poll_once().await?;
-            } else if self.ring.is_in_use() {
+            } else if self.is_ring_in_use() {
                 self.sleep_in_ring().await?;
             } else {
                 self.sleep_in_reactor()?;
@@ -92,7 +108,7 @@ impl Scheduler {
     }
 
     async fn poll_once(&mut self) -> io::Result<()> {
-        if self.ring.is_in_use() {
+        if self.is_ring_in_use() {
             self.serve_ring().await;
         }
         self.serve_reactor()?;
@@ -119,9 +135,11 @@ impl Scheduler {
     async fn sleep_in_ring(&mut self) -> io::Result<()> {
         let mut has_events = false;
         let mut has_slept = false;
-        if self.tasks.begin_sleep() {
+        if let Some(ring) = &mut self.ring
+            && self.tasks.begin_sleep()
+        {
             poll_fn(|task| {
-                has_events = self.ring.poll_reactor(task).is_ready();
+                has_events = ring.poll_reactor(task).is_ready();
                 if has_events || mem::replace(&mut has_slept, true) {
                     Poll::Ready(())
                 } else {
@@ -141,7 +159,9 @@ impl Scheduler {
     }
 
     async fn serve_ring(&mut self) {
-        poll_fn(|task| self.ring.poll_pass(task)).await;
+        if let Some(ring) = &mut self.ring {
+            poll_fn(|task| ring.poll_pass(task)).await;
+        }
         self.ring_served_at = Instant::now();
     }
 

@@ -9,20 +9,26 @@ use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 
+use super::disk_threads::DiskThreads;
 use super::executor::block_on;
 use super::ring::on_ring;
 use super::timer::Timer;
 use super::{AcceptedSocket, Inbox, Socket};
-use crate::base::{Clock, SystemClock};
+use crate::base::{Clock, IoBackend, SystemClock};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-fn run(work: impl Future<Output = ()>) {
+fn run(work: impl AsyncFn()) {
+    run_on(IoBackend::IoUring, work());
+    run_on(IoBackend::Epoll, work());
+}
+
+fn run_on(backend: IoBackend, work: impl Future<Output = ()>) {
     let give_up = async {
         sleep_until(&mut Timer::default(), SystemClock.steady() + PATIENCE).await;
         panic!("a wake-up was lost");
     };
-    block_on(or(give_up, work)).unwrap();
+    block_on(backend, or(give_up, work)).unwrap();
 }
 
 async fn sleep_until(timer: &mut Timer, deadline: Duration) {
@@ -59,7 +65,7 @@ async fn ask_another_thread() {
 
 #[test]
 fn timer_keeps_its_latest_deadline_whether_that_is_earlier_or_later() {
-    run(async {
+    run(async || {
         let mut timer = Timer::default();
         for first_wait in [2 * PATIENCE, Duration::from_millis(5)] {
             let start = SystemClock.steady();
@@ -73,12 +79,12 @@ fn timer_keeps_its_latest_deadline_whether_that_is_earlier_or_later() {
 
 #[test]
 fn another_thread_ends_a_sleep_in_the_reactor() {
-    run(ask_another_thread());
+    run(ask_another_thread);
 }
 
 #[test]
 fn another_thread_and_a_timer_end_a_sleep_in_the_ring() {
-    run(async {
+    run_on(IoBackend::IoUring, async {
         let (release, released) = mpsc::channel::<()>();
         let file_work = async {
             _ = on_ring(glommio::executor().spawn_blocking(move || released.recv())).await;
@@ -95,8 +101,27 @@ fn another_thread_and_a_timer_end_a_sleep_in_the_ring() {
 }
 
 #[test]
+fn file_call_that_hangs_holds_up_no_other() {
+    run_on(IoBackend::Epoll, async {
+        let threads = DiskThreads::current().unwrap();
+        let (release, released) = mpsc::channel::<()>();
+        let hung = async {
+            _ = threads.run(move || Ok(released.recv())).await;
+            panic!("the call was to outlast the test");
+        };
+        let others = async {
+            for number in 0..1000 {
+                assert_eq!(threads.run(move || Ok(number)).await.unwrap(), number);
+            }
+        };
+        or(hung, others).await;
+        drop(release);
+    });
+}
+
+#[test]
 fn busy_task_does_not_keep_a_socket_waiting() {
-    run(async {
+    run(async || {
         let ready = Arc::default();
         let (mut client, mut socket) = connect(&ready);
         client.write_all(b"x").unwrap();
@@ -111,7 +136,7 @@ fn busy_task_does_not_keep_a_socket_waiting() {
 
 #[test]
 fn end_of_input_that_came_with_the_last_bytes_is_seen_after_a_short_read() {
-    run(async {
+    run(async || {
         let ready = Arc::default();
         let (mut client, mut socket) = connect(&ready);
         client.write_all(b"last").unwrap();
@@ -128,7 +153,7 @@ fn end_of_input_that_came_with_the_last_bytes_is_seen_after_a_short_read() {
 
 #[test]
 fn full_socket_is_reported_once_it_has_room() {
-    run(async {
+    run(async || {
         let ready = Arc::default();
         let (mut client, mut socket) = connect(&ready);
         while socket.write(&[0; 1 << 16]).is_ok() {}

@@ -25,7 +25,7 @@ const FORMAT_PREFIX: &str = "lepus data format ";
 #[derive(Debug)]
 pub struct DataDir {
     path: PathBuf,
-    _lock: File,
+    _lock: Lock,
     boot_file: File,
     /// As written when the directory was opened.
     boot: Boot,
@@ -39,8 +39,9 @@ impl DataDir {
     pub fn open(path: impl AsRef<Path>, shard_count: u16) -> Result<Self, Error> {
         let path = path.as_ref();
         create_directories(path).map_err(|cause| unusable(path, cause))?;
-        let lock = lock(path)?;
+        let mut lock = Lock::take(path)?;
         initialise_if_new(path)?;
+        lock.exclude_other_hosts(path)?;
         check_format(path)?;
 
         let boot_path = path.join(BOOT_NAME);
@@ -150,15 +151,44 @@ pub(super) fn log_path(data_dir: &Path, log: LogId) -> PathBuf {
     data_dir.join(format!("log-{}", log.0))
 }
 
-/// Locks the directory itself, which leaves no file behind.
-pub(super) fn lock(path: &Path) -> Result<File, Error> {
-    let directory = File::open(path).map_err(|cause| unusable(path, cause))?;
-    match directory.try_lock() {
-        Ok(()) => Ok(directory),
+/// Keeps other processes out of a data directory. It leaves no file behind, and changes none.
+#[derive(Debug)]
+pub(super) struct Lock {
+    _directory: File,
+    /// On NFS, a directory's lock is known only to this host. That of a file is kept by the server.
+    format_file: Option<File>,
+}
+
+impl Lock {
+    pub(super) fn take(path: &Path) -> Result<Self, Error> {
+        let directory = File::open(path).map_err(|cause| unusable(path, cause))?;
+        let mut lock = Self {
+            _directory: lock_exclusively(directory, path)?,
+            format_file: None,
+        };
+        lock.exclude_other_hosts(path)?;
+        Ok(lock)
+    }
+
+    /// Locks the format file, if there is one yet. NFS needs a descriptor that may write for that.
+    fn exclude_other_hosts(&mut self, path: &Path) -> Result<(), Error> {
+        // Whoever cannot open the file for writing can change nothing, or fails at the next step.
+        if self.format_file.is_none()
+            && let Ok(file) = File::options().write(true).open(path.join(FORMAT_NAME))
+        {
+            self.format_file = Some(lock_exclusively(file, path)?);
+        }
+        Ok(())
+    }
+}
+
+fn lock_exclusively(file: File, data_dir: &Path) -> Result<File, Error> {
+    match file.try_lock() {
+        Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => Err(Error::Locked {
-            path: path.to_owned(),
+            path: data_dir.to_owned(),
         }),
-        Err(TryLockError::Error(cause)) => Err(unusable(path, cause)),
+        Err(TryLockError::Error(cause)) => Err(unusable(data_dir, cause)),
     }
 }
 
@@ -314,6 +344,19 @@ mod tests {
         let _first = DataDir::open(temp.path().join("a/b"), 1).unwrap();
         assert!(matches!(
             DataDir::open(temp.path().join("a/b"), 1),
+            Err(Error::Locked { .. })
+        ));
+    }
+
+    #[test]
+    fn broker_on_another_nfs_client_is_locked_out() {
+        let temp = tempfile::tempdir().unwrap();
+        drop(DataDir::open(temp.path(), 1).unwrap());
+        // Of that broker's locks, only the one on a file would be seen here.
+        let format_file = File::open(temp.path().join(FORMAT_NAME)).unwrap();
+        format_file.lock().unwrap();
+        assert!(matches!(
+            DataDir::open(temp.path(), 1),
             Err(Error::Locked { .. })
         ));
     }

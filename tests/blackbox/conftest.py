@@ -71,6 +71,13 @@ def reboot(request):
     return getattr(Broker, request.param)
 
 
+@pytest.fixture(params=["io_uring", "epoll"])
+def io_backend(request, monkeypatch):
+    """Runs the test twice, with its brokers on each backend."""
+    monkeypatch.setenv("LEPUS_IO_BACKEND", request.param)
+    return request.param
+
+
 @pytest.fixture
 def authority(tmp_path):
     return Authority(tmp_path / "tls")

@@ -263,7 +263,7 @@ def test_doctor_names_each_fault_and_its_remedy(tmp_path):
     result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=30)
     assert result.returncode == 1
     for expected in (
-        r"FAIL +locked memory +64 KiB.*\n.*ulimit -l",
+        r"warn +locked memory +64 KiB.*\n.*ulimit -l",
         r"warn +open files +up to 256\n.*ulimit -n",
         r"FAIL +data directory +cannot write.*\n.*--data-dir",
     ):

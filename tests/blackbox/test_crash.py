@@ -8,6 +8,8 @@ from pika.spec import Basic
 
 from traffic import KIB, PERSISTENT, declare_spread, number_of, numbered, read_all, read_until_hangup
 
+pytestmark = pytest.mark.usefixtures("io_backend")
+
 WINDOW = 300  # Unconfirmed publishes in flight when the broker dies.
 BURST = 50
 CONFIRMS_PER_LIFE = 1500

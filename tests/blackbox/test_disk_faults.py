@@ -23,6 +23,8 @@ from traffic import (
 )
 from wire import Closed, Disconnected
 
+pytestmark = pytest.mark.usefixtures("io_backend")
+
 NO_FREE_SPACE_LIMIT = "disk_free_limit.absolute = 0"
 BODY_BYTES = 100 * KIB
 SEGMENT_BYTES = 8 * MIB

@@ -6,6 +6,8 @@ from harness.api import fetch
 from harness.patience import wait_for
 from traffic import KIB, MIB, PERSISTENT, numbered, push, read_all
 
+pytestmark = pytest.mark.usefixtures("io_backend")
+
 CHECKS = ["alarms", "local-alarms", "is-in-service", "ready-to-serve-clients"]
 
 

@@ -12,8 +12,8 @@ from harness.broker import FREE_PORTS, HOST
 from support import letters
 from traffic import PERSISTENT, assert_served, await_connection_close, read_all
 
-# Root ignores file modes and the limit on locked memory, unless it gives up these capabilities.
-UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override,-dac_read_search,-ipc_lock"] if os.geteuid() == 0 else []
+# Root ignores file modes, unless it gives up these capabilities.
+UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
 
 
 def shard_cpus(broker):
@@ -104,14 +104,3 @@ def test_unwritable_directory_is_named_with_the_remedy(new_broker):
     broker.data_dir = parent / "data"
     message = broker.refuses_to_start()
     assert str(parent) in message and "--data-dir" in message
-
-
-def test_blocked_io_uring_is_named_with_the_remedy(new_broker):
-    deny = ["-e", "trace=io_uring_setup", "-e", "inject=io_uring_setup:error=EPERM"]
-    message = new_broker(wrapper=["strace", "--follow-forks", "--output=/dev/null", *deny]).refuses_to_start()
-    assert "io_uring" in message and "seccomp" in message
-
-
-def test_too_little_locked_memory_is_named_with_the_remedy(new_broker):
-    message = new_broker(wrapper=["prlimit", "--memlock=16384", *UNPRIVILEGED]).refuses_to_start()
-    assert "locked memory" in message and "ulimit -l" in message

@@ -9,7 +9,10 @@ from harness.broker import Broker
 from harness.cluster import Cluster
 
 SHARDS = {"one_shard": 1, "two_shards": 2, "four_shards": 4}
-TARGETS = {"amqp": ["one_shard", "four_shards", "amqp_cluster"], "operations": ["two_shards", "operations_cluster"]}
+TARGETS = {
+    "amqp": ["one_shard", "four_shards", "amqp_epoll", "amqp_cluster"],
+    "operations": ["two_shards", "operations_epoll", "operations_cluster"],
+}
 
 
 def pytest_generate_tests(metafunc):
@@ -27,6 +30,8 @@ def broker_for():
         def start(target):
             if target in SHARDS:
                 return cleanup.enter_context(closing(Broker(shards=SHARDS[target]))).start()
+            if target.endswith("_epoll"):
+                return cleanup.enter_context(closing(Broker("io_backend = epoll\n"))).start()
             return cleanup.enter_context(closing(Cluster())).start().nodes[1]
 
         yield cache(start)

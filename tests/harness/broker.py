@@ -1,7 +1,7 @@
 """A real `lepus serve` process on a real disk, with listeners on free loopback ports.
 
 LEPUS_BIN names the binary (by default the dev build), and LEPUS_TEST_DIR the folder that holds the data
-directories (by default /var/tmp).
+directories (by default /var/tmp). LEPUS_IO_BACKEND is passed on to every broker.
 """
 
 import os
@@ -38,6 +38,8 @@ READY = re.compile(r"\bready\b")
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     """This process's environment without the variables that configure a broker, plus `extra`."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("LEPUS_", "RABBITMQ_"))}
+    if backend := os.environ.get("LEPUS_IO_BACKEND"):
+        kept["LEPUS_IO_BACKEND"] = backend
     return kept | dict(extra or {})
 
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use futures_lite::future;
-use lepus::base::{QueueId, Seq};
+use lepus::base::{IoBackend, QueueId, Seq};
 use lepus::runtime::disk::{DirectDisk, Disk, block_on};
 use lepus::storage::{Error, Options, Recovered, Store};
 
@@ -26,8 +26,17 @@ pub fn small_options() -> Options {
     }
 }
 
-/// Opens a log, does `work` beside its driver, and closes it.
 pub fn with_open_log(
+    path: &Path,
+    options: Options,
+    work: impl AsyncFnOnce(&Store<DirectDisk>, HashMap<QueueId, Recovered>),
+) -> Result<(), Error> {
+    with_log_on(IoBackend::IoUring, path, options, work)
+}
+
+/// Opens a log, does `work` beside its driver, and closes it.
+fn with_log_on(
+    backend: IoBackend,
     path: &Path,
     options: Options,
     work: impl AsyncFnOnce(&Store<DirectDisk>, HashMap<QueueId, Recovered>),
@@ -42,7 +51,7 @@ pub fn with_open_log(
         };
         future::or(store.run(), client).await
     };
-    block_on(session).unwrap()
+    block_on(backend, session).unwrap()
 }
 
 /// Flips a bit in the middle of a body, and returns the file and offset of that body.
@@ -75,9 +84,14 @@ pub fn fill(path: &Path) {
 
 #[test]
 fn durable_messages_of_any_size_return_and_nothing_else_does() {
+    write_and_read_back(IoBackend::IoUring, IoBackend::Epoll);
+    write_and_read_back(IoBackend::Epoll, IoBackend::IoUring);
+}
+
+fn write_and_read_back(writer: IoBackend, reader: IoBackend) {
     let temp = directory();
     let sizes = [0, 1, 4096, 300_000, 20 << 20, 7];
-    with_open_log(temp.path(), Options::default(), async |store, _| {
+    with_log_on(writer, temp.path(), Options::default(), async |store, _| {
         for (seq, bytes) in (0..).zip(sizes) {
             publish(store, 1, seq, bytes, true).await;
             publish(store, 2, seq, bytes, false).await;
@@ -87,15 +101,20 @@ fn durable_messages_of_any_size_return_and_nothing_else_does() {
         store.remove(QueueId(1), Seq(9));
     })
     .unwrap();
-    with_open_log(temp.path(), Options::default(), async |store, recovered| {
-        assert_eq!(
-            (recovered.len(), recovered[&QueueId(1)].messages.len()),
-            (1, sizes.len())
-        );
-        for (seq, bytes) in (0..).zip(sizes) {
-            assert!(read(store, 1, seq).await == body(seq, bytes));
-        }
-    })
+    with_log_on(
+        reader,
+        temp.path(),
+        Options::default(),
+        async |store, recovered| {
+            assert_eq!(
+                (recovered.len(), recovered[&QueueId(1)].messages.len()),
+                (1, sizes.len())
+            );
+            for (seq, bytes) in (0..).zip(sizes) {
+                assert!(read(store, 1, seq).await == body(seq, bytes));
+            }
+        },
+    )
     .unwrap();
 }
 
@@ -158,7 +177,7 @@ fn file_that_is_unlinked_while_it_is_opened_causes_no_panic() {
     let temp = directory();
     let disk = DirectDisk::open(temp.path()).unwrap();
     let path = disk.path("file");
-    block_on(async move {
+    block_on(IoBackend::IoUring, async move {
         for unlink_at in 0..8 {
             File::create(&path).unwrap();
             let mut open = std::pin::pin!(disk.open("file"));

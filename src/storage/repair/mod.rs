@@ -25,7 +25,7 @@ use super::format::frame::BLOCK_BYTES;
 use super::format::{Corruption, segment};
 use super::journal::{self, Contents};
 use super::{Error, Journal};
-use crate::base::{BootEpoch, LogId, QueueId, QueueRef, Seq, SeqMap, SeqSet};
+use crate::base::{BootEpoch, IoBackend, LogId, QueueId, QueueRef, Seq, SeqMap, SeqSet};
 use crate::message::{DeliveryState, Meta};
 use crate::runtime::disk::block_on;
 
@@ -41,7 +41,7 @@ const RAFT_LOG_BIT: u64 = 1 << 63;
 /// [`edit`](Self::edit) any queues that must change, and then call [`apply`](Self::apply).
 pub struct Repair {
     path: PathBuf,
-    _lock: File,
+    _lock: data_dir::Lock,
     /// `None` if neither copy can be read.
     boot: Option<Boot>,
     journal: Contents,
@@ -92,7 +92,7 @@ struct ProgressCounter<'a> {
 impl Repair {
     /// Reads all that is in the directory.
     pub fn check(path: &Path, progress: Progress) -> Result<Self, Error> {
-        let lock = data_dir::lock(path)?;
+        let lock = data_dir::Lock::take(path)?;
         data_dir::check_format(path)?;
         let boot = Boot::read(path);
         let journal_path = path.join(journal::NAME);
@@ -348,8 +348,8 @@ fn replace_log(
     for path in [path, backup] {
         data_dir::create_directories(path).map_err(|cause| Error::io("create", path, cause))?;
     }
-    let copied = block_on(log.copy(backup, progress))
-        .unwrap_or_else(|cause| Err(Error::io("use io_uring for", backup, cause)));
+    let copied = block_on(IoBackend::Epoll, log.copy(backup, progress))
+        .unwrap_or_else(|cause| Err(Error::io("start a thread for", backup, cause)));
     if copied.is_err() {
         let _ = fs::remove_dir_all(backup);
         return copied;

@@ -1,4 +1,5 @@
-//! The runtime of a real shard: direct I/O through glommio and io_uring, and sockets through epoll.
+//! The runtime of a real shard: sockets and timers through epoll, and direct I/O through the
+//! thread's [`IoBackend`](crate::base::IoBackend).
 
 use std::io;
 use std::path::Path;
@@ -9,13 +10,13 @@ use super::direct_disk::DirectDisk;
 use super::timer::Timer;
 use super::{Runtime, task};
 
-/// It works only inside [`run_pinned`](super::run_pinned).
+/// It works only inside [`Executor::run`](super::Executor::run).
 #[derive(Debug, Default)]
-pub(crate) struct Uring {
+pub(crate) struct Linux {
     timer: Timer,
 }
 
-impl Runtime for Uring {
+impl Runtime for Linux {
     type Disk = DirectDisk;
 
     fn open_disk(&mut self, path: &Path) -> io::Result<DirectDisk> {

@@ -1,5 +1,5 @@
-//! Opens and closes files for direct I/O without blocking the shard, and without glommio's
-//! `dma_open`.
+//! A file whose direct I/O goes through the shard's ring. It is opened and closed without blocking
+//! the shard, and without glommio's `dma_open`.
 //!
 //! That function calls `statfs` on the path after the open, on the shard's thread, and unwraps the
 //! result. So it aborts the process if the file has been unlinked meanwhile or the disk gives an
@@ -8,16 +8,17 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::{OnceLock, mpsc};
-use std::thread;
 
 use glommio::GlommioError;
 use glommio::io::{DmaFile, OpenOptions};
-use rustix::fs::{FlockOperation, MemfdFlags, OFlags, fcntl_setfl, flock, fstatfs, memfd_create};
-use rustix::io::Errno;
+use rustix::fs::{FlockOperation, MemfdFlags, flock, fstatfs, memfd_create};
+
+use super::direct_disk::{OpenMode, enable_direct_io, lock_for_writes};
+use super::ring::on_ring;
+use super::{AlignedBuf, file_closer};
 
 /// The magic numbers of ext4, XFS, Btrfs, ZFS, F2FS, tmpfs and overlayfs.
 const LOCAL_FILE_SYSTEMS: [u32; 7] = [
@@ -30,13 +31,6 @@ const LOCAL_FILE_SYSTEMS: [u32; 7] = [
     0x794c_7630,
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum OpenMode {
-    Existing,
-    /// Makes the file, or empties it.
-    Create,
-}
-
 pub(super) struct FileOpener {
     /// The file that real ones are duplicated from. It is on tmpfs, for which glommio never
     /// picks its busy-polled ring.
@@ -45,8 +39,8 @@ pub(super) struct FileOpener {
     has_local_locks: bool,
 }
 
-pub struct DirectFile {
-    pub(super) dma: DmaFile,
+pub struct RingFile {
+    dma: DmaFile,
     opener: Rc<FileOpener>,
 }
 
@@ -69,11 +63,7 @@ impl FileOpener {
         })
     }
 
-    pub(super) async fn open(
-        self: &Rc<Self>,
-        path: &Path,
-        mode: OpenMode,
-    ) -> io::Result<DirectFile> {
+    pub(super) async fn open(self: &Rc<Self>, path: &Path, mode: OpenMode) -> io::Result<RingFile> {
         let dma = self.placeholder.dup().map_err(with_errno)?;
         let opened = OpenOptions::new()
             .read(true)
@@ -86,64 +76,81 @@ impl FileOpener {
             .await
             .map_err(with_errno)?;
         redirect(&dma, &opened)?;
-        let file = DirectFile {
+        let file = RingFile {
             dma,
             opener: self.clone(),
         };
         opened.close().await.map_err(with_errno)?;
 
-        match fcntl_setfl(&file.dma, OFlags::DIRECT) {
-            // A file system without direct I/O, such as tmpfs, still syncs each write.
-            Ok(()) | Err(Errno::INVAL) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-        // A write can outlive a killed process. The kernel keeps this lock until it is done, and
-        // the next process waits for the lock when it lists the directory.
+        enable_direct_io(&file.dma)?;
         if self.has_local_locks {
-            flock(&file.dma, FlockOperation::NonBlockingLockShared)?;
+            lock_for_writes(&file.dma)?;
         } else {
             let copy = file.dma.as_fd().try_clone_to_owned()?;
-            let lock = move || flock(copy, FlockOperation::NonBlockingLockShared);
+            let lock = move || lock_for_writes(copy);
             glommio::executor().spawn_blocking(lock).await?;
         }
         Ok(file)
     }
 }
 
-impl Drop for DirectFile {
-    /// The last close of an unlinked file frees its blocks, and waits for the disk to do so. Even
-    /// through the ring that happens on the calling thread, so another thread does it.
+impl RingFile {
+    pub(super) async fn allocate(&self, file_bytes: u64) -> io::Result<()> {
+        let allocation = self.dma.pre_allocate(file_bytes, false);
+        on_ring(allocation).await.map_err(with_errno)
+    }
+
+    pub(super) async fn truncate(&self, file_bytes: u64) -> io::Result<()> {
+        let truncation = self.dma.truncate(file_bytes);
+        on_ring(truncation).await.map_err(with_errno)
+    }
+
+    pub(super) async fn sync(&self) -> io::Result<()> {
+        on_ring(self.dma.fdatasync()).await.map_err(with_errno)
+    }
+
+    pub(super) async fn read(
+        &self,
+        offset: u64,
+        bytes: usize,
+        out: &mut Vec<u8>,
+    ) -> io::Result<usize> {
+        let read = self.dma.read_at_aligned(offset, bytes);
+        let read = on_ring(read).await.map_err(with_errno)?;
+        out.extend_from_slice(&read);
+        Ok(read.len())
+    }
+
+    pub(super) async fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<usize> {
+        let mut buffer = self.dma.alloc_dma_buffer(bytes.len());
+        buffer.as_bytes_mut().copy_from_slice(bytes);
+        let write = self.dma.write_at(buffer, offset);
+        on_ring(write).await.map_err(with_errno)
+    }
+
+    /// Needs no copy of a buffer that is closed.
+    pub(super) async fn write_blocks(&self, offset: u64, blocks: &AlignedBuf) -> io::Result<usize> {
+        let Some(buffer) = blocks.share_if_closed() else {
+            return self.write(offset, blocks).await;
+        };
+        let write = self.dma.write_rc_at(buffer, offset);
+        on_ring(write).await.map_err(with_errno)
+    }
+}
+
+impl Drop for RingFile {
     fn drop(&mut self) {
-        // glommio closes `dma` through the ring.
+        // glommio closes `dma` through the ring. By then it refers to the placeholder.
         super::ring::submit_soon();
-        if let Some(closer) = closer()
-            && let Ok(file) = self.dma.as_fd().try_clone_to_owned()
+        if let Ok(file) = self.dma.as_fd().try_clone_to_owned()
             && redirect(&self.dma, &self.opener.placeholder).is_ok()
         {
-            _ = closer.try_send(file);
+            file_closer::close(file);
         } else {
             // glommio closes the descriptor only when its reactor next runs, which may be never.
             _ = flock(&self.dma, FlockOperation::Unlock);
         }
     }
-}
-
-/// Closes the descriptors that it is sent. `None` if its thread could not be started.
-fn closer() -> Option<&'static mpsc::SyncSender<OwnedFd>> {
-    /// While the thread waits for a hung disk, files beyond these are closed in place.
-    const MAX_WAITING: usize = 256;
-    static CLOSER: OnceLock<Option<mpsc::SyncSender<OwnedFd>>> = OnceLock::new();
-    let start = || {
-        let (sender, files) = mpsc::sync_channel::<OwnedFd>(MAX_WAITING);
-        let close_all = move || {
-            for file in files {
-                _ = flock(&file, FlockOperation::Unlock);
-            }
-        };
-        let thread = thread::Builder::new().name("file-closer".into());
-        thread.spawn(close_all).ok().map(|_| sender)
-    };
-    CLOSER.get_or_init(start).as_ref()
 }
 
 /// Makes the descriptor of `file` refer to what `target` does.
