@@ -6,29 +6,44 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 
+use super::backends::Authority;
+use super::principal::Grants;
+use super::scopes::VhostScopes;
+use super::verdicts::{Check, ResourceKind};
+use super::{Principal, Verdicts};
 use crate::base::{Error, ErrorKind, Name};
 use crate::catalog::{
-    Catalog, Command, Destination, Exchange, Permissions, TopicPermissions, User, Vhost,
-    access_refused,
+    Command, Destination, Exchange, Permissions, TopicPermissions, Vhost, access_refused,
 };
 use crate::message::{Properties, Table, Value};
 use crate::routing::Matching;
 
 /// One user's permissions in one vhost. It is a copy, and is out of date once the catalog's
-/// [`access_version`](Catalog::access_version) has changed.
+/// [`access_version`](crate::catalog::Catalog::access_version) has changed.
+///
+/// If it [`is_remote`](Self::is_remote), a check that takes [`Verdicts`] may fail as undecided.
 #[derive(Clone, Debug)]
 pub(crate) struct Access {
     user: Name,
     vhost: Name,
-    /// `None` allows everything.
-    permissions: Option<Arc<Permissions>>,
-    /// By exchange. An exchange that is not here takes any key.
-    topics: OrdMap<Name, Arc<TopicPermissions>>,
+    rules: Rules,
     /// Whether the user may put another user's name in a message's `user_id`.
     may_impersonate: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
+enum Rules {
+    All,
+    Patterns {
+        permissions: Arc<Permissions>,
+        /// By exchange. An exchange that is not here takes any key.
+        topics: OrdMap<Name, Arc<TopicPermissions>>,
+    },
+    Scopes(Arc<VhostScopes>),
+    Remote(Arc<Authority>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Permission {
     Configure,
     Write,
@@ -41,25 +56,26 @@ pub(crate) enum Resource<'a> {
     Exchange(&'a str),
 }
 
-impl Catalog {
-    /// `None` if the user may not open the vhost.
-    pub(crate) fn access(&self, user: &str, vhost: &str) -> Option<Access> {
-        Access::of(self.user(user)?, &self.vhost(vhost)?.name)
-    }
-}
-
 impl Access {
-    pub(super) fn of(user: &User, vhost: &Name) -> Option<Self> {
+    pub(super) fn of(principal: &Principal, grants: &Grants, vhost: &Name) -> Option<Self> {
+        let rules = match grants {
+            Grants::Catalog => {
+                let user = principal.catalog_user()?;
+                let topics = user.topic_permissions.get(vhost);
+                Rules::Patterns {
+                    permissions: user.permissions.get(vhost)?.clone(),
+                    topics: topics.cloned().unwrap_or_default(),
+                }
+            }
+            Grants::Scopes(scopes) => Rules::Scopes(VhostScopes::of(scopes, vhost)?.into()),
+            Grants::Remote(authority) => Rules::Remote(authority.clone()),
+            Grants::All => Rules::All,
+        };
         Some(Self {
-            permissions: Some(user.permissions.get(vhost)?.clone()),
-            topics: user
-                .topic_permissions
-                .get(vhost)
-                .cloned()
-                .unwrap_or_default(),
-            may_impersonate: user.has_tag("impersonator"),
-            user: user.name.clone(),
+            user: principal.name().clone(),
             vhost: vhost.clone(),
+            rules,
+            may_impersonate: principal.has_tag("impersonator"),
         })
     }
 
@@ -68,8 +84,7 @@ impl Access {
         Self {
             user,
             vhost,
-            permissions: None,
-            topics: OrdMap::new(),
+            rules: Rules::All,
             may_impersonate: true,
         }
     }
@@ -78,31 +93,59 @@ impl Access {
         &self.vhost
     }
 
-    pub(crate) fn check(&self, permission: Permission, resource: Resource) -> Result<(), Error> {
-        let Some(permissions) = &self.permissions else {
-            return Ok(());
-        };
+    /// Whether a backend must be asked about each resource.
+    #[inline]
+    pub(crate) fn is_remote(&self) -> bool {
+        matches!(self.rules, Rules::Remote(_))
+    }
+
+    pub(crate) fn check(
+        &self,
+        permission: Permission,
+        resource: Resource,
+        verdicts: &mut Verdicts,
+    ) -> Result<(), Error> {
         let (kind, name) = match resource {
-            Resource::Queue(name) => ("queue", name),
-            // As in RabbitMQ, patterns know the default exchange by this name.
-            Resource::Exchange("") => ("exchange", "amq.default"),
-            Resource::Exchange(name) => ("exchange", name),
+            Resource::Queue(name) => (ResourceKind::Queue, name),
+            // As in RabbitMQ, permissions know the default exchange by this name.
+            Resource::Exchange("") => (ResourceKind::Exchange, "amq.default"),
+            Resource::Exchange(name) => (ResourceKind::Exchange, name),
         };
-        let pattern = match permission {
-            Permission::Configure => &permissions.configure,
-            Permission::Write => &permissions.write,
-            Permission::Read => &permissions.read,
+        let check = Check {
+            kind,
+            name,
+            permission,
+            routing_key: &[],
         };
-        if pattern.matches(name.as_bytes()) {
-            Ok(())
-        } else {
-            Err(self.refusal(permission, kind, name))
+        if self.allows(check, verdicts)? {
+            return Ok(());
         }
+        Err(self.refusal(permission, kind.name(), name))
+    }
+
+    /// Checks that a queue that is being read may still be. A backend is not asked again.
+    pub(crate) fn check_still_readable(&self, queue: &str) -> Result<(), Error> {
+        if self.is_remote() {
+            return Ok(());
+        }
+        self.check(
+            Permission::Read,
+            Resource::Queue(queue),
+            &mut Verdicts::default(),
+        )
     }
 
     /// Checks that the user may publish to `exchange` at all.
-    pub(crate) fn check_publish(&self, exchange: &Exchange) -> Result<(), Error> {
-        self.check(Permission::Write, Resource::Exchange(&exchange.name))?;
+    pub(crate) fn check_publish(
+        &self,
+        exchange: &Exchange,
+        verdicts: &mut Verdicts,
+    ) -> Result<(), Error> {
+        self.check(
+            Permission::Write,
+            Resource::Exchange(&exchange.name),
+            verdicts,
+        )?;
         if exchange.internal {
             let text = format!(
                 "cannot publish to internal exchange '{}' in vhost '{}'",
@@ -130,9 +173,31 @@ impl Access {
         Err(Error::new(ErrorKind::PreconditionFailed, text))
     }
 
-    /// Whether [`check_topic`](Self::check_topic) could refuse any key.
-    pub(crate) fn restricts_topics(&self, exchange: &Exchange) -> bool {
-        self.topic_permissions(exchange).is_some()
+    /// Whether [`check_message`](Self::check_message) could refuse a message to `exchange`.
+    pub(crate) fn checks_each_message(&self, exchange: &Exchange) -> bool {
+        let is_topic = exchange.matching == Matching::Topic;
+        match &self.rules {
+            Rules::All => false,
+            Rules::Patterns { topics, .. } => is_topic && topics.contains_key(&exchange.name),
+            Rules::Scopes(_) => is_topic,
+            Rules::Remote(_) => true,
+        }
+    }
+
+    /// Checks the keys of a message to an exchange that has passed
+    /// [`check_publish`](Self::check_publish).
+    pub(crate) fn check_message(
+        &self,
+        exchange: &Exchange,
+        keys: &[&[u8]],
+        verdicts: &mut Verdicts,
+    ) -> Result<(), Error> {
+        // A backend's answer holds only for one channel, and only for a while.
+        if self.is_remote() {
+            self.check_publish(exchange, verdicts)?;
+        }
+        keys.iter()
+            .try_for_each(|key| self.check_topic(Permission::Write, exchange, key, verdicts))
     }
 
     /// Checks a key that is bound (`Read`) or published (`Write`) to `exchange`.
@@ -141,16 +206,15 @@ impl Access {
         permission: Permission,
         exchange: &Exchange,
         routing_key: &[u8],
+        verdicts: &mut Verdicts,
     ) -> Result<(), Error> {
-        let Some(topics) = self.topic_permissions(exchange) else {
-            return Ok(());
+        let check = Check {
+            kind: ResourceKind::Topic,
+            name: &exchange.name,
+            permission,
+            routing_key,
         };
-        let pattern = if permission == Permission::Read {
-            &topics.read
-        } else {
-            &topics.write
-        };
-        if pattern.matches(routing_key) {
+        if exchange.matching != Matching::Topic || self.allows(check, verdicts)? {
             return Ok(());
         }
         let topic = format!(
@@ -162,30 +226,45 @@ impl Access {
 
     /// Checks all that a declare, delete, bind or unbind needs. Any other command is refused, since
     /// no permission in a vhost allows administration.
-    pub(crate) fn check_command(&self, command: &Command, vhost: &Vhost) -> Result<(), Error> {
+    pub(crate) fn check_command(
+        &self,
+        command: &Command,
+        vhost: &Vhost,
+        verdicts: &mut Verdicts,
+    ) -> Result<(), Error> {
         match command {
             Command::DeclareExchange {
                 name, arguments, ..
-            } => self.check_declare(Resource::Exchange(name), arguments, "alternate-exchange"),
+            } => {
+                let target = named_exchange(arguments, "alternate-exchange");
+                self.check_declare(Resource::Exchange(name), target, verdicts)
+            }
             Command::DeclareQueue {
                 name, arguments, ..
-            } => self.check_declare(Resource::Queue(name), arguments, "x-dead-letter-exchange"),
+            } => {
+                let target = named_exchange(arguments, "x-dead-letter-exchange");
+                self.check_declare(Resource::Queue(name), target, verdicts)
+            }
             Command::DeleteExchange { name, .. } => {
-                self.check(Permission::Configure, Resource::Exchange(name))
+                self.check(Permission::Configure, Resource::Exchange(name), verdicts)
             }
             Command::DeleteQueue { name, .. } => {
-                self.check(Permission::Configure, Resource::Queue(name))
+                self.check(Permission::Configure, Resource::Queue(name), verdicts)
             }
             Command::Bind(binding) | Command::Unbind(binding) => {
                 let destination = match &binding.destination {
                     Destination::Queue(name) => Resource::Queue(name),
                     Destination::Exchange(name) => Resource::Exchange(name),
                 };
-                self.check(Permission::Write, destination)?;
-                self.check(Permission::Read, Resource::Exchange(&binding.source))?;
+                self.check(Permission::Write, destination, verdicts)?;
+                self.check(
+                    Permission::Read,
+                    Resource::Exchange(&binding.source),
+                    verdicts,
+                )?;
                 match vhost.exchange(&binding.source) {
                     Some(source) => {
-                        self.check_topic(Permission::Read, source, &binding.routing_key)
+                        self.check_topic(Permission::Read, source, &binding.routing_key, verdicts)
                     }
                     // The catalog refuses a binding from an exchange that does not exist.
                     None => Ok(()),
@@ -199,26 +278,45 @@ impl Access {
         }
     }
 
-    /// `exchange_argument` is the argument that can name an exchange to forward messages to. Using
-    /// it needs the same permissions as a binding to that exchange.
+    /// `target` is the exchange that the new object would forward messages to. Naming it needs the
+    /// same permissions as a binding to it.
     fn check_declare(
         &self,
         declared: Resource,
-        arguments: &Table,
-        exchange_argument: &str,
+        target: Option<&str>,
+        verdicts: &mut Verdicts,
     ) -> Result<(), Error> {
-        self.check(Permission::Configure, declared)?;
-        if let Some(exchange) = arguments.get(exchange_argument).and_then(Value::as_str) {
-            self.check(Permission::Read, declared)?;
-            self.check(Permission::Write, Resource::Exchange(exchange))?;
+        self.check(Permission::Configure, declared, verdicts)?;
+        if let Some(exchange) = target {
+            self.check(Permission::Read, declared, verdicts)?;
+            self.check(Permission::Write, Resource::Exchange(exchange), verdicts)?;
         }
         Ok(())
     }
 
-    fn topic_permissions(&self, exchange: &Exchange) -> Option<&Arc<TopicPermissions>> {
-        self.topics
-            .get(&exchange.name)
-            .filter(|_| exchange.matching == Matching::Topic)
+    fn allows(&self, check: Check, verdicts: &mut Verdicts) -> Result<bool, Error> {
+        let is_topic = check.kind == ResourceKind::Topic;
+        Ok(match &self.rules {
+            Rules::All => true,
+            Rules::Patterns { topics, .. } if is_topic => {
+                topics.get(check.name).is_none_or(|topic| {
+                    let is_read = check.permission == Permission::Read;
+                    let pattern = if is_read { &topic.read } else { &topic.write };
+                    pattern.matches(check.routing_key)
+                })
+            }
+            Rules::Patterns { permissions, .. } => {
+                let pattern = match check.permission {
+                    Permission::Configure => &permissions.configure,
+                    Permission::Write => &permissions.write,
+                    Permission::Read => &permissions.read,
+                };
+                pattern.matches(check.name.as_bytes())
+            }
+            Rules::Scopes(scopes) => scopes.allow(check),
+            Rules::Remote(authority) if is_topic && authority.allows_all_topics => true,
+            Rules::Remote(authority) => verdicts.look_up(authority, &self.vhost, check)?,
+        })
     }
 
     fn refusal(&self, permission: Permission, kind: &str, name: &str) -> Error {
@@ -229,12 +327,22 @@ impl Access {
     }
 }
 
-impl fmt::Display for Permission {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
+fn named_exchange<'a>(arguments: &'a Table, argument: &str) -> Option<&'a str> {
+    arguments.get(argument).and_then(Value::as_str)
+}
+
+impl Permission {
+    pub(super) fn name(self) -> &'static str {
+        match self {
             Self::Configure => "configure",
             Self::Write => "write",
             Self::Read => "read",
-        })
+        }
+    }
+}
+
+impl fmt::Display for Permission {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
     }
 }

@@ -1,11 +1,18 @@
 //! Who has logged in. A connection asks its principal about permissions and limits, and never looks
 //! its user up in the catalog.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::Access;
-use crate::base::{Error, ErrorKind, Name, Permit, SteadyTime};
+use imbl::OrdMap;
+
+use super::backends::Authority;
+use super::scopes::Scope;
+use super::verdicts::Question;
+use super::{Access, Inquiry};
+use crate::base::{Error, ErrorKind, Name, Permit, Quota, SteadyTime};
 use crate::catalog::{Catalog, User};
+use crate::config::Auth;
 
 /// A client's identity, with its permissions and limits as of one version of the catalog.
 ///
@@ -13,34 +20,113 @@ use crate::catalog::{Catalog, User};
 /// [`refresh`](Self::refresh) it if it is not. That is how a change of permissions reaches running
 /// connections at once.
 #[derive(Clone, Debug)]
-pub(crate) struct Principal {
-    user: Arc<User>,
+pub struct Principal {
+    identity: Arc<Identity>,
+    /// The catalog's user of the same name. As in RabbitMQ, its limits apply whichever backend
+    /// accepted the login.
+    user: Option<Arc<User>>,
     /// The catalog's [`access_version`](Catalog::access_version) when `user` was read.
     access_version: u64,
-    expires_at: Option<SteadyTime>,
+    address: IpAddr,
+    /// What the authority has said about each vhost that it was asked about.
+    vhost_verdicts: OrdMap<Name, bool>,
+}
+
+/// What the backends have established about a client.
+#[derive(Clone, Debug)]
+pub(super) struct Identity {
+    pub(super) name: Name,
+    /// Those that backends other than the catalog gave.
+    pub(super) tags: Vec<String>,
+    pub(super) grants: Grants,
+    /// Whether the catalog's user had a part in the login. Its tags then count, and the login ends
+    /// when it is deleted.
+    pub(super) is_catalog_user: bool,
+    /// Whether a backend other than the catalog had a part in it.
+    pub(super) rests_on_backend: bool,
+    /// Set exactly for a login with a token.
+    pub(super) expires_at: Option<SteadyTime>,
+}
+
+/// Where a client's permissions are.
+#[derive(Clone, Debug)]
+pub(super) enum Grants {
+    Catalog,
+    Scopes(Arc<[Scope]>),
+    /// With a backend, which is asked about each vhost and resource.
+    Remote(Arc<Authority>),
+    /// The backend is set up to allow everything to whomever it accepts.
+    All,
+}
+
+impl Identity {
+    pub(super) fn of_catalog_user(name: Name) -> Self {
+        Self {
+            name,
+            tags: Vec::new(),
+            grants: Grants::Catalog,
+            is_catalog_user: true,
+            rests_on_backend: false,
+            expires_at: None,
+        }
+    }
 }
 
 impl Principal {
-    /// `user` must come from `catalog`.
-    pub(crate) fn new(user: Arc<User>, catalog: &Catalog, expires_at: Option<SteadyTime>) -> Self {
+    pub(super) fn new(identity: Identity, address: IpAddr, catalog: &Catalog) -> Self {
         Self {
-            user,
+            user: catalog.user(&identity.name).cloned(),
+            identity: Arc::new(identity),
             access_version: catalog.access_version(),
-            expires_at,
+            address,
+            vhost_verdicts: OrdMap::new(),
         }
     }
 
     pub(crate) fn name(&self) -> &Name {
-        &self.user.name
+        &self.identity.name
     }
 
-    /// When the login stops being valid, if it ever does.
+    /// Where the client logged in from.
+    pub(crate) fn address(&self) -> IpAddr {
+        self.address
+    }
+
+    /// The catalog's user, if it had a part in the login.
+    pub(crate) fn catalog_user(&self) -> Option<&Arc<User>> {
+        self.user.as_ref().filter(|_| self.identity.is_catalog_user)
+    }
+
+    /// Whether a backend other than the catalog had a part in the login.
+    pub(crate) fn rests_on_backend(&self) -> bool {
+        self.identity.rests_on_backend
+    }
+
+    /// A tag that two backends gave comes twice.
+    pub(crate) fn tags(&self) -> impl Iterator<Item = &str> {
+        let of_user = self.catalog_user().into_iter().flat_map(|user| &user.tags);
+        self.identity.tags.iter().chain(of_user).map(String::as_str)
+    }
+
+    pub(crate) fn has_tag(&self, tag: &str) -> bool {
+        self.tags().any(|own| own == tag)
+    }
+
+    pub(crate) fn may_connect_from(&self, address: IpAddr, auth: &Auth) -> bool {
+        let is_loopback_only = auth
+            .loopback_users
+            .iter()
+            .any(|name| **name == **self.name());
+        address.is_loopback() || !is_loopback_only
+    }
+
+    /// When the login stops being valid. Only one with a token does, and only that can be renewed.
     pub(crate) fn expires_at(&self) -> Option<SteadyTime> {
-        self.expires_at
+        self.identity.expires_at
     }
 
     pub(crate) fn check_expiry(&self, now: SteadyTime) -> Result<(), Error> {
-        if self.expires_at.is_some_and(|expiry| expiry <= now) {
+        if self.expires_at().is_some_and(|expiry| expiry <= now) {
             let text = format!("the login of user '{}' has expired", self.name());
             return Err(Error::new(ErrorKind::Terminated, text));
         }
@@ -54,28 +140,78 @@ impl Principal {
 
     /// Takes over the permissions and limits in `catalog`. Fails if the user has been deleted.
     pub(crate) fn refresh(&mut self, catalog: &Catalog) -> Result<(), Error> {
-        let Some(user) = catalog.user(self.name()) else {
+        let user = catalog.user(self.name()).cloned();
+        if user.is_none() && self.identity.is_catalog_user {
             let text = format!("user '{}' is deleted", self.name());
             return Err(Error::new(ErrorKind::Terminated, text));
-        };
-        self.user = user.clone();
+        }
+        self.user = user;
         self.access_version = catalog.access_version();
         Ok(())
     }
 
+    /// What must be asked before the client may use `vhost`, if anything. Give the answer to
+    /// [`record_vhost_verdict`](Self::record_vhost_verdict).
+    pub(crate) fn vhost_inquiry(&self, vhost: &Name) -> Option<Inquiry> {
+        let Grants::Remote(authority) = &self.identity.grants else {
+            return None;
+        };
+        (!self.vhost_verdicts.contains_key(vhost)).then(|| Inquiry {
+            authority: authority.clone(),
+            question: Question::Vhost {
+                vhost: vhost.clone(),
+                address: self.address,
+            },
+        })
+    }
+
+    pub(crate) fn record_vhost_verdict(&mut self, vhost: Name, is_allowed: bool) {
+        self.vhost_verdicts.insert(vhost, is_allowed);
+    }
+
+    pub(crate) fn may_use_vhost(&self, vhost: &str) -> bool {
+        match &self.identity.grants {
+            Grants::Catalog => {
+                let user = self.user.as_ref();
+                user.is_some_and(|user| user.permissions.contains_key(vhost))
+            }
+            Grants::Scopes(scopes) => scopes.iter().any(|scope| scope.is_for_vhost(vhost)),
+            Grants::Remote(_) => self.vhost_verdicts.get(vhost) == Some(&true),
+            Grants::All => true,
+        }
+    }
+
     /// Its permissions in a vhost, or `None` if it may not use the vhost at all.
     pub(crate) fn access(&self, vhost: &Name) -> Option<Access> {
-        Access::of(&self.user, vhost)
+        if !self.may_use_vhost(vhost) {
+            return None;
+        }
+        Access::of(self, &self.identity.grants, vhost)
     }
 
     /// Counts one more connection, or returns `None` if the user is at its limit.
     pub(crate) fn take_connection_permit(&self) -> Option<Permit> {
-        self.user.connections.take(self.user.max_connections)
+        match &self.user {
+            Some(user) => user.connections.take(user.max_connections),
+            None => Quota::default().take(None),
+        }
     }
 
     /// Counts one more channel, or returns `None` if the user is at its limit.
     pub(crate) fn take_channel_permit(&self) -> Option<Permit> {
-        self.user.channels.take(self.user.max_channels)
+        match &self.user {
+            Some(user) => user.channels.take(user.max_channels),
+            None => Quota::default().take(None),
+        }
+    }
+}
+
+#[cfg(test)]
+impl Catalog {
+    /// `None` if the user may not open the vhost.
+    pub(crate) fn access(&self, user: &str, vhost: &str) -> Option<Access> {
+        let identity = Identity::of_catalog_user(user.into());
+        Principal::new(identity, [127, 0, 0, 1].into(), self).access(&vhost.into())
     }
 }
 
@@ -99,8 +235,11 @@ mod tests {
             tags: None,
         };
         apply(&mut catalog, put_user);
-        let user = catalog.user("ann").unwrap().clone();
-        let principal = Principal::new(user, &catalog, expires_at);
+        let identity = Identity {
+            expires_at,
+            ..Identity::of_catalog_user("ann".into())
+        };
+        let principal = Principal::new(identity, [127, 0, 0, 1].into(), &catalog);
         (catalog, principal)
     }
 

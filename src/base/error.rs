@@ -13,6 +13,8 @@ pub struct Error {
 pub(crate) enum ErrorKind {
     /// The login failed, a permission is missing, or the name is reserved.
     AccessRefused,
+    /// A backend has yet to say whether this is allowed. The caller asks it, and tries again.
+    Undecided,
     /// No such vhost, user, queue or exchange.
     NotFound,
     /// The queue is exclusive to another connection.
@@ -32,6 +34,10 @@ pub(crate) enum ErrorKind {
 }
 
 impl Error {
+    pub(crate) fn is_undecided(&self) -> bool {
+        self.kind == ErrorKind::Undecided
+    }
+
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
         Self {

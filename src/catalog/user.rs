@@ -52,10 +52,6 @@ impl User {
         }
     }
 
-    pub(crate) fn has_tag(&self, tag: &str) -> bool {
-        self.tags.iter().any(|own| own == tag)
-    }
-
     /// Clears the topic permissions for one exchange, or with `None` for all.
     pub(super) fn clear_topic_permissions(&mut self, vhost: &str, exchange: Option<&str>) {
         let Some(exchanges) = self.topic_permissions.get_mut(vhost) else {

@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use crate::auth::backends::Backends;
 use crate::config::{Certificates, Config, Overrides};
 use crate::definitions;
 
@@ -51,6 +52,9 @@ pub(crate) fn run(Args { file, overrides }: Args) -> ExitCode {
         .collect();
     let print_status = super::print(lines);
     let mut problems = unusable_certificates(&config);
+    if let Err(error) = Backends::load(&config.auth) {
+        problems.push(format!("{error:#}"));
+    }
     match definitions::check_first_start(&config) {
         Ok(warnings) => {
             for warning in warnings {

@@ -10,6 +10,7 @@ use super::pending_counts::PendingCounts;
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
 use super::{ClientSession, Server, ShardContext};
+use crate::auth::{self, Verdicts};
 use crate::base::{
     ChannelAddress, ChannelId, ClientAddress, ConsumerId, Error, QueueRef, SteadyTime,
 };
@@ -31,6 +32,8 @@ pub(crate) struct ClientContext<'a> {
     pub(crate) now: SteadyTime,
     /// See [`ShardContext::has_lease`].
     pub(crate) has_lease: bool,
+    /// Whether a publish can never have to wait, either for the lease or for a backend.
+    pub(super) can_publish_at_once: bool,
     pub(crate) session: &'a mut ClientSession,
     pub(crate) server: &'a Server,
     /// See [`ShardContext::is_catalog_acknowledged`].
@@ -47,6 +50,7 @@ pub(crate) struct ClientContext<'a> {
     catalog: &'a Catalog,
     undelivered: &'a mut Undelivered,
     commands: &'a mut Vec<(Option<ChannelAddress>, Command)>,
+    auth_requests: &'a mut Vec<(ChannelAddress, auth::Request)>,
     random: &'a mut fastrand::Rng,
     cached_vhost: Option<&'a Vhost>,
 }
@@ -57,6 +61,7 @@ impl<'a> ClientContext<'a> {
         Self {
             now: shard.now.steady,
             has_lease: shard.has_lease,
+            can_publish_at_once: shard.has_lease && !session.access.is_remote(),
             session,
             server: &shard.server,
             is_catalog_acknowledged: shard.is_catalog_acknowledged,
@@ -70,6 +75,7 @@ impl<'a> ClientContext<'a> {
             catalog: &shard.catalog,
             undelivered: &mut shard.undelivered,
             commands: &mut shard.commands,
+            auth_requests: &mut shard.auth_requests,
             random: &mut shard.random,
             cached_vhost: None,
         }
@@ -157,6 +163,29 @@ impl<'a> ClientContext<'a> {
             channel,
         };
         self.commands.push((Some(reply_to), command));
+    }
+
+    /// Sends a request to the backends. Its reply comes back addressed to `channel`.
+    pub(super) fn ask_backends(&mut self, channel: ChannelId, request: auth::Request) {
+        let connection = self.session.id;
+        self.auth_requests.push((
+            ChannelAddress {
+                connection,
+                channel,
+            },
+            request,
+        ));
+    }
+
+    /// Sends the question of the check that has just failed as undecided.
+    pub(super) fn send_inquiry(&mut self, channel: ChannelId, verdicts: &mut Verdicts) {
+        let inquiry = verdicts.take_inquiry();
+        self.ask_backends(
+            channel,
+            inquiry
+                .expect("an undecided check leaves its question")
+                .into(),
+        );
     }
 
     /// Makes a unique name from 128 random bits.

@@ -18,6 +18,7 @@ mod call;
 mod channel;
 mod client_context;
 mod lease;
+mod login;
 mod peer;
 mod pending_counts;
 mod publisher;
@@ -38,6 +39,7 @@ pub(crate) use self::call::{
 pub(crate) use self::channel::ClientChannel;
 pub(crate) use self::client_context::ClientContext;
 pub(crate) use self::lease::no_lease;
+pub(crate) use self::login::{LoginProgress, PendingLogin};
 pub use self::peer::{Peer, TlsInfo};
 pub(crate) use self::publisher::{DirectPublisher, Publisher};
 pub use self::report::ConnectionReport;

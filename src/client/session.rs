@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use super::pending_counts::PendingCounts;
 use super::publisher::ExchangeCache;
-use super::{ClientContext, Peer, ShardContext};
-use crate::auth::{Access, Credentials, Principal};
+use super::{ClientContext, ShardContext};
+use crate::auth::{Access, LoginAttempt, Principal, Proof};
 use crate::base::{ChannelId, ConnectionId, Error, ErrorKind, Name, Permit, SteadyTime, Timestamp};
 use crate::catalog::{Catalog, Command};
-use crate::config::Mechanism;
 use crate::routing::RoutingShare;
 
 /// What a connection's publishes may cost before its queues have taken them.
@@ -22,7 +21,9 @@ const FLOW_STATE_HOLD: Duration = Duration::from_secs(1);
 ///
 /// A protocol uses it in this order:
 ///
-/// 1. [`log_in`](Self::log_in) checks the credentials, and [`open`](Self::open) makes the session.
+/// 1. A [`PendingLogin`](super::PendingLogin) yields a principal. Once any
+///    [`vhost_inquiry`](Principal::vhost_inquiry) has been answered, [`open`](Self::open) makes
+///    the session.
 /// 2. Before each batch of input and each event, if [`is_access_current`](Self::is_access_current)
 ///    is false: [`refresh_access`](Self::refresh_access), and then check each channel's reads.
 /// 3. Input is read only while the session [`has_credit`](Self::has_credit). `Event::Credit` goes
@@ -68,36 +69,6 @@ pub(crate) enum Cleanup {
 }
 
 impl ClientSession {
-    /// Checks a client's credentials. The reason for a refusal goes to the log, not to the client.
-    pub(crate) fn log_in(
-        mechanism: Mechanism,
-        credentials: Credentials,
-        peer: &Peer,
-        context: &ShardContext,
-    ) -> Result<Principal, Error> {
-        let server = &context.server;
-        match credentials.authenticate(peer.remote.ip(), &server.auth, &context.catalog) {
-            Ok(principal) => {
-                server.churn.logins_accepted.add(1);
-                Ok(principal)
-            }
-            Err(reason) => {
-                server.churn.logins_refused.add(1);
-                let mechanism = mechanism.name();
-                tracing::warn!(
-                    target: "connection",
-                    connection = %peer,
-                    "{mechanism} login refused: {reason}"
-                );
-                let text = format!(
-                    "Login was refused using authentication mechanism {mechanism}. \
-                     The broker's log has the cause."
-                );
-                Err(Error::new(ErrorKind::AccessRefused, text))
-            }
-        }
-    }
-
     /// Admits a client to a vhost, if it has permissions there and no connection limit is reached.
     pub(crate) fn open(
         id: ConnectionId,
@@ -186,6 +157,41 @@ impl ClientSession {
         // An exchange in the cache is one that the old permissions allowed.
         self.exchange_cache.clear();
         Ok(())
+    }
+
+    /// Has the backends check a new token, and returns whether there will be a reply for
+    /// [`renew`](Self::renew). A login without a token has nothing to renew.
+    pub(crate) fn start_renewal(token: &[u8], context: &mut ClientContext) -> bool {
+        let principal = &context.session.principal;
+        if principal.expires_at().is_none() {
+            return false;
+        }
+        let attempt = LoginAttempt {
+            user: principal.name().clone(),
+            proof: Proof::Token(token.into()),
+            address: principal.address(),
+        };
+        context.ask_backends(ChannelId::default(), attempt.into());
+        true
+    }
+
+    /// Takes over the expiry and the permissions of the new token. The caller must then
+    /// [`refresh_access`](Self::refresh_access), and check each channel's reads.
+    pub(crate) fn renew(&mut self, login: Result<Box<Principal>, String>) -> Result<(), Error> {
+        let reason = match login {
+            Ok(mut principal) if principal.name() == self.user() => {
+                // A backend that has admitted the user to the vhost is not asked again.
+                principal.record_vhost_verdict(self.vhost().clone(), true);
+                self.principal = *principal;
+                return Ok(());
+            }
+            Ok(principal) => format!("it is for the user '{}'", principal.name()),
+            Err(reason) => reason,
+        };
+        let user = &**self.user();
+        tracing::warn!(target: "connection", user, "new secret refused: {reason}");
+        let text = "the new secret was refused. The broker's log has the cause";
+        Err(Error::new(ErrorKind::NotAllowed, text))
     }
 
     /// Whether the client may publish more. One message may overdraw the credit.

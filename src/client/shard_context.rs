@@ -7,7 +7,8 @@ use super::Server;
 use super::pending_counts::PendingCounts;
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
-use crate::base::{Alarm, ChannelAddress, ClientAddress, Now};
+use crate::auth;
+use crate::base::{Alarm, ChannelAddress, ChannelId, ClientAddress, ConnectionId, Now};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::message::{Event, Outbox, ShardCounters};
 use crate::routing::RoutingBudget;
@@ -15,7 +16,8 @@ use crate::routing::RoutingBudget;
 /// There is one for each shard, and all of the shard's connections take turns with it.
 ///
 /// The shard keeps the time, the catalog, the lease and the alarm up to date. It sends what has
-/// collected in `outbox`, `commands` and `pending_counts` before it writes to any socket.
+/// collected in `outbox`, `commands`, `auth_requests` and `pending_counts` before it writes to any
+/// socket.
 pub struct ShardContext {
     pub now: Now,
     pub catalog: Arc<Catalog>,
@@ -31,6 +33,8 @@ pub struct ShardContext {
     pub outbox: Outbox,
     /// Changes for the catalog, each with the channel that waits for its outcome, if one does.
     pub commands: Vec<(Option<ChannelAddress>, Command)>,
+    /// Logins and questions for the backends, each with the channel that waits for its reply.
+    pub auth_requests: Vec<(ChannelAddress, auth::Request)>,
     /// Reused for each message, so that routing does not allocate.
     pub(crate) routes: Routes,
     /// The shard renews it in each turn.
@@ -54,6 +58,7 @@ impl ShardContext {
             alarm: None,
             outbox: Outbox::default(),
             commands: Vec::new(),
+            auth_requests: Vec::new(),
             routes: Routes::default(),
             routing_budget: RoutingBudget::default(),
             counters: Arc::default(),
@@ -63,6 +68,18 @@ impl ShardContext {
             undelivered: Undelivered::default(),
             windows: Arc::default(),
         }
+    }
+
+    /// The reply comes addressed to the connection's default [`ChannelId`].
+    pub(crate) fn ask_backends(&mut self, connection: ConnectionId, request: auth::Request) {
+        let channel = ChannelId::default();
+        self.auth_requests.push((
+            ChannelAddress {
+                connection,
+                channel,
+            },
+            request,
+        ));
     }
 
     /// Takes an event for a channel or a connection that has gone.

@@ -11,7 +11,7 @@ use super::publisher::{REPLY_TO, is_reply_queue};
 use super::{
     Answer, BindingRequest, ClientContext, ExchangeDeclaration, QueueDeclaration, no_lease,
 };
-use crate::auth::{Permission, Resource};
+use crate::auth::{Permission, Resource, Verdicts};
 use crate::base::{ChannelId, Error, ErrorKind, Name, QueueRef};
 use crate::catalog::{Binding, Command, Destination, MembershipCommand, QueueDef};
 use crate::message::{QueueKind, QueueRequest, Reply};
@@ -28,6 +28,9 @@ pub(super) struct Topology {
     last_declared: Option<Name>,
     /// Whether a declare ends without asking for the queue's counts, as the client is leaving.
     skips_counts: bool,
+    pub(super) verdicts: Verdicts,
+    /// The name that the broker chose for a declare that was undecided. Its repeat needs the same.
+    generated_name: Option<Name>,
 }
 
 /// What a call on the topology waits for.
@@ -60,6 +63,8 @@ impl Topology {
             channel,
             last_declared: None,
             skips_counts: false,
+            verdicts: Verdicts::default(),
+            generated_name: None,
         }
     }
 
@@ -75,22 +80,23 @@ impl Topology {
 
     /// The queue that a get, consume or purge names, if the client may read it.
     pub(super) fn readable_queue<'a>(
-        &self,
+        &mut self,
         given: &str,
         context: &mut ClientContext<'a>,
     ) -> Result<&'a Arc<QueueDef>, Error> {
         let name = self.resolve_queue_name(given)?;
-        context
-            .session
-            .access
-            .check(Permission::Read, Resource::Queue(&name))?;
+        context.session.access.check(
+            Permission::Read,
+            Resource::Queue(&name),
+            &mut self.verdicts,
+        )?;
         context
             .vhost()?
             .usable_queue(&name, Some(context.session.id))
     }
 
     pub(super) fn declare_exchange(
-        &self,
+        &mut self,
         declaration: ExchangeDeclaration,
         context: &mut ClientContext,
     ) -> Result<Progress, Error> {
@@ -116,7 +122,7 @@ impl Topology {
     }
 
     pub(super) fn delete_exchange(
-        &self,
+        &mut self,
         name: &str,
         if_unused: bool,
         context: &mut ClientContext,
@@ -130,7 +136,7 @@ impl Topology {
     }
 
     pub(super) fn bind(
-        &self,
+        &mut self,
         request: BindingRequest,
         context: &mut ClientContext,
     ) -> Result<Progress, Error> {
@@ -139,7 +145,7 @@ impl Topology {
     }
 
     pub(super) fn unbind(
-        &self,
+        &mut self,
         request: BindingRequest,
         context: &mut ClientContext,
     ) -> Result<Progress, Error> {
@@ -152,7 +158,19 @@ impl Topology {
         declaration: QueueDeclaration,
         context: &mut ClientContext,
     ) -> Result<Progress, Error> {
-        context.server.churn.queues_declared.add(1);
+        let progress = self.start_declare(declaration, context);
+        if !progress.as_ref().is_err_and(Error::is_undecided) {
+            self.generated_name = None;
+            context.server.churn.queues_declared.add(1);
+        }
+        progress
+    }
+
+    fn start_declare(
+        &mut self,
+        declaration: QueueDeclaration,
+        context: &mut ClientContext,
+    ) -> Result<Progress, Error> {
         // Clients declare the direct reply-to name as if it were a queue. RabbitMQ allows that.
         if declaration.name == REPLY_TO {
             return Ok(Progress::Answered(Answer::QueueDeclared {
@@ -170,7 +188,8 @@ impl Topology {
         let mut name = strip_newlines(declaration.name);
         let server_named = name.is_empty();
         if server_named {
-            name = context.generate_name("amq.gen-").into();
+            let generate = || context.generate_name("amq.gen-").into();
+            name = self.generated_name.get_or_insert_with(generate).clone();
         }
         context.session.owns_queues |= declaration.exclusive;
         let command = Command::DeclareQueue {
@@ -186,7 +205,7 @@ impl Topology {
     }
 
     pub(super) fn purge_queue(
-        &self,
+        &mut self,
         name: &str,
         context: &mut ClientContext,
     ) -> Result<Progress, Error> {
@@ -205,13 +224,15 @@ impl Topology {
 
     /// `request` is the `QueueRequest::Delete` with the client's conditions.
     pub(super) fn delete_queue(
-        &self,
+        &mut self,
         name: &str,
         request: QueueRequest,
         context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         let name = self.resolve_queue_name(name)?;
-        match deletable_queue(&name, context)?.and_then(QueueDef::pre_delete_command) {
+        match deletable_queue(&name, &mut self.verdicts, context)?
+            .and_then(QueueDef::pre_delete_command)
+        {
             Some(command) => {
                 context.submit(self.channel, command);
                 Ok(waiting(PendingTopologyCall::PrepareDelete {
@@ -317,8 +338,8 @@ impl Topology {
     }
 
     /// Starts a call that the catalog alone can carry out.
-    fn change(&self, command: Command, context: &mut ClientContext) -> Result<Progress, Error> {
-        authorise(&command, context)?;
+    fn change(&mut self, command: Command, context: &mut ClientContext) -> Result<Progress, Error> {
+        authorise(&command, &mut self.verdicts, context)?;
         if is_in_effect(&command, context)? {
             return Ok(Progress::Answered(Answer::Done));
         }
@@ -334,7 +355,7 @@ impl Topology {
         context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         if let Some(command) = &command {
-            authorise(command, context)?;
+            authorise(command, &mut self.verdicts, context)?;
             if !is_in_effect(command, context)? {
                 context.submit(self.channel, Command::clone(command));
                 let command = command.clone();
@@ -380,12 +401,12 @@ impl Topology {
 
     /// Asks the queue to delete itself. Only it knows whether it is empty or unused.
     fn send_delete(
-        &self,
+        &mut self,
         name: Name,
         request: QueueRequest,
         context: &mut ClientContext,
     ) -> Result<Progress, Error> {
-        if let Some(def) = deletable_queue(&name, context)? {
+        if let Some(def) = deletable_queue(&name, &mut self.verdicts, context)? {
             let queue = def.queue;
             context.send_request(self.channel, NO_CONSUMER_SERIAL, queue, request);
             return Ok(waiting(PendingTopologyCall::Delete { name, queue }));
@@ -415,9 +436,16 @@ pub(super) fn end_refused_call(
 
 /// Checks that the client has the permissions for a command, and binds no queue that is exclusive
 /// to another connection.
-fn authorise(command: &Command, context: &mut ClientContext) -> Result<(), Error> {
+fn authorise(
+    command: &Command,
+    verdicts: &mut Verdicts,
+    context: &mut ClientContext,
+) -> Result<(), Error> {
     let vhost = context.vhost()?;
-    context.session.access.check_command(command, vhost)?;
+    context
+        .session
+        .access
+        .check_command(command, vhost, verdicts)?;
     if let Command::Bind(binding) | Command::Unbind(binding) = command
         && let Destination::Queue(name) = &binding.destination
         && vhost.queue(name).is_some()
@@ -435,12 +463,13 @@ fn is_in_effect(command: &Command, context: &mut ClientContext) -> Result<bool, 
 /// Checks that the client may delete the queue, and returns it if it exists.
 fn deletable_queue<'a>(
     name: &str,
+    verdicts: &mut Verdicts,
     context: &mut ClientContext<'a>,
 ) -> Result<Option<&'a QueueDef>, Error> {
     context
         .session
         .access
-        .check(Permission::Configure, Resource::Queue(name))?;
+        .check(Permission::Configure, Resource::Queue(name), verdicts)?;
     let vhost = context.vhost()?;
     if vhost.queue(name).is_none() {
         return Ok(None);

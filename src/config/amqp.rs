@@ -9,6 +9,9 @@ use super::settings::Settings;
 use super::value::{ANY, Limit, Size};
 
 const MIN_FRAME_BYTES: u32 = 4096;
+/// Twice RabbitMQ's default. A smaller setting does not lower it.
+const HANDSHAKE_FRAME_BYTES: u32 = 16 << 10;
+const MAX_HANDSHAKE_FRAME_BYTES: u32 = 1 << 20;
 const MAX_FRAME_BYTES: u32 = 128 << 20;
 const MAX_MESSAGE_BYTES: u64 = 512 << 20;
 
@@ -22,6 +25,10 @@ pub struct Amqp {
     pub(crate) keepalive: bool,
     /// The interval that is proposed to clients, in seconds. 0 proposes no heartbeats.
     pub(crate) heartbeat: u16,
+    /// Whether each connection starts with a PROXY header.
+    pub(crate) proxy_protocol: bool,
+    /// The largest frame before tuning. It bounds the size of a token.
+    pub(crate) handshake_frame_max: u32,
     /// Never 0.
     pub(crate) frame_max: u32,
     /// Never 0.
@@ -72,6 +79,10 @@ impl Amqp {
             nodelay: settings.get("tcp_listen_options.nodelay", true),
             keepalive: settings.get("tcp_listen_options.keepalive", false),
             heartbeat: settings.get("heartbeat", 60),
+            proxy_protocol: settings.get("proxy_protocol", false),
+            handshake_frame_max: settings
+                .get("initial_frame_max", HANDSHAKE_FRAME_BYTES)
+                .clamp(HANDSHAKE_FRAME_BYTES, MAX_HANDSHAKE_FRAME_BYTES),
             frame_max,
             channel_max,
             max_message_bytes,

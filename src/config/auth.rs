@@ -4,12 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
 use super::value::keywords;
-use super::{CertificateLogin, SanType, Secret};
+use super::{Backends, CertificateLogin, SanType, Secret};
 
 #[derive(Clone, Debug)]
 pub struct Auth {
     /// In the order they are offered. `Anonymous` is here only if `anonymous` is set.
     pub(crate) mechanisms: Vec<Mechanism>,
+    pub(crate) backends: Backends,
     /// Users who may log in only from this host.
     pub(crate) loopback_users: Vec<String>,
     /// The user and password that an `ANONYMOUS` login stands for.
@@ -71,6 +72,7 @@ impl Auth {
 
         Auth {
             mechanisms,
+            backends: Backends::read(settings),
             loopback_users: read_loopback_users(settings),
             anonymous,
             certificate_login: read_certificate_login(settings),

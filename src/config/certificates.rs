@@ -17,7 +17,7 @@ use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::ParsedExtension;
 
 use super::client_verifier::ClientVerifier;
-use super::{ClientCertificates, Tls};
+use super::{ClientCertificates, Secret, Tls};
 
 /// The TLS identity of a listener. Clones share it, so a reload reaches every thread.
 #[derive(Clone)]
@@ -144,7 +144,8 @@ fn load_signing_key(
     provider: &CryptoProvider,
     certificate: &Certificate,
 ) -> Result<Arc<dyn SigningKey>, CertificateError> {
-    let Ok(key) = provider.key_provider.load_private_key(read_key(tls)?) else {
+    let key = read_key(&tls.keyfile, tls.password.as_ref())?;
+    let Ok(key) = provider.key_provider.load_private_key(key) else {
         let problem = "the key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519";
         return Err(error(&tls.keyfile, problem));
     };
@@ -212,7 +213,7 @@ impl Certificate {
 }
 
 /// Fails unless the file has at least one.
-fn read_certificates(file: &Path) -> Result<Vec<Certificate>, CertificateError> {
+pub(super) fn read_certificates(file: &Path) -> Result<Vec<Certificate>, CertificateError> {
     let mut certificates = Vec::new();
     for der in CertificateDer::pem_slice_iter(read_pem(file)?.as_bytes()) {
         let der = der.map_err(|_| error(file, "a PEM section is damaged or cut short"))?;
@@ -250,11 +251,13 @@ fn chain(own: &[Certificate], authorities: &[Certificate]) -> Vec<CertificateDer
         .collect()
 }
 
-fn read_key(tls: &Tls) -> Result<PrivateKeyDer<'static>, CertificateError> {
+pub(super) fn read_key(
+    file: &Path,
+    password: Option<&Secret>,
+) -> Result<PrivateKeyDer<'static>, CertificateError> {
     const END: &str = "-----END ENCRYPTED PRIVATE KEY-----";
     const CONVERT: &str =
         "`openssl pkcs8 -topk8 -v2 aes-256-cbc` converts a key to the encryption that Lepus reads";
-    let file = &tls.keyfile;
     let text = read_pem(file)?;
     if text.contains("Proc-Type: 4,ENCRYPTED") {
         return Err(error(
@@ -266,10 +269,8 @@ fn read_key(tls: &Tls) -> Result<PrivateKeyDer<'static>, CertificateError> {
         return PrivateKeyDer::from_pem_slice(text.as_bytes())
             .map_err(|_| error(file, "there is no PEM key here"));
     };
-    let password = tls
-        .password
-        .as_ref()
-        .ok_or_else(|| error(file, "the key is encrypted, and no password is set"))?;
+    let password =
+        password.ok_or_else(|| error(file, "the key is encrypted, and no password is set"))?;
     let decrypt = || {
         let section = text[start..].split_inclusive(END).next()?;
         let (_, document) = pkcs8::SecretDocument::from_pem(section).ok()?;

@@ -5,6 +5,7 @@
 //! is a warning. Any other stops the start, since it may be what keeps the broker safe. No message
 //! quotes a value: it may be a password.
 
+use super::backends::translate_parameter;
 use super::erlang_term::Term;
 use super::problem::Origin;
 use super::settings::Settings;
@@ -29,8 +30,10 @@ const SAME_NAME: &[&str] = &[
     "frame_max",
     "handshake_timeout",
     "heartbeat",
+    "initial_frame_max",
     "max_message_size",
     "password_hashing_module",
+    "proxy_protocol",
     "ssl_handshake_timeout",
     "total_memory_available_override_value",
     "vhost_max",
@@ -45,10 +48,6 @@ const HARMLESS_APPLICATIONS: &[&str] = &[
     "os_mon",
     "osiris",
     "rabbitmq_amqp1_0",
-    "rabbitmq_auth_backend_cache",
-    "rabbitmq_auth_backend_http",
-    "rabbitmq_auth_backend_ldap",
-    "rabbitmq_auth_backend_oauth2",
     "rabbitmq_management_agent",
     "rabbitmq_mqtt",
     "rabbitmq_stomp",
@@ -228,6 +227,17 @@ fn read_parameter(
     let name = format!("{application}.{parameter}");
     if let Some(key) = conf_key(application, parameter) {
         insert_as_key(&name, key, value, origin, settings);
+    } else if let Some(lines) = translate_parameter(application, parameter, value) {
+        // As in RabbitMQ, a list here replaces the one in rabbitmq.conf.
+        for (key, _) in &lines {
+            let item = key.strip_suffix(".authn").unwrap_or(key);
+            if let Some(list) = item.strip_suffix(".1") {
+                settings.discard(list);
+            }
+        }
+        for (key, text) in lines {
+            settings.insert(&key, &text, origin.clone());
+        }
     } else if is_harmless(application, parameter) {
         settings.warn_at(origin.clone(), format!("{name} has no effect in Lepus"));
     } else {
@@ -297,9 +307,7 @@ fn is_harmless(application: &str, parameter: &str) -> bool {
         }
         "rabbitmq_management" => {
             let key = format!("management.{parameter}");
-            let is_ignored_key =
-                unsupported_keys::is_ignored(&key) && !parameter.starts_with("oauth");
-            is_ignored_key || parameter == "sample_retention_policies"
+            unsupported_keys::is_ignored(&key) || parameter == "sample_retention_policies"
         }
         "kernel" => starts_with_any(HARMLESS_IN_KERNEL),
         "mnesia" => parameter != "dir",

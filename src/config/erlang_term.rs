@@ -2,13 +2,16 @@
 //! simple ones. Nothing is evaluated, and whatever is not plainly one of the known shapes is
 //! [`Term::Other`].
 
+use std::fmt;
+
+const ARROW: &str = "=>";
 const MAX_DEPTH: usize = 64;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Term {
     /// A number, or an atom without quotes.
     Word(String),
-    /// `'text'`. This and the next two hold only text that has no escapes.
+    /// `'text'`
     QuotedAtom(String),
     /// `"text"`
     String(String),
@@ -16,6 +19,8 @@ pub(super) enum Term {
     Binary(String),
     List(Vec<Term>),
     Tuple(Vec<Term>),
+    /// `#{Key => Value}`
+    Map(Vec<(Term, Term)>),
     Other,
 }
 
@@ -26,6 +31,21 @@ impl Term {
         let mut parser = Parser { rest: text };
         let terms = parser.sequence(0)?;
         parser.rest.is_empty().then_some(terms)
+    }
+
+    /// The term of a text that has one, with or without a full stop after it.
+    pub(crate) fn parse_one(text: &str) -> Option<Term> {
+        let mut terms = Self::parse_all(text)?;
+        terms.pop_if(|last| last.as_atom() == Some("."));
+        <[Term; 1]>::try_from(terms).ok().map(|[term]| term)
+    }
+
+    /// A string or a binary.
+    pub(crate) fn as_text(&self) -> Option<&str> {
+        match self {
+            Self::String(text) | Self::Binary(text) => Some(text),
+            _ => None,
+        }
     }
 
     pub(crate) fn as_atom(&self) -> Option<&str> {
@@ -51,6 +71,32 @@ impl Term {
             properties.push((name.as_atom()?, value));
         }
         Some(properties)
+    }
+}
+
+/// Writes the term on one line, so that it reads back the same. `?` stands for [`Term::Other`].
+impl fmt::Display for Term {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let escaped = |text: &str, quote: &str| {
+            let text = text.replace('\\', "\\\\").replace('\n', "\\n");
+            text.replace(quote, &format!("\\{quote}"))
+        };
+        let joined = |items: &[Term]| Vec::from_iter(items.iter().map(Term::to_string)).join(", ");
+        match self {
+            Self::Word(word) => formatter.write_str(word),
+            Self::QuotedAtom(name) => write!(formatter, "'{}'", escaped(name, "'")),
+            Self::String(text) => write!(formatter, "\"{}\"", escaped(text, "\"")),
+            Self::Binary(text) => write!(formatter, "<<\"{}\">>", escaped(text, "\"")),
+            Self::List(items) => write!(formatter, "[{}]", joined(items)),
+            Self::Tuple(items) => write!(formatter, "{{{}}}", joined(items)),
+            Self::Map(pairs) => {
+                let pairs = pairs
+                    .iter()
+                    .map(|(key, value)| format!("{key} {ARROW} {value}"));
+                write!(formatter, "#{{{}}}", Vec::from_iter(pairs).join(", "))
+            }
+            Self::Other => formatter.write_str("?"),
+        }
     }
 }
 
@@ -82,6 +128,10 @@ impl Parser<'_> {
             self.items("]", depth).map(Term::List)
         } else if self.take("{") {
             self.items("}", depth).map(Term::Tuple)
+        } else if self.take("#{") {
+            self.map(depth)
+        } else if self.take(ARROW) {
+            Some(Term::Word(ARROW.into()))
         } else if self.take("<<") {
             Some(match &self.items(">>", depth)?[..] {
                 [Term::String(text)] => Term::Binary(text.clone()),
@@ -104,11 +154,34 @@ impl Parser<'_> {
             match parts.len() {
                 0 => {}
                 1 => items.append(&mut parts),
-                // A map, a function or an expression.
+                // A function or an expression.
                 _ => items.push(Term::Other),
             }
             if !self.take(",") {
                 return self.take(close).then_some(items);
+            }
+        }
+    }
+
+    /// Reads the pairs of a map, and the closing bracket.
+    fn map(&mut self, depth: usize) -> Option<Term> {
+        let mut pairs = Vec::new();
+        let mut is_plain = true;
+        loop {
+            match <[Term; 3]>::try_from(self.sequence(depth + 1)?) {
+                Ok([key, arrow, value]) if arrow.as_atom() == Some(ARROW) => {
+                    pairs.push((key, value))
+                }
+                Err(parts) if parts.is_empty() => {}
+                _ => is_plain = false,
+            }
+            if !self.take(",") {
+                let map = if is_plain {
+                    Term::Map(pairs)
+                } else {
+                    Term::Other
+                };
+                return self.take("}").then_some(map);
             }
         }
     }
@@ -119,12 +192,7 @@ impl Parser<'_> {
             if letter == quote && !is_escaped {
                 let text = &self.rest[..at];
                 self.rest = &self.rest[at + 1..];
-                let is_plain = !text.contains(['\\', char::REPLACEMENT_CHARACTER]);
-                return Some(if is_plain {
-                    make(text.into())
-                } else {
-                    Term::Other
-                });
+                return Some(unescape(text).map_or(Term::Other, make));
             }
             is_escaped = letter == '\\' && !is_escaped;
         }
@@ -162,4 +230,25 @@ impl Parser<'_> {
             self.rest = &self.rest[end..];
         }
     }
+}
+
+/// `None` for text that was not UTF-8, or that has a numeric or a rare escape.
+fn unescape(text: &str) -> Option<String> {
+    let mut plain = String::new();
+    let mut letters = text.chars();
+    while let Some(letter) = letters.next() {
+        plain.push(match letter {
+            char::REPLACEMENT_CHARACTER => return None,
+            '\\' => match letters.next()? {
+                'n' => '\n',
+                'r' => '\r',
+                't' => '\t',
+                's' => ' ',
+                other if other.is_ascii_alphanumeric() || other == '^' => return None,
+                other => other,
+            },
+            other => other,
+        });
+    }
+    Some(plain)
 }

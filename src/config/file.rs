@@ -12,6 +12,9 @@ use super::{Environment, erlang, unsupported_keys};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_KEY_BYTES: usize = 512;
+/// Stands around a value of several lines.
+const LONG_QUOTE: &str = "'''";
+const EXPECTED_LINE: &str = "expected `key = value`";
 
 /// Reads the main file and then `conf.d` in name order, so that later files win, and then
 /// RabbitMQ's other files.
@@ -142,11 +145,11 @@ fn read_conf_file(path: &Path, env: &Environment, settings: &mut Settings) {
             "this is not UTF-8 text: save the file as UTF-8".to_owned(),
         );
     }
-    for (index, line) in text
+    let lines = text
         .lines()
-        .flat_map(|line| line.trim_end_matches('\r').split('\r'))
-        .enumerate()
-    {
+        .flat_map(|line| line.trim_end_matches('\r').split('\r'));
+    let mut lines = lines.enumerate();
+    while let Some((index, line)) = lines.next() {
         let origin = Origin::Line(path.clone(), index + 1);
         // Joining files leaves their byte order marks in the middle, and copying from a page leaves
         // zero-width spaces.
@@ -159,20 +162,49 @@ fn read_conf_file(path: &Path, env: &Environment, settings: &mut Settings) {
             let text = "this looks like Erlang terms, JSON or an INI section, but Lepus reads only `key = value` lines";
             return settings.fail_at(origin, text.to_owned());
         }
-        if let Err(text) = read_setting(line, &origin, env, settings) {
+        let result = match start_of_long_value(line) {
+            Some((key, first)) => long_value(key, first, lines.by_ref().map(|(_, line)| line))
+                .and_then(|value| read_setting(Line::new(key, &value)?, &origin, env, settings)),
+            None => Line::parse(line).and_then(|line| read_setting(line, &origin, env, settings)),
+        };
+        if let Err(text) = result {
             settings.fail_at(origin, text);
         }
     }
 }
 
-/// Adds the setting of one line. Fails if the line cannot be parsed.
+/// The key, and what follows the quotes, of a line `key = '''`.
+fn start_of_long_value(line: &str) -> Option<(&str, &str)> {
+    let (key, rest) = line.split_once('=')?;
+    Some((key.trim_end(), rest.trim_start().strip_prefix(LONG_QUOTE)?))
+}
+
+/// The text up to the closing quotes, which may be on any later line.
+fn long_value<'a>(
+    key: &str,
+    first: &'a str,
+    later: impl Iterator<Item = &'a str>,
+) -> Result<String, String> {
+    let mut value = String::new();
+    for line in [first].into_iter().chain(later) {
+        if let Some((last, _comment)) = line.split_once(LONG_QUOTE) {
+            value.push_str(last);
+            return Ok(value.trim().to_owned());
+        }
+        value.extend([line, "\n"]);
+    }
+    Err(format!(
+        "the {LONG_QUOTE} around {key:.80}'s value is not closed"
+    ))
+}
+
+/// Adds the setting of one line.
 fn read_setting(
-    text: &str,
+    line: Line,
     origin: &Origin,
     env: &Environment,
     settings: &mut Settings,
 ) -> Result<(), String> {
-    let line = Line::parse(text)?;
     let value = substitute(&line, env)?;
     let key = line.key;
     if line.comment_touches_value {
@@ -180,14 +212,12 @@ fn read_setting(
             format!("the value of {key} ends at the #; put it in single quotes to keep the rest");
         settings.warn_at(origin.clone(), text);
     }
-    let is_password = key.ends_with("_pass") || key.ends_with(".password");
-    if is_password && value.starts_with("encrypted:") && !unsupported_keys::is_ignored(key) {
-        let text = format!(
-            "{key} cannot be honoured: Lepus does not decrypt values. Give it in a variable, as $(NAME)"
-        );
-        settings.fail_at(origin.clone(), text);
-    }
     settings.insert(key, &value, origin.clone());
+    // A backend checks its own passwords, and only if it is in use.
+    let is_password = key.ends_with("_pass") || key.ends_with(".password");
+    if is_password && !key.starts_with("auth_") && !unsupported_keys::is_ignored(key) {
+        settings.refuse_encrypted(key, &value);
+    }
     Ok(())
 }
 
@@ -200,21 +230,30 @@ struct Line<'a> {
 }
 
 impl<'a> Line<'a> {
+    fn new(key: &'a str, value: &'a str) -> Result<Line<'a>, String> {
+        if !is_key(key) {
+            return Err(EXPECTED_LINE.to_owned());
+        }
+        if key.contains(char::REPLACEMENT_CHARACTER) || value.contains(char::REPLACEMENT_CHARACTER)
+        {
+            return Err("this line is not UTF-8: save the file as UTF-8".to_owned());
+        }
+        Ok(Line {
+            key,
+            value,
+            comment_touches_value: false,
+        })
+    }
+
     fn parse(line: &'a str) -> Result<Line<'a>, String> {
         if line.starts_with(';') || line.starts_with("//") {
             return Err("a comment must start with #".to_owned());
         }
-        let is_key = |key: &str| {
-            (1..=MAX_KEY_BYTES).contains(&key.len())
-                && !key.contains(|c: char| {
-                    c.is_whitespace() || c.is_control() || matches!(c, '#' | ':')
-                })
-        };
         let (key, rest) = line
             .split_once('=')
             .map(|(key, rest)| (key.trim_end(), rest.trim_start()))
             .filter(|(key, _)| is_key(key))
-            .ok_or("expected `key = value`")?;
+            .ok_or(EXPECTED_LINE)?;
 
         let mut comment_touches_value = false;
         let value = if let Some(quoted) = rest.strip_prefix('\'') {
@@ -228,16 +267,16 @@ impl<'a> Line<'a> {
         } else {
             rest.trim_end()
         };
-        if key.contains(char::REPLACEMENT_CHARACTER) || value.contains(char::REPLACEMENT_CHARACTER)
-        {
-            return Err("this line is not UTF-8: save the file as UTF-8".to_owned());
-        }
         Ok(Line {
-            key,
-            value,
             comment_touches_value,
+            ..Line::new(key, value)?
         })
     }
+}
+
+fn is_key(key: &str) -> bool {
+    let is_forbidden = |c: char| c.is_whitespace() || c.is_control() || matches!(c, '#' | ':');
+    (1..=MAX_KEY_BYTES).contains(&key.len()) && !key.contains(is_forbidden)
 }
 
 /// The text up to the first quote that only a comment follows.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::problem::Origin;
 use super::settings::Settings;
 use super::value::{ANY, Size, Value, keywords};
-use super::{Environment, ListenerFlag, Tls};
+use super::{Backends, Environment, ListenerFlag, SignIn, Tls};
 
 /// The interface for metrics where the files name none. The container sets it, and a file can still
 /// narrow it.
@@ -167,6 +167,7 @@ pub struct Api {
     pub(crate) cors_origins: Vec<String>,
     pub(crate) cors_max_age: Duration,
     pub(crate) max_body_bytes: u64,
+    pub(crate) sign_in: SignIn,
     /// How long a login to the console lasts.
     pub(crate) session_timeout: Duration,
     /// The value of `Strict-Transport-Security`. It is printable ASCII.
@@ -180,7 +181,7 @@ pub struct Api {
 }
 
 impl Api {
-    pub(super) fn read(settings: &mut Settings) -> Api {
+    pub(super) fn read(settings: &mut Settings, backends: &Backends) -> Api {
         let origins = settings.list::<HeaderText>("management.cors.allow_origins", Vec::new());
         Api {
             path_prefix: settings
@@ -197,6 +198,7 @@ impl Api {
             max_body_bytes: settings
                 .get("management.http.max_body_size", Size(20_000_000))
                 .0,
+            sign_in: SignIn::read(settings, backends),
             session_timeout: Duration::from_secs(60)
                 * settings.get("management.login_session_timeout", 480_u32),
             hsts_policy: settings

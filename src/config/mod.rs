@@ -13,7 +13,9 @@
 mod alarms;
 mod amqp;
 mod auth;
+mod backends;
 mod certificates;
+mod client_tls;
 mod client_verifier;
 mod cluster;
 mod declares;
@@ -29,6 +31,7 @@ mod peer;
 mod problem;
 mod scrub;
 mod settings;
+mod sign_in;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -46,8 +49,13 @@ pub(crate) use self::alarms::{DiskLimit, MemoryWatermark};
 pub use self::amqp::Amqp;
 pub use self::auth::{Auth, DefaultAccount};
 pub(crate) use self::auth::{Mechanism, PasswordHashing};
+pub(crate) use self::backends::{
+    Backend, BackendKind, Backends, Cache, ChainLink, HttpBackend, HttpMethod, KeySource, Ldap,
+    LdapBind, LdapQuery, LdapSecurity, LdapText, OAuth, Provider, ResourceServer, SearchScope,
+};
 pub(crate) use self::certificates::Certificates;
 pub use self::certificates::crypto_provider;
+pub(crate) use self::client_tls::ClientTls;
 pub use self::cluster::{Clustering, NodeName};
 pub use self::declares::DeclareLimits;
 pub(crate) use self::environment::Environment;
@@ -58,6 +66,7 @@ pub(crate) use self::peer::{
     CertificateLogin, PeerCertificate, SanType, cipher_name, hash_name, key_exchange_name,
     protocol_name,
 };
+pub(crate) use self::sign_in::{CodeFlow, Flow, SignIn};
 
 pub(crate) use self::problem::{Error, Warning};
 pub use self::scrub::Scrub;
@@ -154,6 +163,7 @@ impl Config {
         let node_name = clustering.node_name.to_string();
         let data_dir = env.data_dir(overrides.data_dir.as_deref());
         let amqp = Amqp::read(settings, overrides.amqp);
+        let auth = Auth::read(settings);
         let busy_poll_us = settings.get(BUSY_POLL, 0_u32).into();
         settings.require_within(BUSY_POLL, busy_poll_us, 0..=100_000);
         Config {
@@ -167,10 +177,9 @@ impl Config {
             vhost_max: settings.limit("vhost_max"),
             vhost_defaults: VhostDefaults::read(settings),
             declares: DeclareLimits::read(settings),
-            auth: Auth::read(settings),
             tls: Tls::read(settings, "ssl_options", !amqp.tls_listeners.is_empty()),
             management: Http::read_management(settings, overrides.management),
-            api: Api::read(settings),
+            api: Api::read(settings, &auth.backends),
             prometheus: Http::read_prometheus(settings, overrides.prometheus, env),
             metrics: Metrics::read(settings),
             alarms: Alarms::read(settings),
@@ -179,6 +188,7 @@ impl Config {
             log: Log::read(settings, &data_dir),
             effective: BTreeMap::new(),
             amqp,
+            auth,
             definitions,
             node_name,
             clustering,

@@ -49,7 +49,12 @@ pub(crate) struct PeerCertificate {
     pub(crate) issuer: String,
     /// `2026-01-01T00:00:00Z - 2027-01-01T00:00:00Z`
     pub(crate) validity: String,
-    common_names: Vec<String>,
+    common_name: String,
+    /// These two are as Lepus first spelt them. A catalog may have users under such names.
+    #[serde(skip)]
+    former_subject: String,
+    #[serde(skip)]
+    former_common_name: String,
     #[serde(skip)]
     alternative_names: Vec<(SanType, String)>,
 }
@@ -63,18 +68,16 @@ impl PeerCertificate {
             .iter()
             .flat_map(|extension| &extension.value.general_names);
         Some(PeerCertificate {
-            subject: distinguished_name(certificate.subject()),
-            issuer: distinguished_name(certificate.issuer()),
+            subject: distinguished_name(certificate.subject(), Spelling::RabbitMq),
+            issuer: distinguished_name(certificate.issuer(), Spelling::RabbitMq),
+            former_subject: distinguished_name(certificate.subject(), Spelling::Former),
             validity: format!(
                 "{} - {}",
                 timestamp(validity.not_before),
                 timestamp(validity.not_after)
             ),
-            common_names: certificate
-                .subject()
-                .iter_common_name()
-                .filter_map(|name| text(name.attr_value()))
-                .collect(),
+            common_name: common_name(certificate.subject(), Spelling::RabbitMq),
+            former_common_name: common_name(certificate.subject(), Spelling::Former),
             alternative_names: alternative_names.filter_map(alternative_name).collect(),
         })
     }
@@ -83,7 +86,7 @@ impl PeerCertificate {
     pub(crate) fn login_name(&self, from: CertificateLogin) -> Option<String> {
         let name = match from {
             CertificateLogin::DistinguishedName => self.subject.clone(),
-            CertificateLogin::CommonName => self.common_names.join(","),
+            CertificateLogin::CommonName => self.common_name.clone(),
             CertificateLogin::SubjectAlternativeName { kind, index } => {
                 let mut of_kind = self
                     .alternative_names
@@ -94,6 +97,15 @@ impl PeerCertificate {
             }
         };
         Some(name).filter(|name| !name.is_empty())
+    }
+
+    /// The name to try in the catalog if it has no user with the [`login_name`](Self::login_name).
+    pub(crate) fn former_login_name(&self, from: CertificateLogin) -> Option<String> {
+        match from {
+            CertificateLogin::DistinguishedName => Some(self.former_subject.clone()),
+            CertificateLogin::CommonName => Some(self.former_common_name.clone()),
+            CertificateLogin::SubjectAlternativeName { .. } => None,
+        }
     }
 }
 
@@ -147,43 +159,68 @@ pub(super) fn timestamp(time: ASN1Time) -> jiff::Timestamp {
     jiff::Timestamp::from_second(time.timestamp()).unwrap_or(jiff::Timestamp::MAX)
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Spelling {
+    /// Each byte from `~` upwards is escaped.
+    RabbitMq,
+    Former,
+}
+
+impl Spelling {
+    /// The attributes that only this spelling has names for.
+    fn own_names(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::RabbitMq => &[("2.5.4.5", "SERIALNUMBER")],
+            Self::Former => &[("2.5.4.9", "STREET"), ("2.5.4.46", "DNQUALIFIER")],
+        }
+    }
+}
+
+/// Any other attribute is known by its number.
 const ATTRIBUTE_NAMES: &[(&str, &str)] = &[
     ("2.5.4.3", "CN"),
     ("2.5.4.4", "SN"),
     ("2.5.4.6", "C"),
     ("2.5.4.7", "L"),
     ("2.5.4.8", "ST"),
-    ("2.5.4.9", "STREET"),
     ("2.5.4.10", "O"),
     ("2.5.4.11", "OU"),
     ("2.5.4.12", "TITLE"),
     ("2.5.4.42", "GIVENNAME"),
     ("2.5.4.43", "INITIALS"),
     ("2.5.4.44", "GENERATIONQUALIFIER"),
-    ("2.5.4.46", "DNQUALIFIER"),
     ("2.5.4.65", "PSEUDONYM"),
     ("0.9.2342.19200300.100.1.1", "UID"),
     ("0.9.2342.19200300.100.1.25", "DC"),
     ("1.2.840.113549.1.9.1", "EMAILADDRESS"),
 ];
 
-fn distinguished_name(name: &X509Name) -> String {
-    let part =
-        |part: &RelativeDistinguishedName| part.iter().map(attribute).collect::<Vec<_>>().join("+");
+fn distinguished_name(name: &X509Name, spelling: Spelling) -> String {
+    let part = |part: &RelativeDistinguishedName| {
+        Vec::from_iter(part.iter().map(|each| attribute(each, spelling))).join("+")
+    };
     let mut parts: Vec<String> = name.iter().map(part).collect();
     parts.reverse();
     parts.join(",")
 }
 
+fn common_name(name: &X509Name, spelling: Spelling) -> String {
+    let values = name
+        .iter_common_name()
+        .map(AttributeTypeAndValue::attr_value);
+    Vec::from_iter(values.filter_map(|value| text(value, spelling))).join(",")
+}
+
 /// Escaping keeps a name with a comma in it from passing for another user's.
-fn attribute(attribute: &AttributeTypeAndValue) -> String {
+fn attribute(attribute: &AttributeTypeAndValue, spelling: Spelling) -> String {
     let oid = attribute.attr_type().to_id_string();
     let name = ATTRIBUTE_NAMES
         .iter()
+        .chain(spelling.own_names())
         .find(|(known, _)| *known == oid)
         .map_or(oid.as_str(), |(_, name)| name);
     let mut written = format!("{name}=");
-    let Some(value) = text(attribute.attr_value()) else {
+    let Some(value) = text(attribute.attr_value(), spelling) else {
         // RFC 4514 writes a value that is not text in hexadecimal.
         written.push('#');
         for byte in attribute.as_slice() {
@@ -193,8 +230,10 @@ fn attribute(attribute: &AttributeTypeAndValue) -> String {
     };
     for (at, c) in value.char_indices() {
         let at_edge = (at == 0 && matches!(c, ' ' | '#')) || (at + 1 == value.len() && c == ' ');
-        if c.is_ascii_control() {
-            let _ = write!(written, "\\{:02X}", c as u8);
+        if c.is_ascii_control() || (spelling == Spelling::RabbitMq && c >= '~') {
+            for byte in c.encode_utf8(&mut [0; 4]).bytes() {
+                let _ = write!(written, "\\{byte:02X}");
+            }
         } else if at_edge || matches!(c, ',' | '+' | '"' | '\\' | '<' | '>' | ';') {
             written.extend(['\\', c]);
         } else {
@@ -204,7 +243,10 @@ fn attribute(attribute: &AttributeTypeAndValue) -> String {
     written
 }
 
-fn text(value: &Any) -> Option<String> {
+fn text(value: &Any, spelling: Spelling) -> Option<String> {
+    if value.tag() == Tag::TeletexString && spelling == Spelling::RabbitMq {
+        return Some(encoding_rs::mem::decode_latin1(value.data).into_owned());
+    }
     let encoding = if value.tag() == Tag::BmpString {
         encoding_rs::UTF_16BE
     } else {
@@ -232,7 +274,7 @@ fn alternative_name(name: &GeneralName) -> Option<(SanType, String)> {
         GeneralName::OtherName(_, tagged) => {
             let (_, wrapper) = Any::from_der(tagged).ok()?;
             let (_, value) = Any::from_der(wrapper.data).ok()?;
-            (SanType::OtherName, text(&value)?)
+            (SanType::OtherName, text(&value, Spelling::RabbitMq)?)
         }
         _ => return None,
     })

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::problem::Origin;
-use super::value::{Limit, Millis, Value};
+use super::value::{Bare, Limit, Millis, Value};
 use super::{Error, Warning};
 
 /// A file that is not a configuration at all would otherwise give an error for each of its lines.
@@ -98,6 +98,11 @@ impl Settings {
         self.take(key)
     }
 
+    /// Takes a text that cannot begin and end with a double quote, and drops those if it does.
+    pub(crate) fn optional_bare(&mut self, key: &str) -> Option<String> {
+        self.optional(key).map(|Bare(text)| text)
+    }
+
     pub(crate) fn get<T: Value>(&mut self, key: &str, default: T) -> T {
         self.optional(key).unwrap_or_else(|| {
             self.record(key, default.show());
@@ -152,6 +157,18 @@ impl Settings {
         labels
     }
 
+    /// The distinct labels of the keys `key.LABEL` and `key.LABEL.*`, numbered ones in order.
+    pub(crate) fn first_labels(&mut self, key: &str) -> Vec<String> {
+        self.known.insert(format!("{key}.*"));
+        let keys = self.keys_under(key);
+        let labels = keys
+            .iter()
+            .filter_map(|item| item[key.len() + 1..].split('.').next());
+        let mut labels = Vec::from_iter(labels.map(str::to_owned).collect::<BTreeSet<_>>());
+        labels.sort_by_key(|label| label.parse::<u64>().unwrap_or(u64::MAX));
+        labels
+    }
+
     pub(crate) fn list<T: Value>(&mut self, key: &str, default: Vec<T>) -> Vec<T> {
         if let Some(items) = self.labelled(key) {
             return items.into_iter().map(|(_, item)| item).collect();
@@ -200,6 +217,28 @@ impl Settings {
     /// Drops `key`, and all under it, in favour of a setting of higher precedence.
     pub(crate) fn discard(&mut self, key: &str) {
         self.unread.retain(|written, _| !is_within(written, key));
+    }
+
+    /// Takes every key under `family`, with a warning that it has no effect for this reason.
+    pub(crate) fn ignore_under(&mut self, family: &str, reason: &str) {
+        self.ignore_starting_with(&format!("{family}."), reason);
+    }
+
+    pub(crate) fn ignore_starting_with(&mut self, prefix: &str, reason: &str) {
+        let ignored = self.unread.extract_if(.., |key, _| key.starts_with(prefix));
+        for (key, Entry { origin, .. }) in ignored.collect::<Vec<_>>() {
+            self.warn_at(origin, format!("{key} has no effect: {reason}"));
+        }
+    }
+
+    /// Notes an error if the password under `key` is in the form that RabbitMQ decrypts.
+    pub(crate) fn refuse_encrypted(&mut self, key: &str, password: &str) {
+        if password.starts_with("encrypted:") {
+            let text = format!(
+                "{key} cannot be honoured: Lepus does not decrypt values. Give it in a variable, as $(NAME)"
+            );
+            self.fail(key, text);
+        }
     }
 
     /// Notes an error at the place where `key` was written. Reading goes on.

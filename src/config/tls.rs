@@ -36,7 +36,7 @@ pub(crate) enum ClientCertificates {
 }
 
 #[derive(PartialEq)]
-enum Verify {
+pub(super) enum Verify {
     Peer,
     Nobody,
 }
@@ -118,7 +118,7 @@ impl Tls {
 
 /// The versions and the ciphers are both lists of what is allowed, so it is safe to offer only
 /// those of them that rustls has.
-fn read_cipher_suites(
+pub(super) fn read_cipher_suites(
     settings: &mut Settings,
     versions_key: &str,
     ciphers_key: &str,

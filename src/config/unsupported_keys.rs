@@ -8,7 +8,8 @@ use std::sync::LazyLock;
 use super::settings::{Entry, Settings, bare};
 
 /// Keys that are handled alike. In a pattern, `*` stands for one or more parts of a key, `{a,b}`
-/// for either word, and `TLS` for the prefix of any listener's TLS settings.
+/// for either word, `TLS` for the prefix of any listener's TLS settings, and `OUT` for that of a
+/// backend's.
 struct Family {
     patterns: &'static [&'static str],
     handling: Handling,
@@ -26,26 +27,33 @@ enum Handling {
 }
 
 const TLS: &str = "{ssl_options,management.ssl,prometheus.ssl}";
+const OUT: &str =
+    "{auth_http.ssl_options,auth_ldap.ssl_options,auth_oauth2.https,auth_oauth2.*.https}";
 
 /// The first match decides.
 const FAMILIES: &[Family] = &[
     refused(
-        &["auth_backends.*", "http_dispatch.auth_backends.*"],
-        "has only the internal backend for users and permissions",
-        &["internal", "rabbit_auth_backend_internal"],
+        &["{auth_cache,auth_http,auth_ldap,auth_oauth2}.erlang_only.*"],
+        "cannot read that value in Erlang's form",
+        &[],
     ),
     refused(
-        &["proxy_protocol"],
-        "does not speak the PROXY protocol, and would take clients for the proxy",
-        &["false"],
-    ),
-    refused(
-        &["TLS.crl_check", "TLS.crl_sources.*"],
+        &[
+            "TLS.crl_check",
+            "TLS.crl_sources.*",
+            "OUT.crl_check",
+            "OUT.crl_sources.*",
+        ],
         "does not check revocation lists",
         &["false"],
     ),
     refused(
-        &["TLS.{cert,psk_identity}", "TLS.key.*"],
+        &[
+            "TLS.{cert,psk_identity}",
+            "TLS.key.*",
+            "OUT.{cert,psk_identity}",
+            "OUT.key.*",
+        ],
         "takes certificates and keys only from PEM files",
         &[],
     ),
@@ -73,11 +81,6 @@ const FAMILIES: &[Family] = &[
     refused(
         &["message_interceptors.outgoing.*"],
         "does not stamp deliveries",
-        &["false"],
-    ),
-    refused(
-        &["management.{oauth_enabled,disable_basic_auth}"],
-        "has no OAuth 2 login",
         &["false"],
     ),
     refused(
@@ -116,10 +119,14 @@ const FAMILIES: &[Family] = &[
     ),
     ignored(
         &[
-            "{auth_ldap,auth_http,auth_oauth2,auth_cache}.*",
-            "management.oauth_*",
+            "auth_ldap.{log,anon_auth}",
+            "auth_cache.{cache_module,cache_module_args.*}",
         ],
-        "only the internal backend is in use",
+        "it tunes RabbitMQ's plugin",
+    ),
+    ignored(
+        &["OUT.{hostname_verification,sni,server_name_indication,depth,fail_if_no_peer_cert}"],
+        "a server's certificate must be for the host that was dialled, and may have a wildcard",
     ),
     ignored(
         &[
@@ -155,7 +162,7 @@ const FAMILIES: &[Family] = &[
     ),
     ignored(
         &[
-            "{num_acceptors.tcp,num_acceptors.ssl,socket_writer.gc_threshold,initial_frame_max}",
+            "{num_acceptors.tcp,num_acceptors.ssl,socket_writer.gc_threshold}",
             "{erlang,sysmon_handler,credentials_obfuscation}.*",
             "{hipe_compile,background_gc_enabled,background_gc_target_interval,default_worker_pool_size}",
             "{vm_memory_high_watermark_paging_ratio,vm_memory_calculation_strategy,memory_monitor_interval}",
@@ -174,6 +181,8 @@ const FAMILIES: &[Family] = &[
         &[
             "TLS.{honor_ecc_order,client_renegotiation,secure_renegotiate,bypass_pem_cache}",
             "TLS.{dh,dhfile,log_level,log_alert}",
+            "OUT.{honor_cipher_order,honor_ecc_order,client_renegotiation,secure_renegotiate}",
+            "OUT.{reuse_sessions,dh,dhfile,log_level,log_alert}",
             "ssl_allow_poodle_attack",
         ],
         "it tunes Erlang's TLS",
@@ -234,7 +243,7 @@ static PATTERNS: LazyLock<Vec<(String, &Handling)>> = LazyLock::new(|| {
         let spelt = family
             .patterns
             .iter()
-            .flat_map(|pattern| expand(&pattern.replace("TLS", TLS)));
+            .flat_map(|pattern| expand(&pattern.replace("TLS", TLS).replace("OUT", OUT)));
         patterns.extend(spelt.map(|pattern| (pattern, &family.handling)));
     }
     patterns

@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
+use url::Url;
+
 /// A type that a setting can have.
 pub(super) trait Value: Sized {
     /// Whether every character counts. Otherwise, double quotes and spaces around the value are
@@ -89,6 +91,35 @@ impl Value for Word {
 
     fn show(&self) -> String {
         self.0.clone()
+    }
+}
+
+/// Text without the spaces and double quotes around it.
+pub(super) struct Bare(pub String);
+
+impl Value for Bare {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(Bare(text.to_owned()))
+    }
+
+    fn show(&self) -> String {
+        self.0.clone()
+    }
+}
+
+impl Value for Url {
+    fn parse(text: &str) -> Result<Self, String> {
+        let url = Url::parse(text).ok();
+        url.filter(|url| matches!(url.scheme(), "http" | "https"))
+            .ok_or_else(|| "a URL that starts with http:// or https://".to_owned())
+    }
+
+    fn show(&self) -> String {
+        let mut shown = self.clone();
+        if shown.password().is_some() {
+            _ = shown.set_password(Some("hidden"));
+        }
+        shown.into()
     }
 }
 

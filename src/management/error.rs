@@ -87,7 +87,7 @@ impl From<base::Error> for Error {
         let base::Error { kind, text } = error;
         match kind {
             ErrorKind::NotFound => Self::new(StatusCode::NOT_FOUND, "not_found", text),
-            ErrorKind::AccessRefused => Self::not_authorized(text),
+            ErrorKind::AccessRefused | ErrorKind::Undecided => Self::not_authorized(text),
             ErrorKind::Unavailable | ErrorKind::Terminated => Self::unavailable(text),
             _ => Self::bad_request(text),
         }

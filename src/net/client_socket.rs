@@ -2,9 +2,11 @@
 //! gone. The connection table decides when each of these steps runs.
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 
 use super::Protocol;
 use super::probe::Probe;
+use super::proxy::Origin;
 use super::transport::{ReadBuffer, Transport};
 use crate::base::SteadyTime;
 use crate::client::ShardContext;
@@ -81,6 +83,10 @@ impl<P: Protocol> ClientSocket<P> {
             return &[];
         };
         let result = transport.read(buffer, self.protocol.status().has_large_input);
+        if let Some(Origin::Client { remote, local }) = transport.take_origin() {
+            self.protocol
+                .handle_proxied_addresses(canonical(remote), canonical(local));
+        }
         if self.tls_deadline.is_some() && !transport.is_handshaking() {
             self.tls_deadline = None;
             if let Some(info) = transport.tls_info() {
@@ -190,4 +196,9 @@ impl<P: Protocol> ClientSocket<P> {
             );
         }
     }
+}
+
+/// Turns `::ffff:a.b.c.d`, which is how a dual-stack socket shows an IPv4 address, into `a.b.c.d`.
+pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }

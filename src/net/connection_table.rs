@@ -4,14 +4,13 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{self, Poll};
 use std::time::Duration;
 
 use rustls::ServerConfig;
 
-use super::client_socket::ClientSocket;
+use super::client_socket::{ClientSocket, canonical};
 use super::reassembly_budget::ReassemblyBudget;
 use super::transport::{ReadBuffer, Transport};
 use super::{CloseReason, Protocol};
@@ -43,6 +42,8 @@ pub(crate) struct ConnectionTable<P> {
     entries: LastKeyMap<Serial, Box<Entry<P>>>,
     last_serial: Serial,
     tls_handshake_timeout: Duration,
+    /// Whether each connection starts with a PROXY header.
+    is_proxied: bool,
     read_buffer: ReadBuffer,
     /// The sockets that the runtime has found ready for a read or a write.
     ready_sockets: Arc<Inbox<Serial>>,
@@ -78,6 +79,7 @@ impl<P: Protocol> ConnectionTable<P> {
             entries: LastKeyMap::default(),
             last_serial: 0,
             tls_handshake_timeout: settings.tls_handshake_timeout,
+            is_proxied: settings.proxy_protocol,
             read_buffer: ReadBuffer::default(),
             ready_sockets: Arc::default(),
             to_read: VecDeque::new(),
@@ -110,7 +112,7 @@ impl<P: Protocol> ConnectionTable<P> {
             serial,
         };
         let socket = socket.register(serial, self.ready_sockets.clone())?;
-        let transport = Transport::new(socket, tls)?;
+        let transport = Transport::new(socket, tls, self.is_proxied)?;
         let tls_deadline = context.now.steady + self.tls_handshake_timeout;
         let mut entry = Box::new(Entry {
             serial,
@@ -349,9 +351,4 @@ impl<P> Entry<P> {
             to_write.push(self.serial);
         }
     }
-}
-
-/// Turns `::ffff:a.b.c.d`, which is how a dual-stack socket shows an IPv4 address, into `a.b.c.d`.
-fn canonical(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip().to_canonical(), address.port())
 }

@@ -7,6 +7,7 @@ mod client_socket;
 mod connection_table;
 mod probe;
 mod protocol;
+mod proxy;
 mod reassembly_budget;
 mod transport;
 

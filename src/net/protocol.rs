@@ -1,7 +1,9 @@
 //! The contract between the connection table and a protocol's state machine.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use crate::auth::Reply;
 use crate::base::{ChannelId, Error, SteadyTime};
 use crate::client::{ConnectionReport, Peer, ShardContext, TlsInfo};
 use crate::message::EventRun;
@@ -28,6 +30,9 @@ use crate::message::EventRun;
 /// then never knows of a definition that its connection does not, and a user whose access was
 /// revoked is never sent a message that was published afterwards.
 pub trait Protocol {
+    /// Records the two ends of the client's connection to a proxy. This comes before all else.
+    fn handle_proxied_addresses(&mut self, remote: SocketAddr, local: SocketAddr);
+
     /// Records what the TLS handshake agreed on. With TLS, this comes before the first input.
     fn handle_tls_established(&mut self, info: TlsInfo);
 
@@ -48,6 +53,9 @@ pub trait Protocol {
         result: Result<(), Error>,
         context: &mut ShardContext,
     );
+
+    /// Takes the backends' reply to a request of `channel`, or of the connection itself.
+    fn handle_auth_reply(&mut self, channel: ChannelId, reply: Reply, context: &mut ShardContext);
 
     /// Does whatever is due. It may be called early.
     fn handle_timeout(&mut self, context: &mut ShardContext);

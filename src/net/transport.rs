@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustls::{ServerConfig, ServerConnection};
 
+use super::proxy::{HeaderReader, Origin};
 use crate::client::TlsInfo;
 use crate::config::{PeerCertificate, cipher_name, hash_name, key_exchange_name, protocol_name};
 use crate::runtime::{PeerState, Socket};
@@ -20,6 +21,14 @@ const LARGE_READ_BYTES: usize = 512 << 10;
 pub(super) struct Transport {
     socket: Box<dyn Socket>,
     tls: Option<Box<ServerConnection>>,
+    /// `None` without a proxy, and once the header's origin has been taken.
+    proxy: Option<Box<ProxyState>>,
+}
+
+#[derive(Debug)]
+enum ProxyState {
+    Reading(HeaderReader),
+    Read(Origin),
 }
 
 /// The one buffer that all of a shard's connections read into, so that an idle one needs none.
@@ -38,7 +47,11 @@ impl Default for ReadBuffer {
 }
 
 impl Transport {
-    pub(super) fn new(socket: Box<dyn Socket>, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+    pub(super) fn new(
+        socket: Box<dyn Socket>,
+        tls: Option<Arc<ServerConfig>>,
+        is_proxied: bool,
+    ) -> io::Result<Self> {
         let tls = match tls {
             Some(config) => {
                 let mut tls = ServerConnection::new(config).map_err(io::Error::other)?;
@@ -47,7 +60,18 @@ impl Transport {
             }
             None => None,
         };
-        Ok(Self { socket, tls })
+        let proxy = is_proxied.then(|| Box::new(ProxyState::Reading(HeaderReader::default())));
+        Ok(Self { socket, tls, proxy })
+    }
+
+    /// What the PROXY header has said, once, after the read that completed it.
+    #[inline]
+    pub(super) fn take_origin(&mut self) -> Option<Origin> {
+        let ProxyState::Read(origin) = **self.proxy.as_ref()? else {
+            return None;
+        };
+        self.proxy = None;
+        Some(origin)
     }
 
     pub(super) fn poll_readable(&mut self) -> bool {
@@ -98,6 +122,12 @@ impl Transport {
             Some(count) => &buffer.raw[..count],
             None => &[],
         };
+        if let Some(state) = self.proxy.as_deref_mut()
+            && let ProxyState::Reading(reader) = state
+            && let Some(origin) = reader.read(&mut raw)?
+        {
+            *state = ProxyState::Read(origin);
+        }
         let Some(tls) = &mut self.tls else {
             return Ok(raw);
         };

@@ -30,6 +30,7 @@ pub use self::catalog_service::CatalogService;
 use self::catalog_thread::{CatalogThread, Interrupted};
 use self::progress_threads::ProgressThreads;
 use self::shards::Shards;
+use crate::auth::BackendService;
 use crate::base::SystemClock;
 use crate::config::Config;
 use crate::management;
@@ -48,6 +49,7 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     let version = env!("CARGO_PKG_VERSION");
     let path = config.data_dir.display();
     tracing::info!(shards = shard_count, data_dir = %path, "Lepus {version} is starting");
+    let backends = BackendService::start(&config.auth)?;
     let data_dir = Arc::new(DataDir::open(&config.data_dir, shard_count)?);
     if machine::is_in_memory(data_dir.path()) {
         tracing::warn!(
@@ -76,6 +78,7 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
         data_dir.log_count(),
     );
     node_state.cluster = catalog.cluster.clone();
+    node_state.backends = backends;
     let node_state = Arc::new(node_state);
     let shards = Shards::start(&node_state, &data_dir, &cpus)?;
     data_dir.mark_logs_begun(node_state.cluster.is_some())?;

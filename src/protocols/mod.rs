@@ -5,6 +5,9 @@
 
 pub mod amqp091;
 
+use std::net::SocketAddr;
+
+use crate::auth::Reply;
 use crate::base::{ChannelId, ConnectionId, Error, SteadyTime};
 use crate::client::{ConnectionReport, Peer, ShardContext, TlsInfo};
 use crate::message::EventRun;
@@ -33,6 +36,10 @@ macro_rules! delegate {
 }
 
 impl Protocol for AnyProtocol {
+    fn handle_proxied_addresses(&mut self, remote: SocketAddr, local: SocketAddr) {
+        delegate!(self.handle_proxied_addresses(remote, local))
+    }
+
     fn handle_tls_established(&mut self, info: TlsInfo) {
         delegate!(self.handle_tls_established(info))
     }
@@ -57,6 +64,10 @@ impl Protocol for AnyProtocol {
         context: &mut ShardContext,
     ) {
         delegate!(self.handle_command_result(channel, result, context))
+    }
+
+    fn handle_auth_reply(&mut self, channel: ChannelId, reply: Reply, context: &mut ShardContext) {
+        delegate!(self.handle_auth_reply(channel, reply, context))
     }
 
     fn handle_timeout(&mut self, context: &mut ShardContext) {

@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 
 use rustls::ServerConfig;
 
+use crate::auth;
 use crate::base::{ChannelAddress, ConnectionId, Error, LogId, NodeId, QueueRef, ShardId};
 use crate::catalog::CatalogChange;
 use crate::client::ConnectionReport;
@@ -25,6 +26,8 @@ pub enum ShardMessage {
     AwaitCatalogBacklog(Box<dyn Send>),
     /// The catalog's answer to a connection's command.
     CommandResult(ChannelAddress, Result<(), Error>),
+    /// The backends' reply to a connection's login or question.
+    AuthReply(ChannelAddress, auth::Reply),
     /// A batch from the node `from`, for a queue in this node's `log`.
     PeerBatch {
         from: NodeId,

@@ -19,6 +19,7 @@ pub use self::inboxes::{Inboxes, ShardMessage};
 pub(crate) use self::node_state::{Listener, ShardMetrics};
 pub use self::node_state::{NodeState, ResourceMonitor};
 pub use self::recovery::LogSetup;
+use crate::auth;
 use crate::base::{Address, ChannelAddress, LogId, ShardId};
 use crate::catalog::{CatalogChange, Command, DeclareRules};
 use crate::client::ShardContext;
@@ -240,12 +241,17 @@ impl<R: Runtime> Shard<R> {
         self.dispatch(node_state);
     }
 
-    /// Sends all that the connections and queues have produced for shards, nodes and the catalog.
+    /// Sends all that the connections and queues have produced for others.
     fn dispatch(&mut self, node_state: &NodeState) {
         node_state.inboxes.dispatch(&mut self.context.outbox);
         self.send_peer_batches(node_state);
         for (reply_to, command) in self.context.commands.drain(..) {
             submit_command(&self.node_state, command, reply_to);
+        }
+        if !self.context.auth_requests.is_empty() {
+            for (reply_to, request) in self.context.auth_requests.drain(..) {
+                submit_auth_request(&self.node_state, request, reply_to);
+            }
         }
     }
 
@@ -307,6 +313,11 @@ impl<R: Runtime> Shard<R> {
             ShardMessage::CommandResult(to, result) => {
                 if let Some(connection) = self.connections.connection(to.connection.serial) {
                     connection.handle_command_result(to.channel, result, context);
+                }
+            }
+            ShardMessage::AuthReply(to, reply) => {
+                if let Some(connection) = self.connections.connection(to.connection.serial) {
+                    connection.handle_auth_reply(to.channel, reply, context);
                 }
             }
             ShardMessage::PeerBatch { from, log, batch } => {
@@ -385,6 +396,18 @@ fn submit_command(node_state: &Arc<NodeState>, command: Command, reply_to: Optio
         }
     };
     node_state.catalog.submit(command, Box::new(reply));
+}
+
+/// Sends a request to the backends' thread. Its reply comes back through the shard's inbox.
+fn submit_auth_request(node_state: &Arc<NodeState>, request: auth::Request, to: ChannelAddress) {
+    let shared = node_state.clone();
+    let reply = move |reply| {
+        let inbox = shared.inboxes.inbox(to.connection.shard);
+        inbox.send(ShardMessage::AuthReply(to, reply));
+    };
+    node_state
+        .backends()
+        .submit(request, node_state.catalog.snapshot(), reply);
 }
 
 /// Lends the queues the parts of the context that they share with the connections.

@@ -1,5 +1,5 @@
 use super::*;
-use crate::auth::{Permission, Resource};
+use crate::auth::{Permission, Resource, Verdicts};
 
 #[test]
 fn only_the_right_password_of_a_known_user_is_admitted() {
@@ -33,7 +33,11 @@ fn patterns_are_unanchored_may_look_ahead_and_fail_closed() {
         [r"^(?!amq\.)é?\w{1,200}$", "orders", r"^(a|aa)+\1(?=b)"],
     )]);
     let access = fixture.catalog.access("ann", "/").unwrap();
-    let may = |permission, name: &str| access.check(permission, Resource::Queue(name)).is_ok();
+    let may = |permission, name: &str| {
+        access
+            .check(permission, Resource::Queue(name), &mut Verdicts::default())
+            .is_ok()
+    };
     assert!(may(Permission::Configure, "émail") && !may(Permission::Configure, "amq.x"));
     assert!(may(Permission::Write, "eu.orders.new") && !may(Permission::Write, "ORDERS"));
     assert!(may(Permission::Read, "aab") && !may(Permission::Read, &"a".repeat(255)));
@@ -62,6 +66,7 @@ fn a_name_in_a_topic_permission_is_text_and_not_a_pattern() {
                 Permission::Write,
                 fixture.vhost().exchange(exchange).unwrap(),
                 key,
+                &mut Verdicts::default(),
             )
             .is_ok()
     };
@@ -75,7 +80,11 @@ fn a_name_in_a_topic_permission_is_text_and_not_a_pattern() {
     );
     assert!(
         access
-            .check_command(&bind("amq.topic", "q", "#"), fixture.vhost())
+            .check_command(
+                &bind("amq.topic", "q", "#"),
+                fixture.vhost(),
+                &mut Verdicts::default()
+            )
             .is_err()
     );
 }

@@ -24,7 +24,40 @@ impl ClientChannel {
     }
 
     /// Starts a call, and returns its answer if that needs no wait. The channel must not be busy.
+    ///
+    /// If it fails as undecided, nothing has been done and a backend is being asked. The protocol
+    /// keeps the call, and starts it again after [`handle_verdict`](Self::handle_verdict).
     pub(crate) fn start_call(
+        &mut self,
+        call: Call,
+        context: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) -> Result<Option<Answer>, Error> {
+        self.topology.verdicts.begin_operation(context.now);
+        let result = self.try_call(call, context, sink);
+        if result.as_ref().is_err_and(Error::is_undecided) {
+            context.send_inquiry(self.id, &mut self.topology.verdicts);
+        }
+        result
+    }
+
+    /// Whether a call or a publish waits for a backend. The protocol must hold back the client's
+    /// later requests, and must not end a lease wait.
+    #[inline]
+    pub(crate) fn awaits_verdict(&self) -> bool {
+        self.topology.verdicts.is_awaiting_answer() || self.publisher.verdicts.is_awaiting_answer()
+    }
+
+    /// Takes the backend's answer. Publishes that waited for it go on as after a lease wait.
+    pub(crate) fn handle_verdict(&mut self, is_allowed: bool, context: &mut ClientContext) {
+        self.topology.verdicts.record(is_allowed);
+        self.publisher.verdicts.record(is_allowed);
+        if !context.has_lease {
+            context.start_lease_wait();
+        }
+    }
+
+    fn try_call(
         &mut self,
         call: Call,
         context: &mut ClientContext,

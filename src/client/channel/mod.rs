@@ -15,7 +15,6 @@ use super::topology::Topology;
 use super::{
     Answer, ChannelReport, ClientContext, ConnectionStatus, DeliveryTags, Publisher, Sink,
 };
-use crate::auth::{Permission, Resource};
 use crate::base::{ChannelId, Counter, Error, ErrorKind, LocalCounters, Permit, SteadyTime};
 use crate::message::{Event, Payload, Reply, Settlement};
 
@@ -234,10 +233,7 @@ impl ClientChannel {
         for name in self.subscriptions.consumed_queues() {
             // A channel's own reply queue needs no permission.
             if Some(name) != self.publisher.reply_queue.as_ref() {
-                context
-                    .session
-                    .access
-                    .check(Permission::Read, Resource::Queue(name))?;
+                context.session.access.check_still_readable(name)?;
             }
         }
         Ok(())
@@ -248,10 +244,7 @@ impl ClientChannel {
         if let Some(serial) = self.awaited_getter()
             && let Some(name) = self.subscriptions.queue_name(serial)
         {
-            context
-                .session
-                .access
-                .check(Permission::Read, Resource::Queue(name))?;
+            context.session.access.check_still_readable(name)?;
         }
         Ok(())
     }

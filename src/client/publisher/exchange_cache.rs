@@ -6,7 +6,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use crate::auth::Access;
+use crate::auth::{Access, Verdicts};
 use crate::base::{Counter, Error, LocalCounters, SharedCounters};
 use crate::catalog::Exchange;
 use crate::client::pending_counts::PendingCounts;
@@ -26,8 +26,8 @@ pub(super) struct CachedExchange {
     metrics: Arc<SharedCounters>,
     /// What is yet to be added to `metrics`.
     pub(super) counters: LocalCounters,
-    /// Whether each routing key needs a check of its own.
-    pub(super) restricts_topics: bool,
+    /// Whether each message needs a check of its own.
+    pub(super) checks_each_message: bool,
 }
 
 impl ExchangeCache {
@@ -37,6 +37,7 @@ impl ExchangeCache {
         &mut self,
         exchange: &Exchange,
         access: &Access,
+        verdicts: &mut Verdicts,
     ) -> Result<&mut CachedExchange, Error> {
         let position = self
             .exchanges
@@ -44,7 +45,7 @@ impl ExchangeCache {
             .position(|cached| Arc::ptr_eq(&cached.metrics, &exchange.metrics));
         match position {
             Some(index) => Ok(&mut self.exchanges[index]),
-            None => self.authorise(exchange, access),
+            None => self.authorise(exchange, access, verdicts),
         }
     }
 
@@ -70,8 +71,9 @@ impl ExchangeCache {
         &mut self,
         exchange: &Exchange,
         access: &Access,
+        verdicts: &mut Verdicts,
     ) -> Result<&mut CachedExchange, Error> {
-        access.check_publish(exchange)?;
+        access.check_publish(exchange, verdicts)?;
         if self.exchanges.len() == MAX_EXCHANGES {
             self.clear();
         }
@@ -80,7 +82,7 @@ impl ExchangeCache {
         Ok(self.exchanges.push_mut(CachedExchange {
             metrics: exchange.metrics.clone(),
             counters: LocalCounters::default(),
-            restricts_topics: access.restricts_topics(exchange),
+            checks_each_message: access.checks_each_message(exchange),
         }))
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A publish then waits unrouted, so that no confirm rests on a stale route, unless it names just
 //! one quorum queue through the default exchange. Later publishes wait behind it, to keep their
-//! order.
+//! order. A publish whose permission a backend must decide waits in the same way.
 
 use std::sync::Arc;
 
@@ -33,7 +33,7 @@ impl Publisher {
 
     /// Routes the publishes that waited, if the lease is back. If it is not, the wait has run out,
     /// and the client is told in the way that its mode allows. If a publish must be routed in
-    /// slices, those behind it go on waiting.
+    /// slices or waits for a verdict, those behind it go on waiting.
     pub(crate) fn end_lease_wait(
         &mut self,
         context: &mut ClientContext,
@@ -41,32 +41,19 @@ impl Publisher {
     ) -> Result<(), Error> {
         let mut lost_count = 0;
         while !self.is_routing()
+            && !self.verdicts.is_awaiting_answer()
             && let Some(waiting) = self.waiting.pop_front()
         {
             context.session.return_credit(waiting.cost_bytes());
-            let message = Message::read(&waiting.message);
-            if context.has_lease {
-                self.route_and_send(message, waiting.if_unroutable, context, sink)?;
-                continue;
-            }
-            match self.mode {
-                Mode::Confirming => self.refuse_unsent(),
-                Mode::Transactional(_) => {
-                    return Err(no_lease("the transaction was not committed"));
+            self.verdicts.begin_operation(context.now);
+            match self.end_wait_of(&waiting, context, sink) {
+                Ok(is_lost) => lost_count += usize::from(is_lost),
+                Err(error) if error.is_undecided() => {
+                    context.session.in_flight_bytes += waiting.cost_bytes();
+                    self.waiting.push_front(waiting);
+                    context.send_inquiry(self.channel, &mut self.verdicts);
                 }
-                // Nothing can make this publisher send it again, so a route that may be out of date
-                // is its best chance. It is never returned, since a route may exist elsewhere.
-                Mode::Plain => {
-                    match self.route_and_send(message, IfUnroutable::Drop, context, sink) {
-                        Ok(()) if self.is_routing() => {
-                            lost_count += usize::from(self.finish_routing(context, sink)? == 0);
-                        }
-                        Ok(()) if context.routes.queues().is_empty() => lost_count += 1,
-                        Ok(()) => {}
-                        Err(error) if error.kind == ErrorKind::NotFound => lost_count += 1,
-                        Err(error) => return Err(error),
-                    }
-                }
+                Err(error) => return Err(error),
             }
         }
         if lost_count > 0 {
@@ -74,6 +61,35 @@ impl Publisher {
             return Err(no_lease(&consequence));
         }
         Ok(())
+    }
+
+    /// Returns whether the message is lost, for lack of a known route.
+    fn end_wait_of(
+        &mut self,
+        waiting: &WaitingPublish,
+        context: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) -> Result<bool, Error> {
+        let message = Message::read(&waiting.message);
+        if context.has_lease {
+            self.route_and_send(message, waiting.if_unroutable, context, sink)?;
+            return Ok(false);
+        }
+        match self.mode {
+            Mode::Confirming => {
+                self.refuse_unsent();
+                Ok(false)
+            }
+            Mode::Transactional(_) => Err(no_lease("the transaction was not committed")),
+            // Nothing can make this publisher send it again, so a route that may be out of date is
+            // its best chance. It is never returned, since a route may exist elsewhere.
+            Mode::Plain => match self.route_and_send(message, IfUnroutable::Drop, context, sink) {
+                Ok(()) if self.is_routing() => Ok(self.finish_routing(context, sink)? == 0),
+                Ok(()) => Ok(context.routes.queues().is_empty()),
+                Err(error) if error.kind == ErrorKind::NotFound => Ok(true),
+                Err(error) => Err(error),
+            },
+        }
     }
 
     /// Sends what is being routed or still waits, by the last known routes, if the client takes no
@@ -88,7 +104,10 @@ impl Publisher {
         }
         // There is nobody left to tell of an error.
         let mut result = Ok(());
-        while result.is_ok() && (self.is_routing() || self.awaits_lease()) {
+        while result.is_ok()
+            && !self.verdicts.is_awaiting_answer()
+            && (self.is_routing() || self.awaits_lease())
+        {
             if self.is_routing() {
                 _ = self.finish_routing(context, sink);
             }
@@ -103,28 +122,26 @@ impl Publisher {
         }
     }
 
-    /// Makes a publish wait for the lease, unless its route cannot be stale. It is also called with
-    /// a lease, while earlier publishes wait.
+    /// Makes a publish wait if earlier ones do, if its route may be stale, or if a backend has yet
+    /// to allow it.
     #[cold]
-    pub(super) fn send_or_wait_for_lease(
+    pub(super) fn send_or_wait(
         &mut self,
         message: &Message,
         if_unroutable: IfUnroutable,
         context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
-        if !self.awaits_lease()
-            && self.transaction().is_none()
-            && let Some(queue) = sole_quorum_target(message, context.vhost()?)
-        {
-            let confirm_number = self.unconfirmed.next_confirm_number();
-            self.route_and_send(*message, if_unroutable, context, sink)?;
-            debug_assert!(!self.is_routing(), "one name is within the free steps");
-            if self.is_confirming() {
-                self.sent_without_lease
-                    .insert(confirm_number, queue.clone());
+        if !self.awaits_lease() {
+            self.verdicts.begin_operation(context.now);
+            match self.send_if_route_is_current(message, if_unroutable, context, sink) {
+                Ok(true) => return Ok(()),
+                Ok(false) => {}
+                Err(error) if error.is_undecided() => {
+                    context.send_inquiry(self.channel, &mut self.verdicts);
+                }
+                Err(error) => return Err(error),
             }
-            return Ok(());
         }
         let mut waiting = WaitingPublish {
             message: Vec::new(),
@@ -132,9 +149,37 @@ impl Publisher {
         };
         message.write(&mut waiting.message);
         context.session.in_flight_bytes += waiting.cost_bytes();
-        context.start_lease_wait();
+        if !self.verdicts.is_awaiting_answer() {
+            context.start_lease_wait();
+        }
         self.waiting.push_back(waiting);
         Ok(())
+    }
+
+    /// Returns whether it was sent.
+    fn send_if_route_is_current(
+        &mut self,
+        message: &Message,
+        if_unroutable: IfUnroutable,
+        context: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) -> Result<bool, Error> {
+        if context.has_lease {
+            self.route_and_send(*message, if_unroutable, context, sink)?;
+            return Ok(true);
+        }
+        let target = sole_quorum_target(message, context.vhost()?);
+        let Some(queue) = target.filter(|_| self.transaction().is_none()) else {
+            return Ok(false);
+        };
+        let confirm_number = self.unconfirmed.next_confirm_number();
+        self.route_and_send(*message, if_unroutable, context, sink)?;
+        debug_assert!(!self.is_routing(), "one name is within the free steps");
+        if self.is_confirming() {
+            self.sent_without_lease
+                .insert(confirm_number, queue.clone());
+        }
+        Ok(true)
     }
 
     /// A partition acks a publish to a deleted queue without storing it, as if it had come just

@@ -19,6 +19,7 @@ use self::sliced::SlicedPublish;
 pub(super) use self::transaction::Transaction;
 use super::client_context::NO_CONSUMER_SERIAL;
 use super::{ClientContext, Sink};
+use crate::auth::Verdicts;
 use crate::base::{ChannelId, Counter, Error, ErrorKind, LocalCounters, Name, QueueRef};
 use crate::catalog::{IfUnroutable, QueueDef, Routes, Routing, count_publish};
 use crate::message::{ConfirmRun, Message, Meta, Unconfirmed};
@@ -46,13 +47,14 @@ pub(crate) struct Publisher {
     unconfirmed: Unconfirmed,
     /// The publish that is being routed over several turns. It is older than any in `waiting`.
     sliced: Option<Box<SlicedPublish>>,
-    /// The publishes that wait for the lease, unrouted and in order. They take the connection's
-    /// credit, which bounds them.
+    /// The publishes that wait for the lease or for a backend's verdict, unrouted and in order.
+    /// They take the connection's credit, which bounds them.
     waiting: VecDeque<WaitingPublish>,
     /// The queues of the unconfirmed publishes that were sent without a lease, by publish number.
     sent_without_lease: BTreeMap<u64, Arc<QueueDef>>,
     /// The queue that the channel's direct replies go to, while it consumes them.
     pub(super) reply_queue: Option<Name>,
+    pub(super) verdicts: Verdicts,
     /// The counts since the channel last flushed them.
     pub(super) counters: LocalCounters,
 }
@@ -102,6 +104,7 @@ impl Publisher {
             waiting: VecDeque::new(),
             sent_without_lease: BTreeMap::new(),
             reply_queue: None,
+            verdicts: Verdicts::default(),
             counters: LocalCounters::default(),
         }
     }
@@ -115,10 +118,10 @@ impl Publisher {
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
         // `|` and not `||`, so that this is a single branch.
-        if !context.has_lease | self.awaits_lease() {
+        if !context.can_publish_at_once | self.awaits_lease() {
             // The rare path gets a copy, so that the usual one can keep the message in registers.
             let copy = Message { ..message };
-            return self.send_or_wait_for_lease(&copy, if_unroutable, context, sink);
+            return self.send_or_wait(&copy, if_unroutable, context, sink);
         }
         self.route_and_send(message, if_unroutable, context, sink)
     }
@@ -255,6 +258,7 @@ impl Publisher {
         let route = PublishContext {
             vhost: context.vhost()?,
             access: &context.session.access,
+            verdicts: &mut self.verdicts,
             exchange_cache: &mut context.session.exchange_cache,
             routes: context.routes,
             routed_exchange: &mut context.routed_exchange,

@@ -3,7 +3,7 @@
 
 use super::sliced::finish_route;
 use super::{ExchangeCache, Publisher, REPLY_TO};
-use crate::auth::{Access, Permission};
+use crate::auth::{Access, Verdicts};
 use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name, is_same};
 use crate::catalog::{
     Catalog, Exchange, IfUnroutable, MessageRouter, Routes, Routing, Vhost, count_publish,
@@ -16,6 +16,7 @@ use crate::routing::{Allowance, RoutingBudget, RoutingShare};
 pub(super) struct PublishContext<'a, 'catalog> {
     pub(super) vhost: &'catalog Vhost,
     pub(super) access: &'a Access,
+    pub(super) verdicts: &'a mut Verdicts,
     pub(super) exchange_cache: &'a mut ExchangeCache,
     /// Receives the message's queues.
     pub(super) routes: &'a mut Routes,
@@ -59,7 +60,9 @@ impl PublishContext<'_, '_> {
             Some(exchange) => exchange,
             None => self.vhost.find_exchange(message.exchange)?,
         };
-        let cached = self.exchange_cache.get_or_authorise(exchange, access)?;
+        let cached = self
+            .exchange_cache
+            .get_or_authorise(exchange, access, self.verdicts)?;
         let mut properties = Properties::default();
         properties.fill_from(message.properties)?;
         access.check_user_id(&properties)?;
@@ -82,7 +85,7 @@ impl PublishContext<'_, '_> {
             message.hide_bcc(&mut scratch.without_bcc)?;
         }
 
-        let restricts_topics = cached.restricts_topics;
+        let checks_each_message = cached.checks_each_message;
         let router = MessageRouter {
             vhost: self.vhost,
             exchange,
@@ -92,10 +95,8 @@ impl PublishContext<'_, '_> {
             allowance: self.allowance,
         };
         let routing = router.route(message, &properties, if_unroutable, |keys| {
-            if restricts_topics {
-                for key in keys {
-                    access.check_topic(Permission::Write, exchange, key)?;
-                }
+            if checks_each_message {
+                access.check_message(exchange, keys, self.verdicts)?;
             }
             Ok(())
         })?;
@@ -109,6 +110,7 @@ impl PublishContext<'_, '_> {
 /// A publisher that has no connection, such as a request to the HTTP API.
 pub(crate) struct DirectPublisher<'a> {
     pub(crate) access: &'a Access,
+    pub(crate) verdicts: &'a mut Verdicts,
     pub(crate) catalog: &'a Catalog,
     pub(crate) server: &'a Server,
     /// Where the queues send their confirms.
@@ -131,6 +133,7 @@ impl Publisher {
         let context = PublishContext {
             vhost,
             access: from.access,
+            verdicts: from.verdicts,
             exchange_cache: &mut exchange_cache,
             routes: &mut routes,
             routed_exchange: &mut None,

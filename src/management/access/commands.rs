@@ -11,7 +11,7 @@ impl<R> Admitted<Leased<R>> {
     /// Runs a command if the caller may give it. By the time this returns the change is synced,
     /// and has reached the queues of every node that answers.
     pub(crate) async fn run(&self, command: Command) -> Result<Outcome> {
-        self.authorize(&command)?;
+        self.authorize(&command).await?;
         let config = self.config();
         let command = with_defaults(command, &config.vhost_defaults, &self.catalog)?;
         let command = DeclareRules::from(config.declares).attach(command);
@@ -39,14 +39,14 @@ impl<R> Admitted<Leased<R>> {
 
     /// A command can need more than the rule of its operation. For example, a policymaker may set
     /// runtime parameters, but not one that stands for an operator policy.
-    fn authorize(&self, command: &Command) -> Result<()> {
+    async fn authorize(&self, command: &Command) -> Result<()> {
         match command {
             Command::DeclareExchange { vhost, .. }
             | Command::DeleteExchange { vhost, .. }
             | Command::DeclareQueue { vhost, .. }
-            | Command::DeleteQueue { vhost, .. } => self.check_permissions(vhost, command),
+            | Command::DeleteQueue { vhost, .. } => self.check_permissions(vhost, command).await,
             Command::Bind(binding) | Command::Unbind(binding) => {
-                self.check_permissions(&binding.vhost, command)?;
+                self.check_permissions(&binding.vhost, command).await?;
                 if let Destination::Queue(queue) = &binding.destination {
                     // Only its own connection may bind an exclusive queue.
                     self.vhost(&binding.vhost)?.usable_queue(queue, None)?;
@@ -72,8 +72,11 @@ impl<R> Admitted<Leased<R>> {
         }
     }
 
-    fn check_permissions(&self, vhost: &str, command: &Command) -> Result<()> {
-        let access = self.access(vhost)?;
-        Ok(access.check_command(command, self.vhost(vhost)?)?)
+    async fn check_permissions(&self, name: &str, command: &Command) -> Result<()> {
+        let vhost = self.vhost(name)?;
+        self.with_access(name, |access, verdicts| {
+            access.check_command(command, vhost, verdicts)
+        })
+        .await
     }
 }

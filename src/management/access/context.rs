@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 
 use super::caller::Caller;
-use crate::auth::{Access, Permission, Resource};
+use crate::auth::{Access, Permission, Resource, Verdicts};
+use crate::base;
 use crate::catalog::{Catalog, QueueDef, Vhost};
 use crate::config::Config;
 use crate::management::cluster::nodes::Nodes;
@@ -82,26 +83,62 @@ impl RequestContext {
             .filter(|vhost| self.caller.may_view_vhost_totals(&vhost.name))
     }
 
-    /// The caller's permissions on the resources of a vhost.
-    pub(crate) fn access(&self, vhost: &str) -> Result<Access> {
-        self.caller.access(&self.catalog, &self.vhost(vhost)?.name)
+    /// Runs `attempt` with the caller's permissions in a vhost. No tag stands in for those, not
+    /// even `administrator`. If a backend keeps them, `attempt` is repeated until none of its checks
+    /// is undecided, so it must change nothing before the last of them.
+    pub(crate) async fn with_access<T>(
+        &self,
+        vhost: &str,
+        mut attempt: impl FnMut(&Access, &mut Verdicts) -> std::result::Result<T, base::Error>,
+    ) -> Result<T> {
+        let access = self.access(vhost).await?;
+        let mut verdicts = Verdicts::default();
+        loop {
+            let result = attempt(&access, &mut verdicts);
+            match verdicts.take_inquiry() {
+                Some(inquiry) => verdicts.record(self.state.ask(inquiry).await?),
+                None => return Ok(result?),
+            }
+        }
+    }
+
+    pub(crate) async fn check(
+        &self,
+        vhost: &str,
+        permission: Permission,
+        resource: Resource<'_>,
+    ) -> Result<()> {
+        self.with_access(vhost, |access, verdicts| {
+            access.check(permission, resource, verdicts)
+        })
+        .await
     }
 
     /// The queue, if the caller has `permission` on it and it is not exclusive to a connection.
-    pub(crate) fn queue(
+    pub(crate) async fn queue(
         &self,
         vhost: &str,
         name: &str,
         permission: Permission,
     ) -> Result<&Arc<QueueDef>> {
-        let access = self.access(vhost)?;
-        let vhost = self.vhost(vhost)?;
         // Tools expect the API's own 404 body, and not the error text of `usable_queue`.
-        if vhost.queue(name).is_none() {
+        if self.vhost(vhost)?.queue(name).is_none() {
+            self.access(vhost).await?;
             return Err(Error::not_found());
         }
-        access.check(permission, Resource::Queue(name))?;
-        Ok(vhost.usable_queue(name, None)?)
+        self.check(vhost, permission, Resource::Queue(name)).await?;
+        Ok(self.vhost(vhost)?.usable_queue(name, None)?)
+    }
+
+    async fn access(&self, vhost: &str) -> Result<Access> {
+        let vhost = &self.vhost(vhost)?.name;
+        let Caller::User(principal) = &self.caller else {
+            return Ok(Access::unrestricted(self.caller.name(), vhost.clone()));
+        };
+        let mut principal = principal.clone();
+        self.state.ask_about_vhost(&mut principal, vhost).await?;
+        let access = principal.access(vhost);
+        access.ok_or_else(|| self.caller.no_permissions_in(vhost))
     }
 
     pub(crate) fn require_operator_policy_changes(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 //!
 //! A request is checked in three steps:
 //!
-//! 1. [`Caller`] authenticates it.
+//! 1. `login` authenticates it, which yields a [`Caller`].
 //! 2. [`Admitted`](rule::Admitted) checks the [`rule`] of the operation: a user tag, and perhaps
 //!    the lease.
 //! 3. [`RequestContext`] checks the caller's permissions on each vhost and resource that is named.
@@ -12,6 +12,7 @@ mod caller;
 mod commands;
 mod context;
 pub(super) mod lease;
+mod login;
 pub(super) mod rule;
 
 pub(crate) use self::caller::{Caller, UserTag};

@@ -13,9 +13,11 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use axum::http::HeaderMap;
+
 use super::caller::{Caller, UserTag};
 use super::context::RequestContext;
-use crate::catalog::Catalog;
+use crate::management::http::server::Peer;
 use crate::management::{ManagementState, Result};
 
 pub(crate) trait Rule: 'static {
@@ -64,6 +66,17 @@ impl<R: Rule> Rule for Leased<R> {
     const NEEDS_LEASE: bool = true;
 }
 
+/// Who a request says that it is from.
+pub(crate) enum Claim<'a> {
+    Request {
+        peer: Peer,
+        headers: &'a HeaderMap,
+        /// The only vhost that the request is about, if there is one.
+        vhost: Option<&'a str>,
+    },
+    Known(Caller),
+}
+
 /// A [`RequestContext`] that has passed the checks of the rule `R`.
 pub(crate) struct Admitted<R> {
     context: RequestContext,
@@ -73,18 +86,22 @@ pub(crate) struct Admitted<R> {
 impl<R: Rule> Admitted<R> {
     /// Waits for the lease if the rule needs it, identifies the caller, and checks its tag.
     ///
-    /// The lease comes first, so that `identify` cannot accept a password that has been changed on
-    /// another node.
-    pub(crate) async fn check(
-        state: Arc<ManagementState>,
-        identify: impl FnOnce(&Catalog) -> Result<Caller>,
-    ) -> Result<Self> {
+    /// The lease comes first, so that a password that has been changed on another node is not
+    /// accepted.
+    pub(crate) async fn check(state: Arc<ManagementState>, claim: Claim<'_>) -> Result<Self> {
         let catalog = if R::NEEDS_LEASE {
             state.await_current_catalog().await?
         } else {
             state.node_state.catalog.snapshot()
         };
-        let caller = identify(&catalog)?;
+        let caller = match claim {
+            Claim::Request {
+                peer,
+                headers,
+                vhost,
+            } => state.identify(peer, headers, vhost, &catalog).await?,
+            Claim::Known(caller) => caller.refreshed(&catalog)?,
+        };
         caller.require(R::TAG)?;
         Ok(Self {
             context: RequestContext::new(state, catalog, caller),
@@ -105,6 +122,6 @@ impl RequestContext {
     /// Checks a rule for a caller that is already known. The compiler infers `R` from the operation
     /// that the result is passed to.
     pub(crate) async fn admit<R: Rule>(&self) -> Result<Admitted<R>> {
-        Admitted::check(self.state.clone(), |_| Ok(self.caller.clone())).await
+        Admitted::check(self.state.clone(), Claim::Known(self.caller.clone())).await
     }
 }

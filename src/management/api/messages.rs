@@ -44,7 +44,7 @@ pub(super) async fn replay(request: ApiRequest<Leased<Management>>) -> Reply {
 
 pub(super) async fn replay_progress(request: ApiRequest) -> Reply {
     let vhost = request.param("vhost");
-    let progress = messages::replay_progress(&request, vhost, request.param("name"))?;
+    let progress = messages::replay_progress(&request, vhost, request.param("name")).await?;
     request.show(json!({
         "replayed": progress.done.replayed,
         "skipped": progress.done.skipped,

@@ -14,13 +14,13 @@ use axum::http::request::Parts;
 use super::response::{self, Reply};
 use crate::definitions::commands::one_of;
 use crate::definitions::json::{Object, parse_flag};
-use crate::management::access::rule::{Admitted, Management, Rule};
+use crate::management::access::rule::{Admitted, Claim, Management, Rule};
 use crate::management::documents::listing::{Paging, Selection, invalid_paging};
 use crate::management::documents::projection::{Columns, Document, Projection};
 use crate::management::http::body;
 use crate::management::http::server::Peer;
 use crate::management::operations::exchanges;
-use crate::management::{Caller, Error, ManagementState, RequestContext, Result};
+use crate::management::{Error, ManagementState, RequestContext, Result};
 
 const MAX_QUERY_BYTES: usize = 8 * 1024;
 const DEFAULT_PAGE_SIZE: usize = 100;
@@ -52,14 +52,18 @@ impl<R: Rule> ApiRequest<R> {
             .get::<Peer>()
             .expect("the server names the peer of every request");
         let config = state.config();
-        let context = Admitted::check(state.clone(), |catalog| {
-            Caller::of_request(catalog, &config.auth, peer, &head.headers)
-        })
-        .await?;
+        let path = Path::<HashMap<String, String>>::from_request_parts(&mut head, &()).await;
+        let claim = Claim::Request {
+            peer,
+            headers: &head.headers,
+            vhost: path
+                .as_ref()
+                .ok()
+                .and_then(|path| Some(path.get("vhost")?.as_str())),
+        };
+        let context = Admitted::check(state.clone(), claim).await?;
         check_query_length(&head)?;
-        let Path(path) = Path::from_request_parts(&mut head, &())
-            .await
-            .map_err(|why| Error::bad_request(why.body_text()))?;
+        let Path(path) = path.map_err(|why| Error::bad_request(why.body_text()))?;
         let Query(query) =
             Query::try_from_uri(&head.uri).map_err(|why| Error::bad_request(why.body_text()))?;
         let body = body::read(body, config.api.max_body_bytes).await?;

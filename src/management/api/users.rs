@@ -1,5 +1,7 @@
 //! Handlers for users, with their limits, permissions and topic permissions.
 
+use std::collections::HashSet;
+
 use serde_json::json;
 
 use super::request::ApiRequest;
@@ -10,11 +12,15 @@ use crate::management::operations::users::{self, Filter};
 use crate::management::{Caller, Error, UserTag};
 
 pub(super) async fn whoami(request: ApiRequest) -> Reply {
-    let tags = match &request.caller {
-        Caller::User(user) => json!(user.tags),
-        Caller::Owner => json!([UserTag::Administrator.name()]),
+    let caller = &request.caller;
+    let mut tags = match caller {
+        Caller::User(principal) => Vec::from_iter(principal.tags()),
+        Caller::Owner => vec![UserTag::Administrator.name()],
     };
-    response::json(json!({ "name": request.caller.name(), "tags": tags, "is_internal_user": true }))
+    let mut seen = HashSet::new();
+    tags.retain(|tag| seen.insert(*tag));
+    let is_internal = caller.user().is_some() || matches!(caller, Caller::Owner);
+    response::json(json!({ "name": caller.name(), "tags": tags, "is_internal_user": is_internal }))
 }
 
 pub(super) async fn list(request: ApiRequest<Admin>) -> Reply {

@@ -18,6 +18,7 @@ mod page_request;
 mod pages;
 mod routes;
 mod session;
+mod sign_in;
 mod view;
 
 use std::sync::Arc;
@@ -28,22 +29,25 @@ use axum::extract::Request;
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
-use axum::routing::{MethodFilter, on};
+use axum::routing::{MethodFilter, get, on, post};
 
 use self::action::Next;
 use self::form::Form;
 use self::link::Link;
 use self::page_request::PageRequest;
 use self::routes::{ROUTES, Route};
-use self::session::{Session, Sessions};
+use self::session::{Login, Session, Sessions};
+pub(super) use self::sign_in::POSTED_TOKEN;
 use self::view::layout::{self, LOG_IN, LOG_OUT};
 use super::http::server::Peer;
-use super::{Caller, Error, ManagementState, RequestContext, Result};
+use super::{Error, ManagementState, RequestContext, Result};
+use crate::auth::{LoginAttempt, Proof};
 
 const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'self'; \
     frame-ancestors 'none'";
-const MAX_LOGIN_BYTES: u64 = 16 * 1024;
+/// A password may be a token.
+const MAX_LOGIN_BYTES: u64 = 64 * 1024;
 /// The script sets this header when it fetches a page again to keep its figures current.
 const REFRESH_HEADER: &str = "x-lepus-refresh";
 
@@ -64,41 +68,69 @@ pub(crate) fn router(state: &Arc<ManagementState>) -> Router {
         let methods = MethodFilter::GET.or(MethodFilter::POST);
         router = router.route(&format!("/{}", route.path), on(methods, handler));
     }
+    let sign_in = &state.config().api.sign_in;
+    if !sign_in.clients.is_empty() {
+        let console = console.clone();
+        let handler = move |request| async move { console.serve_sign_in(request).await };
+        router = router
+            .route(&format!("/{}", sign_in::START), get(handler.clone()))
+            .route(&format!("/{}", sign_in::CALLBACK), get(handler.clone()));
+        if sign_in.takes_posted_tokens() {
+            router = router.route(&format!("/{POSTED_TOKEN}"), post(handler));
+        }
+    }
     router
+}
+
+fn peer_of(head: &Parts) -> Peer {
+    let peer = head.extensions.get();
+    *peer.expect("the server names the peer of every request")
+}
+
+fn with_security_headers(mut response: Response) -> Response {
+    let headers = response.headers_mut();
+    headers.insert(
+        header::CONTENT_SECURITY_POLICY,
+        HeaderValue::from_static(SECURITY_POLICY),
+    );
+    headers.insert(
+        header::REFERRER_POLICY,
+        HeaderValue::from_static("same-origin"),
+    );
+    response
 }
 
 impl Console {
     async fn serve(&self, route: &'static Route, request: Request) -> Response {
         let (head, body) = request.into_parts();
-        let mut response = self.respond(route, &head, body).await;
-        let headers = response.headers_mut();
-        headers.insert(
-            header::CONTENT_SECURITY_POLICY,
-            HeaderValue::from_static(SECURITY_POLICY),
-        );
-        headers.insert(
-            header::REFERRER_POLICY,
-            HeaderValue::from_static("same-origin"),
-        );
-        response
+        with_security_headers(self.respond(route, &head, body).await)
+    }
+
+    async fn serve_sign_in(&self, request: Request) -> Response {
+        let (head, body) = request.into_parts();
+        let result = match head.uri.path().trim_start_matches('/') {
+            sign_in::START => self.start_sign_in(&head).await,
+            sign_in::CALLBACK => self.finish_sign_in(&head).await,
+            _ => self.take_posted_token(&head, body).await,
+        };
+        with_security_headers(result.unwrap_or_else(|error| self.refuse_login("", "", &error)))
     }
 
     async fn respond(&self, route: &'static Route, head: &Parts, body: Body) -> Response {
-        let peer = *head
-            .extensions
-            .get::<Peer>()
-            .expect("the server names the peer of every request");
         let catalog = self.state.node_state.catalog.snapshot();
-        let auth = &self.state.config().auth;
         let is_post = head.method == Method::POST;
 
         // Without a session every page is a login form, so a shared link leads to its own page.
-        let Some((session, caller)) = self.sessions.resume(&head.headers, &catalog, auth, peer)
-        else {
+        let resumed = self
+            .sessions
+            .resume(&head.headers, peer_of(head), &self.state, &catalog);
+        let Some((session, caller)) = resumed.await else {
+            let here = format!("{}?{}", route.path, head.uri.query().unwrap_or_default());
+            let here = here.trim_end_matches('?');
             return if is_post {
-                self.log_in(route, peer, head, body).await
+                self.log_in(here, head, body).await
             } else {
-                layout::login(self.prefix(), "", None).into_response()
+                layout::login(&self.state.config().api, here, "", None).into_response()
             };
         };
 
@@ -122,33 +154,59 @@ impl Console {
     }
 
     /// Handles a POST without a session. It is a login, or a form whose session has ended.
-    async fn log_in(&self, route: &Route, peer: Peer, head: &Parts, body: Body) -> Response {
+    async fn log_in(&self, here: &str, head: &Parts, body: Body) -> Response {
         let form = Form::read(head, body, MAX_LOGIN_BYTES).await;
         let form = form.unwrap_or_default();
-        if form.get("action") != LOG_IN {
-            let error = Error::not_authorized(
-                "Your session has ended, so nothing was done. Log in and try again",
-            );
-            return self.refuse_login("", &error);
-        }
-        let user = form.get("user");
-        let password = form.get("password").as_bytes();
-        let catalog = self.state.node_state.catalog.snapshot();
-        let cookie = Caller::log_in(&catalog, &self.state.config().auth, peer, user, password)
-            .and_then(|caller| self.sessions.open(&caller, peer, &head.headers));
-        match cookie {
-            Ok(cookie) => {
-                let here = format!("{}?{}", route.path, head.uri.query().unwrap_or_default());
-                let redirect = self.redirect(here.trim_end_matches('?'));
-                ([(header::SET_COOKIE, cookie)], redirect).into_response()
+        match self.open_with_password(&form, head).await {
+            Ok(cookie) => ([(header::SET_COOKIE, cookie)], self.redirect(here)).into_response(),
+            Err(error) if form.get("action") == LOG_IN => {
+                self.refuse_login(here, form.get("user"), &error)
             }
-            Err(error) => self.refuse_login(user, &error),
+            Err(error) => self.refuse_login(here, "", &error),
         }
     }
 
-    fn refuse_login(&self, user: &str, error: &Error) -> Response {
-        let page = layout::login(self.prefix(), user, Some(error));
+    /// Returns the value of `Set-Cookie`.
+    async fn open_with_password(&self, form: &Form, head: &Parts) -> Result<String> {
+        if form.get("action") != LOG_IN {
+            return Err(Error::not_authorized(
+                "Your session has ended, so nothing was done. Log in and try again",
+            ));
+        }
+        if !self.state.config().api.sign_in.console_takes_passwords {
+            return Err(Error::not_authorized("Login with a password is disabled"));
+        }
+        let peer = peer_of(head);
+        let attempt = LoginAttempt {
+            user: form.get("user").into(),
+            proof: Proof::Password(form.get("password").as_bytes().into()),
+            address: peer.address(),
+        };
+        let login = Login::check(attempt, None, &self.state).await?;
+        self.sessions.open(login, peer, &head.headers)
+    }
+
+    /// `here` is the page that a login would lead to.
+    fn refuse_login(&self, here: &str, user: &str, error: &Error) -> Response {
+        let page = layout::login(&self.state.config().api, here, user, Some(error));
         (StatusCode::FORBIDDEN, page).into_response()
+    }
+
+    async fn log_out(&self, session: &Session, head: &Parts) -> Response {
+        let cookie = [(header::SET_COOKIE, self.sessions.close(&head.headers))];
+        let provider_url = match session.provider().await {
+            Some(provider) => provider.end_session_url(&self.state).await,
+            None => None,
+        };
+        match provider_url {
+            // The content security policy lets no form be redirected to another site.
+            Some(url) => {
+                let refresh = [(header::REFRESH, format!("0; url={url}"))];
+                let page = layout::login(&self.state.config().api, "", "", None);
+                (cookie, refresh, page).into_response()
+            }
+            None => (cookie, self.redirect("")).into_response(),
+        }
     }
 
     /// Handles a POST within a session. A success usually redirects, so that reloading the page
@@ -170,8 +228,7 @@ impl Console {
         }
         session.check_form_token(form.get("token"))?;
         if form.get("action") == LOG_OUT {
-            let cookie = self.sessions.close(&head.headers);
-            return Ok(([(header::SET_COOKIE, cookie)], self.redirect("")).into_response());
+            return Ok(self.log_out(session, head).await);
         }
 
         let action = actions::named(form.get("action"))?;

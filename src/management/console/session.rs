@@ -1,7 +1,8 @@
 //! Keeps the console's logins, in memory and on this node only.
 //!
-//! A session must name a user and nothing more. Tags and permissions are looked up again at every
-//! request, and the session ends when the user's password changes.
+//! A session must never outlast the right to log in. The catalog's tags and permissions are looked
+//! up again at every request, and the session ends when the password changes. A backend is asked
+//! again each minute, and a token is refreshed when it expires.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -12,11 +13,16 @@ use axum::http::{HeaderMap, header};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use subtle::ConstantTimeEq;
 
-use crate::catalog::{Catalog, User};
-use crate::config::{self, Auth};
+use super::sign_in::ProviderSession;
+use crate::auth::{LoginAttempt, Principal, Proof};
+use crate::base::Name;
+use crate::catalog::Catalog;
+use crate::config;
 use crate::management::http::server::Peer;
-use crate::management::{Caller, Error, Result};
+use crate::management::{Caller, Error, ManagementState, Result};
 
+/// How long a backend's word holds for a session.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
 /// A login beyond this ends the user's oldest session.
 const MAX_SESSIONS_PER_USER: usize = 256;
 
@@ -28,13 +34,71 @@ pub(crate) struct Sessions {
 }
 
 pub(crate) struct Session {
-    /// The user as it was at the login, to notice a change of password.
-    user: Arc<User>,
+    user: Name,
+    /// It is locked while it is renewed, since a refresh token can be used only once.
+    login: tokio::sync::Mutex<Login>,
     opened_at: Instant,
     /// The CSRF token. Every form carries it, and another site cannot read it.
     pub(crate) form_token: String,
     /// What the last action did, for the page that follows it.
     notice: Mutex<Option<String>>,
+}
+
+pub(super) struct Login {
+    principal: Arc<Principal>,
+    checked_at: Instant,
+    /// What to present to the backends again. A password of the catalog's is not kept.
+    attempt: Option<LoginAttempt>,
+    provider: Option<ProviderSession>,
+}
+
+impl Login {
+    pub(super) async fn check(
+        attempt: LoginAttempt,
+        provider: Option<ProviderSession>,
+        state: &ManagementState,
+    ) -> Result<Self> {
+        let catalog = state.node_state.catalog.snapshot();
+        let principal = state.log_in(attempt.clone(), None, &catalog).await?;
+        Ok(Self {
+            attempt: principal.rests_on_backend().then_some(attempt),
+            principal,
+            checked_at: Instant::now(),
+            provider,
+        })
+    }
+
+    /// The principal as it is now, or `None` if it could no longer log in.
+    async fn current(
+        &mut self,
+        state: &ManagementState,
+        catalog: &Catalog,
+    ) -> Option<Arc<Principal>> {
+        let Some(attempt) = &self.attempt else {
+            let user = self.principal.catalog_user()?;
+            let has_same_password = catalog.user(&user.name)?.password == user.password;
+            return has_same_password.then(|| self.principal.clone());
+        };
+        let has_expired = self
+            .principal
+            .check_expiry(state.node_state.now().steady)
+            .is_err();
+        if has_expired || self.checked_at.elapsed() >= RECHECK_INTERVAL {
+            let mut attempt = attempt.clone();
+            if has_expired {
+                let token = self.provider.as_mut()?.refresh(state).await?;
+                attempt.proof = Proof::Token(token.as_bytes().into());
+            }
+            let renewed = Self::check(attempt, self.provider.clone(), state)
+                .await
+                .ok()?;
+            if renewed.principal.name() != self.principal.name() {
+                return None;
+            }
+            *self = renewed;
+        }
+        Some(self.principal.clone())
+    }
 }
 
 impl Sessions {
@@ -52,18 +116,16 @@ impl Sessions {
     }
 
     /// Starts a session. Returns the value of `Set-Cookie`.
-    pub(crate) fn open(&self, caller: &Caller, peer: Peer, headers: &HeaderMap) -> Result<String> {
-        let Some(user) = caller.user() else {
-            return Err(Error::not_authorized("only a user can log in"));
-        };
+    pub(super) fn open(&self, login: Login, peer: Peer, headers: &HeaderMap) -> Result<String> {
         let id = random_secret()?;
         let session = Session {
-            user: user.clone(),
+            user: login.principal.name().clone(),
+            login: login.into(),
             opened_at: Instant::now(),
             form_token: random_secret()?,
             notice: Mutex::new(None),
         };
-        self.make_room_for(user);
+        self.make_room_for(&session.user);
         lock(&self.open).insert(id.clone(), Arc::new(session));
 
         let mut cookie = self.cookie(headers, &id, self.lifetime);
@@ -74,12 +136,10 @@ impl Sessions {
     }
 
     /// Drops all expired sessions, and the user's oldest if the user has too many.
-    fn make_room_for(&self, user: &User) {
+    fn make_room_for(&self, user: &Name) {
         let mut open = lock(&self.open);
         open.retain(|_, session| !self.has_expired(session));
-        let own = open
-            .iter()
-            .filter(|(_, session)| session.user.name == user.name);
+        let own = open.iter().filter(|(_, session)| session.user == *user);
         if own.clone().count() >= MAX_SESSIONS_PER_USER
             && let Some((oldest, _)) = own.min_by_key(|(_, session)| session.opened_at)
         {
@@ -88,27 +148,29 @@ impl Sessions {
         }
     }
 
-    /// The session that a request's cookie names, and its user as the catalog has it now. `None` if
-    /// there is no such session, or the user could no longer log in with the same password.
-    pub(crate) fn resume(
+    /// The session that a request's cookie names, and its caller as of now. `None` if there is no
+    /// such session, or the user could no longer log in.
+    pub(crate) async fn resume(
         &self,
         headers: &HeaderMap,
-        catalog: &Catalog,
-        auth: &Auth,
         peer: Peer,
+        state: &ManagementState,
+        catalog: &Catalog,
     ) -> Option<(Arc<Session>, Caller)> {
-        let session = lock(&self.open).get(presented_id(headers)?)?.clone();
-        let user = catalog.user(&session.user.name)?;
-        if self.has_expired(&session) || user.password.hash != session.user.password.hash {
+        let id = cookie_value(headers, &cookie_name(headers))?;
+        let session = lock(&self.open).get(id)?.clone();
+        let principal = session.login.lock().await.current(state, catalog).await;
+        let Some(principal) = principal.filter(|_| !self.has_expired(&session)) else {
+            lock(&self.open).remove(id);
             return None;
-        }
-        let caller = Caller::of_authenticated(user, auth, peer).ok()?;
-        Some((session, caller))
+        };
+        let caller = Caller::of(principal, peer.address(), &state.config().auth).ok()?;
+        Some((session, caller.refreshed(catalog).ok()?))
     }
 
     /// Ends the request's session. Returns the value of `Set-Cookie`.
     pub(crate) fn close(&self, headers: &HeaderMap) -> String {
-        if let Some(id) = presented_id(headers) {
+        if let Some(id) = cookie_value(headers, &cookie_name(headers)) {
             lock(&self.open).remove(id);
         }
         self.cookie(headers, "", Duration::ZERO)
@@ -127,6 +189,10 @@ impl Sessions {
 }
 
 impl Session {
+    pub(super) async fn provider(&self) -> Option<ProviderSession> {
+        self.login.lock().await.provider.clone()
+    }
+
     pub(crate) fn check_form_token(&self, token: &str) -> Result<()> {
         if token.as_bytes().ct_eq(self.form_token.as_bytes()).into() {
             return Ok(());
@@ -148,15 +214,15 @@ impl Session {
 
 /// The name includes the port. A browser shares cookies between the ports of a host, and each port
 /// may be another broker.
-fn cookie_name(headers: &HeaderMap) -> String {
+pub(super) fn cookie_name(headers: &HeaderMap) -> String {
     let port = headers
         .get(header::HOST)
         .and_then(|host| Authority::try_from(host.as_bytes()).ok()?.port_u16());
     port.map_or_else(|| "lepus".into(), |port| format!("lepus-{port}"))
 }
 
-fn presented_id(headers: &HeaderMap) -> Option<&str> {
-    let prefix = cookie_name(headers) + "=";
+pub(super) fn cookie_value<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    let prefix = format!("{name}=");
     // The header is split as bytes, since the host's other cookies need not be valid text.
     let cookies = headers
         .get_all(header::COOKIE)
@@ -167,7 +233,7 @@ fn presented_id(headers: &HeaderMap) -> Option<&str> {
         .find_map(|cookie| cookie.trim().strip_prefix(&prefix))
 }
 
-fn random_secret() -> Result<String> {
+pub(super) fn random_secret() -> Result<String> {
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes)
         .map_err(|why| Error::unavailable(format!("no random numbers are to be had: {why}")))?;

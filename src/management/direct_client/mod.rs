@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use self::replay::Replayed;
 use self::session::{DirectSession, Incoming};
-use crate::auth::Access;
+use crate::auth::{Access, Verdicts};
 use crate::base::{Address, ConnectionId, Error, ErrorKind, Seq};
 use crate::catalog::{self, Command, QueueDef};
 use crate::client::ConnectionReport;
@@ -50,6 +50,30 @@ pub(crate) struct Fetched {
 impl Fetched {
     pub(crate) fn message(&self) -> Message<'_> {
         Message::read(&self.stored)
+    }
+}
+
+/// One publish, made as a confirming client would make it.
+pub(crate) struct Publish<'a>(DirectSession<'a>);
+
+impl Publish<'_> {
+    /// Returns whether the message goes to any queue. After a failure nothing has been sent.
+    pub(crate) fn send(
+        &mut self,
+        access: &Access,
+        verdicts: &mut Verdicts,
+        message: Message,
+    ) -> Result<bool, Error> {
+        Ok(self.0.publish(access, verdicts, message)? > 0)
+    }
+
+    /// Returns once the message that was sent is safe in its queues.
+    pub(crate) async fn await_confirm(mut self) -> Result<(), Error> {
+        if self.0.await_confirms().await? != [true] {
+            let text = "the message was refused by a queue that is full";
+            return Err(Error::new(ErrorKind::PreconditionFailed, text));
+        }
+        Ok(())
     }
 }
 
@@ -112,20 +136,8 @@ impl DirectClient {
             .send(ShardMessage::Close(id, reason.into()));
     }
 
-    /// Publishes as a confirming client would. Returns whether the message reached a queue, once it
-    /// is safe there.
-    pub(crate) async fn publish(
-        &self,
-        access: &Access,
-        message: Message<'_>,
-    ) -> Result<bool, Error> {
-        let mut session = self.open_session(None);
-        let queue_count = session.publish(access, message)?;
-        if session.await_confirms().await? != [true] {
-            let text = "the message was refused by a queue that is full";
-            return Err(Error::new(ErrorKind::PreconditionFailed, text));
-        }
-        Ok(queue_count > 0)
+    pub(crate) fn start_publish(&self) -> Publish<'_> {
+        Publish(self.open_session(None))
     }
 
     /// Takes up to `count` messages, and then ends them all with `settlement`.

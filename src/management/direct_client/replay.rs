@@ -5,7 +5,6 @@
 
 use super::session::DirectSession;
 use super::{DirectClient, Fetched};
-use crate::auth::{Access, Permission, Resource};
 use crate::base::{Error, QueueRef};
 use crate::catalog::QueueDef;
 use crate::message::{Message, Meta, QueueRequest, Settlement};
@@ -36,15 +35,10 @@ impl DirectClient {
     /// Replays the messages that are ready in `queue` at the start, or the first `count` of them.
     pub(crate) async fn replay(
         &self,
-        access: &Access,
         queue: &QueueDef,
         count: Option<u64>,
         mut on_progress: impl FnMut(Replayed),
     ) -> Result<Replayed, Error> {
-        access.check(Permission::Read, Resource::Queue(&queue.name))?;
-        // Whoever may write to the default exchange can publish to any queue.
-        access.check(Permission::Write, Resource::Exchange(""))?;
-
         let mut session = self.open_session(Some(queue));
         let mut progress = Replayed {
             total: queue.metrics.ready.get().min(count.unwrap_or(u64::MAX)),

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{DirectClient, Fetched};
-use crate::auth::Access;
+use crate::auth::{Access, Verdicts};
 use crate::base::{Address, ClientAddress, Error, ErrorKind, QueueRef};
 use crate::catalog::{Placement, QueueDef};
 use crate::client::{DirectPublisher, Publisher};
@@ -118,11 +118,17 @@ impl<'a> DirectSession<'a> {
     }
 
     /// Authorises, routes and publishes a message. Returns how many queues it goes to.
-    pub(super) fn publish(&mut self, access: &Access, message: Message) -> Result<usize, Error> {
+    pub(super) fn publish(
+        &mut self,
+        access: &Access,
+        verdicts: &mut Verdicts,
+        message: Message,
+    ) -> Result<usize, Error> {
         let node_state = &self.client.node_state;
         let catalog = node_state.catalog.snapshot();
         let publisher = DirectPublisher {
             access,
+            verdicts,
             catalog: &catalog,
             server: &node_state.server,
             address: self.address(),

@@ -12,6 +12,7 @@ use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use crate::config;
 use crate::management::Error;
+use crate::management::console::POSTED_TOKEN;
 
 /// Puts `routes` under the configured prefix, and adds every layer of this module.
 pub(crate) fn for_management_port(routes: Router, settings: &config::Api) -> Router {
@@ -67,12 +68,16 @@ fn normalize_path(path: &str) -> Option<String> {
 }
 
 async fn guard(State(settings): State<Arc<config::Api>>, request: Request, next: Next) -> Response {
-    let mut response = if is_forged(request.method(), request.headers(), &settings.cors_origins) {
-        let reason = "the request comes from another site; see management.cors.allow_origins";
-        Error::forbidden(reason).into_response()
-    } else {
-        next.run(request).await
-    };
+    // A portal on another site signs a browser in by having it post a token.
+    let is_sign_in = settings.sign_in.takes_posted_tokens()
+        && request.uri().path() == format!("{}/{POSTED_TOKEN}", settings.path_prefix);
+    let mut response =
+        if !is_sign_in && is_forged(request.method(), request.headers(), &settings.cors_origins) {
+            let reason = "the request comes from another site; see management.cors.allow_origins";
+            Error::forbidden(reason).into_response()
+        } else {
+            next.run(request).await
+        };
     add_security_headers(response.headers_mut(), &settings);
     response
 }

@@ -1,7 +1,7 @@
 //! Serves an axum router over TCP, TLS or the control socket. A listener has a bounded number of
 //! connections, and a silent connection is closed.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -64,10 +64,10 @@ pub(crate) enum Peer {
 }
 
 impl Peer {
-    pub(crate) fn is_local(self) -> bool {
+    pub(crate) fn address(self) -> IpAddr {
         match self {
-            Self::Network { address, .. } => address.is_loopback(),
-            Self::Owner => true,
+            Self::Network { address, .. } => address,
+            Self::Owner => Ipv4Addr::LOCALHOST.into(),
         }
     }
 }

@@ -24,7 +24,6 @@ pub(crate) async fn publish(
     outgoing: &Outgoing,
 ) -> Result<bool> {
     check_size(context, outgoing)?;
-    let access = context.access(vhost)?;
     let message = Message {
         exchange,
         routing_key: outgoing.routing_key.as_bytes(),
@@ -33,12 +32,21 @@ pub(crate) async fn publish(
         body: &outgoing.body,
         is_dead_lettered: false,
     };
-    match context.state.direct_client.publish(&access, message).await {
-        Ok(is_routed) => Ok(is_routed),
+    let mut publish = context.state.direct_client.start_publish();
+    let sent = context.with_access(vhost, |access, verdicts| {
         // As in RabbitMQ, a refusal by the exchange is a bad request and not a failed login.
-        Err(error) if error.kind == ErrorKind::AccessRefused => Err(Error::bad_request(error.text)),
-        Err(error) => Err(error.into()),
-    }
+        publish
+            .send(access, verdicts, message)
+            .map_err(|mut error| {
+                if error.kind == ErrorKind::AccessRefused {
+                    error.kind = ErrorKind::PreconditionFailed;
+                }
+                error
+            })
+    });
+    let is_routed = sent.await?;
+    publish.await_confirm().await?;
+    Ok(is_routed)
 }
 
 fn check_size(context: &RequestContext, outgoing: &Outgoing) -> Result<()> {
@@ -94,7 +102,7 @@ pub(crate) async fn get(
     queue: &str,
     options: GetOptions,
 ) -> Result<Vec<Fetched>> {
-    let queue = context.queue(vhost, queue, Permission::Read)?;
+    let queue = context.queue(vhost, queue, Permission::Read).await?;
     let client = &context.state.direct_client;
     Ok(client.get(queue, options.count, options.settlement).await?)
 }
@@ -125,7 +133,7 @@ pub(crate) async fn peek(
     queue: &str,
     range: PeekRange,
 ) -> Result<Vec<Fetched>> {
-    let queue = context.queue(vhost, queue, Permission::Read)?;
+    let queue = context.queue(vhost, queue, Permission::Read).await?;
     let client = &context.state.direct_client;
     Ok(client.peek(queue, range.offset, range.count).await?)
 }
@@ -137,32 +145,31 @@ pub(crate) async fn replay(
     queue: &str,
     fields: &Object,
 ) -> Result<Replayed> {
-    let queue = context.queue(vhost, queue, Permission::Read)?;
+    let queue = context.queue(vhost, queue, Permission::Read).await?;
     // A misspelt `count` must not replay everything.
     if let Some(unknown) = fields.0.keys().find(|name| *name != "count") {
         return Err(Error::bad_request(format!(
             "a replay takes only 'count', not '{unknown:.60}'"
         )));
     }
-    let access = context.access(vhost)?;
     let count = fields.integer("count")?;
-    // A replay publishes through the default exchange. Check that before it is listed as running.
-    access.check(Permission::Write, Resource::Exchange(""))?;
+    // Whoever may write to the default exchange can publish to any queue.
+    context
+        .check(vhost, Permission::Write, Resource::Exchange(""))
+        .await?;
     let running = context.state.diagnostics.replays.begin(queue.queue.id)?;
     let report_progress = |done| running.report(done);
     let client = &context.state.direct_client;
-    Ok(client
-        .replay(&access, queue, count, report_progress)
-        .await?)
+    Ok(client.replay(queue, count, report_progress).await?)
 }
 
 /// Fails with 404 unless a replay of the queue is running or has just ended.
-pub(crate) fn replay_progress(
+pub(crate) async fn replay_progress(
     context: &RequestContext,
     vhost: &str,
     queue: &str,
 ) -> Result<Progress> {
-    let queue = context.queue(vhost, queue, Permission::Read)?;
+    let queue = context.queue(vhost, queue, Permission::Read).await?;
     let replays = &context.state.diagnostics.replays;
     let progress = replays.progress(queue.queue.id);
     progress.ok_or_else(Error::not_found)

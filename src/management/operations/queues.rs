@@ -67,7 +67,7 @@ pub(crate) async fn declare(
 
 /// Removes the ready messages. It needs no lease, since it changes no definition.
 pub(crate) async fn purge(context: &RequestContext, vhost: &str, name: &str) -> Result<()> {
-    let queue = context.queue(vhost, name, Permission::Read)?;
+    let queue = context.queue(vhost, name, Permission::Read).await?;
     let client = &context.state.direct_client;
     client.remove(queue, QueueRequest::Purge).await?;
     Ok(())
@@ -79,7 +79,7 @@ pub(crate) async fn delete(
     name: &str,
     conditions: DeleteConditions,
 ) -> Result<()> {
-    let queue = context.queue(vhost, name, Permission::Configure)?;
+    let queue = context.queue(vhost, name, Permission::Configure).await?;
     let client = &context.state.direct_client;
     if let Some(command) = queue.pre_delete_command() {
         client.apply(command).await?;
@@ -99,8 +99,9 @@ pub(crate) async fn discard_draining(
     vhost: &str,
     name: &str,
 ) -> Result<()> {
-    let access = context.access(vhost)?;
-    access.check(Permission::Configure, Resource::Queue(name))?;
+    context
+        .check(vhost, Permission::Configure, Resource::Queue(name))
+        .await?;
     let removals: Vec<_> = context
         .vhost(vhost)?
         .draining_queues()

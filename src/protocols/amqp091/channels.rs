@@ -362,15 +362,6 @@ impl Channels {
         context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let number = frame.channel;
-        let channel_max = context.writer.negotiated.channel_max;
-        if number > channel_max {
-            let text = format!("channel {number} is over the channel_max of {channel_max}");
-            return Err(MethodError::new(
-                ReplyCode::NotAllowed,
-                MethodId::NONE,
-                text,
-            ));
-        }
         let not_open = |code, method| {
             let text = format!("expected 'channel.open' on channel {number}");
             Err(MethodError::new(code, method, text))
@@ -383,6 +374,23 @@ impl Channels {
             // Both sides closed the channel at once.
             Method::ChannelCloseOk => return Ok(()),
             method => return not_open(ReplyCode::ChannelError, method.id()),
+        }
+
+        // As in RabbitMQ, the limit is on how many channels are open, and not on their numbers.
+        let channel_max = context.writer.negotiated.channel_max;
+        if self.open.len() >= channel_max.into() {
+            self.remove_closed(context);
+        }
+        if self.open.len() >= channel_max.into() {
+            let text = format!(
+                "number of channels opened ({channel_max}) has reached the negotiated \
+                 channel_max ({channel_max})"
+            );
+            return Err(MethodError::new(
+                ReplyCode::NotAllowed,
+                MethodId::NONE,
+                text,
+            ));
         }
 
         self.opening_count = self.opening_count.wrapping_add(1);
@@ -404,6 +412,17 @@ impl Channels {
         context.client.server.churn.channels_opened.add(1);
         context.writer.method(number, Method::ChannelOpenOk);
         Ok(())
+    }
+
+    /// Removes the channels that have closed in this batch, which the flush would do later.
+    fn remove_closed(&mut self, context: &mut ChannelContext) {
+        let is_over = |number: &&u16| {
+            let slot = self.open.get(*number);
+            slot.is_some_and(|slot| slot.channel.is_closed() && slot.deferred_frames.is_empty())
+        };
+        for number in Vec::from_iter(self.dirty.iter().filter(is_over).copied()) {
+            self.remove(number, context);
+        }
     }
 
     fn remove(&mut self, number: u16, context: &mut ChannelContext) {

@@ -8,13 +8,14 @@ use std::ops::RangeInclusive;
 use super::codec::{AmqpError, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
 use super::method_error::{MethodError, parse_method, take_frame};
 use super::output::Output;
-use crate::auth::{Credentials, Principal};
-use crate::client::{ClientSession, Login, Peer, RABBITMQ_VERSION, ShardContext, Tuning};
+use crate::auth::{Principal, Reply};
+use crate::base::{ConnectionId, Error};
+use crate::client::{
+    Login, LoginProgress, Peer, PendingLogin, RABBITMQ_VERSION, ShardContext, Tuning,
+};
 use crate::config::{Amqp, Auth, Mechanism};
 use crate::message::{Table, Value};
 
-/// The largest frame before tuning. RabbitMQ's is half of it.
-const HANDSHAKE_FRAME_MAX: u32 = 16 << 10;
 const MIN_FRAME_MAX: u32 = 4096;
 /// Older py-amqp and Qpid clients ask for 0-9-1 with the header of its predecessor.
 const AMQP_0_9_HEADER: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
@@ -37,16 +38,33 @@ const CAPABILITIES: [&str; 9] = [
 pub(super) enum Handshake {
     Header,
     StartOk,
+    /// The backends, to decide the login.
+    Login(PendingLogin, StartOk),
     TuneOk(LoggedIn),
     Open(LoggedIn, Tuning),
+    /// A backend, to say whether the user may open the vhost.
+    VhostVerdict(OpenRequest),
 }
 
-/// What `connection.start-ok` has established.
+/// What is kept of `connection.start-ok`.
+#[derive(Debug)]
+pub(super) struct StartOk {
+    mechanism: Mechanism,
+    client_properties: Table,
+}
+
+/// The connection that a handshake is for.
+pub(super) struct HandshakeContext<'a> {
+    pub(super) id: ConnectionId,
+    pub(super) peer: &'a Peer,
+    pub(super) output: &'a mut Output,
+    pub(super) shard: &'a mut ShardContext,
+}
+
 #[derive(Debug)]
 pub(super) struct LoggedIn {
     principal: Principal,
-    mechanism: Mechanism,
-    client_properties: Table,
+    start_ok: StartOk,
 }
 
 /// The result of a handshake: a client that has logged in, and asks to open a vhost.
@@ -94,51 +112,81 @@ impl Negotiated {
     }
 }
 
+/// No method may be called again once one has returned a request or an error.
 impl Handshake {
-    /// Reads what it can of `input`. It must not be called again once it has returned a request or
-    /// an error.
-    pub(super) fn handle(
+    /// Whether it takes no input until [`handle_auth_reply`](Self::handle_auth_reply).
+    pub(super) fn awaits_backends(&self) -> bool {
+        matches!(self, Self::Login(..) | Self::VhostVerdict(_))
+    }
+
+    /// Reads what it can of `input`.
+    pub(super) fn handle_input(
         &mut self,
         input: &mut &[u8],
-        peer: &Peer,
-        output: &mut Output,
-        context: &ShardContext,
+        context: &mut HandshakeContext,
     ) -> Result<Option<OpenRequest>, HandshakeError> {
         if let Self::Header = self {
             let Some((header, rest)) = input.split_first_chunk() else {
                 return Ok(None);
             };
             *input = rest;
-            check_header(header, output)?;
-            write_start(peer, output, context);
+            check_header(header, context.output)?;
+            write_start(context.peer, context.output, context.shard);
             *self = Self::StartOk;
         }
-        while let Some(frame) = take_frame(input, HANDSHAKE_FRAME_MAX)? {
+        let frame_max = context.shard.server.amqp.handshake_frame_max;
+        while !self.awaits_backends()
+            && let Some(frame) = take_frame(input, frame_max)?
+        {
             match (frame.kind, frame.channel) {
                 (FrameKind::Heartbeat, 0) => {}
                 (FrameKind::Method, 0) => {
                     let method = parse_method(frame.payload)?;
-                    if let Some(request) = self.handle_method(method, peer, output, context)? {
+                    if let Some(request) = self.handle_method(method, context)? {
                         return Ok(Some(request));
                     }
                 }
                 _ => {
                     let text = "the connection is not open yet";
-                    return Err(AmqpError::new(ReplyCode::UnexpectedFrame, text).into());
+                    let error = AmqpError::new(ReplyCode::UnexpectedFrame, text);
+                    // Bunny may publish while it reconnects, and would take a close at this point
+                    // for a wrong password.
+                    return Err(match self {
+                        Self::StartOk => HandshakeError::Drop(error),
+                        _ => error.into(),
+                    });
                 }
             }
         }
         Ok(None)
     }
 
+    pub(super) fn handle_auth_reply(
+        &mut self,
+        reply: Reply,
+        context: &mut HandshakeContext,
+    ) -> Result<Option<OpenRequest>, HandshakeError> {
+        match (mem::replace(self, Self::Header), reply) {
+            (Self::Login(login, start_ok), Reply::Login(result)) => {
+                let result = result.map(|principal| *principal);
+                let result = login.finish(result, context.peer, context.shard);
+                *self = Self::after_login(result, start_ok, context)?;
+                Ok(None)
+            }
+            (Self::VhostVerdict(mut request), Reply::Verdict(is_allowed)) => {
+                let vhost = request.login.vhost.clone();
+                request.principal.record_vhost_verdict(vhost, is_allowed);
+                Ok(Some(request))
+            }
+            _ => unreachable!("a handshake has one request under way, and waits for its reply"),
+        }
+    }
+
     fn handle_method(
         &mut self,
         method: Method,
-        peer: &Peer,
-        output: &mut Output,
-        context: &ShardContext,
+        context: &mut HandshakeContext,
     ) -> Result<Option<OpenRequest>, HandshakeError> {
-        let limits = &context.server.amqp;
         match (mem::replace(self, Self::Header), method) {
             (
                 Self::StartOk,
@@ -149,20 +197,16 @@ impl Handshake {
                     ..
                 },
             ) => {
-                let client = log_in(
+                let mechanism = find_mechanism(mechanism, context)?;
+                let start_ok = StartOk {
                     mechanism,
-                    response,
-                    client_properties.to_table(),
-                    peer,
-                    context,
-                )?;
-                let tune = Method::ConnectionTune {
-                    channel_max: limits.channel_max,
-                    frame_max: limits.frame_max,
-                    heartbeat: limits.heartbeat,
+                    client_properties: client_properties.to_table(),
                 };
-                output.method(0, tune);
-                *self = Self::TuneOk(client);
+                let HandshakeContext { id, peer, .. } = *context;
+                *self = match PendingLogin::start(id, mechanism, response, peer, context.shard) {
+                    LoginProgress::Decided(result) => Self::after_login(result, start_ok, context)?,
+                    LoginProgress::Pending(login) => Self::Login(login, start_ok),
+                };
                 Ok(None)
             }
             (
@@ -178,6 +222,7 @@ impl Handshake {
                     frame_max,
                     heartbeat_seconds: heartbeat,
                 };
+                let limits = &context.shard.server.amqp;
                 let tuning = negotiate(requested, limits).map_err(MethodError::of(method.id()))?;
                 *self = Self::Open(client, tuning);
                 Ok(None)
@@ -186,15 +231,15 @@ impl Handshake {
                 let login = Login {
                     user: client.principal.name().clone(),
                     vhost: virtual_host.into(),
-                    mechanism: client.mechanism,
-                    client_properties: client.client_properties,
+                    mechanism: client.start_ok.mechanism,
+                    client_properties: client.start_ok.client_properties,
                     tuning,
                 };
                 let principal = client.principal;
-                Ok(Some(OpenRequest { principal, login }))
+                Ok(self.ask_about_vhost(OpenRequest { principal, login }, context))
             }
             (_, Method::ConnectionClose { .. }) => {
-                output.method(0, Method::ConnectionCloseOk);
+                context.output.method(0, Method::ConnectionCloseOk);
                 let text = "the client left during the handshake";
                 Err(HandshakeError::Drop(AmqpError::new(
                     ReplyCode::Success,
@@ -206,6 +251,48 @@ impl Handshake {
                 Err(MethodError::new(ReplyCode::CommandInvalid, method.id(), text).into())
             }
         }
+    }
+
+    /// Answers a login that has been decided.
+    fn after_login(
+        result: Result<Principal, Error>,
+        start_ok: StartOk,
+        context: &mut HandshakeContext,
+    ) -> Result<Self, HandshakeError> {
+        let principal = result.map_err(|error| {
+            if has_capability(&start_ok.client_properties, "authentication_failure_close") {
+                HandshakeError::Close(AmqpError::from(error).into())
+            } else {
+                HandshakeError::Drop(error.into())
+            }
+        })?;
+        let limits = &context.shard.server.amqp;
+        let tune = Method::ConnectionTune {
+            channel_max: limits.channel_max,
+            frame_max: limits.frame_max,
+            heartbeat: limits.heartbeat,
+        };
+        context.output.method(0, tune);
+        Ok(Self::TuneOk(LoggedIn {
+            principal,
+            start_ok,
+        }))
+    }
+
+    /// Returns the request, unless a backend must first be asked about its vhost.
+    fn ask_about_vhost(
+        &mut self,
+        request: OpenRequest,
+        context: &mut HandshakeContext,
+    ) -> Option<OpenRequest> {
+        let vhost = context.shard.catalog.vhost(&request.login.vhost);
+        let Some(inquiry) = vhost.and_then(|vhost| request.principal.vhost_inquiry(&vhost.name))
+        else {
+            return Some(request);
+        };
+        context.shard.ask_backends(context.id, inquiry.into());
+        *self = Self::VhostVerdict(request);
+        None
     }
 }
 
@@ -274,31 +361,18 @@ fn offered_mechanisms(auth: &Auth, peer: &Peer) -> impl Iterator<Item = Mechanis
         .filter(move |&mechanism| mechanism != Mechanism::External || has_certificate)
 }
 
-fn log_in(
-    mechanism_name: &str,
-    response: &[u8],
-    client_properties: Table,
-    peer: &Peer,
-    context: &ShardContext,
-) -> Result<LoggedIn, HandshakeError> {
-    let mut offered = offered_mechanisms(&context.server.auth, peer);
-    let Some(mechanism) = offered.find(|mechanism| mechanism.name() == mechanism_name) else {
-        let text = format!("unknown authentication mechanism '{mechanism_name}'");
-        let method = MethodId::CONNECTION_START_OK;
-        return Err(MethodError::new(ReplyCode::CommandInvalid, method, text).into());
-    };
-    let credentials = Credentials::from_sasl(mechanism, response, peer.certificate());
-    match ClientSession::log_in(mechanism, credentials, peer, context) {
-        Ok(principal) => Ok(LoggedIn {
-            principal,
-            mechanism,
-            client_properties,
-        }),
-        Err(error) if has_capability(&client_properties, "authentication_failure_close") => {
-            Err(HandshakeError::Close(AmqpError::from(error).into()))
-        }
-        Err(error) => Err(HandshakeError::Drop(error.into())),
-    }
+fn find_mechanism(name: &str, context: &HandshakeContext) -> Result<Mechanism, MethodError> {
+    let mut offered = offered_mechanisms(&context.shard.server.auth, context.peer);
+    offered
+        .find(|mechanism| mechanism.name() == name)
+        .ok_or_else(|| {
+            let text = format!("unknown authentication mechanism '{name}'");
+            MethodError::new(
+                ReplyCode::CommandInvalid,
+                MethodId::CONNECTION_START_OK,
+                text,
+            )
+        })
 }
 
 /// A client may lower the broker's limits, and 0 leaves them as they are. Its heartbeat wins.

@@ -11,6 +11,7 @@ use super::departure::ABANDON_AFTER;
 use super::handshake::{Negotiated, OpenRequest};
 use super::method_error::{MethodError, parse_method, take_frame};
 use super::output::Output;
+use crate::auth::Reply;
 use crate::base::{Alarm, ChannelId, ConnectionId, ConsumerId, Error, SteadyTime};
 use crate::client::{ChannelReport, Cleanup, ClientSession, ConnectionStatus, Login, ShardContext};
 use crate::message::{Deliveries, Event, Payload};
@@ -40,10 +41,12 @@ pub(super) struct OpenConnection {
     departure_deadline: Option<SteadyTime>,
 }
 
-/// A client that leaves takes the connection through these in order.
+/// A client that leaves takes the connection from `Open` through the last three in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Open,
+    /// No frames are read until the backends have checked the client's new token.
+    RenewingSecret,
     /// No more frames are read. The channels carry out those that they have, and then close.
     ClosingChannels(CloseReply),
     /// The catalog is deleting the exclusive queues, so that they are gone by `close-ok`.
@@ -220,6 +223,38 @@ impl OpenConnection {
         Ok(())
     }
 
+    /// Takes a backend's verdict for a channel, or its reply to `connection.update-secret`.
+    pub(super) fn handle_auth_reply(
+        &mut self,
+        to: ChannelId,
+        reply: Reply,
+        output: &mut Output,
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
+        match reply {
+            Reply::Verdict(is_allowed) => {
+                if let Some(channel) = self.channels.get_mut(to) {
+                    let channel_context = &mut ChannelContext::new(
+                        &mut self.session,
+                        self.negotiated,
+                        output,
+                        context,
+                    );
+                    channel.handle_verdict(is_allowed, channel_context);
+                }
+            }
+            Reply::Login(login) if self.stage == Stage::RenewingSecret => {
+                let renewed = self.session.renew(login);
+                renewed.map_err(MethodError::of(MethodId::CONNECTION_UPDATE_SECRET))?;
+                self.refresh_access(output, context)?;
+                self.stage = Stage::Open;
+                output.method(0, Method::ConnectionUpdateSecretOk);
+            }
+            Reply::Login(_) => {}
+        }
+        Ok(())
+    }
+
     pub(super) fn handle_timeout(
         &mut self,
         output: &mut Output,
@@ -340,7 +375,7 @@ impl OpenConnection {
             Stage::Open if self.is_blocked => ConnectionStatus::Blocked,
             Stage::Open if context.alarm.is_some() => ConnectionStatus::Blocking,
             Stage::Open if self.session.is_in_flow(context.now.steady) => ConnectionStatus::Flow,
-            Stage::Open => ConnectionStatus::Running,
+            Stage::Open | Stage::RenewingSecret => ConnectionStatus::Running,
             _ => ConnectionStatus::Closing,
         };
         (status, self.channels.report(status))
@@ -457,8 +492,10 @@ fn handle_connection_frame(
         (FrameKind::Header | FrameKind::Body, _) => unexpected("channel 0 carries no messages"),
         (FrameKind::Method, _) => match parse_method(frame.payload)? {
             Method::ConnectionClose { .. } => Ok(Stage::ClosingChannels(CloseReply::Expected)),
-            // No kind of login has a secret that can be renewed, so the new one is ignored.
-            Method::ConnectionUpdateSecret { .. } => {
+            Method::ConnectionUpdateSecret { new_secret, .. } => {
+                if ClientSession::start_renewal(new_secret, &mut channel_context.client) {
+                    return Ok(Stage::RenewingSecret);
+                }
                 channel_context
                     .writer
                     .method(0, Method::ConnectionUpdateSecretOk);

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 pub use self::resource_monitor::ResourceMonitor;
 use super::inboxes::{Inboxes, ShardMessage};
+use crate::auth::BackendService;
 use crate::base::{Alarm, AtomicCounter, Clock, Gauge, Now, SteadyTime};
 use crate::catalog::{CatalogChange, CatalogHandle};
 use crate::client::Server;
@@ -26,6 +27,8 @@ pub struct NodeState {
     pub catalog: CatalogHandle,
     /// `None` on a lone node.
     pub cluster: Option<Arc<Cluster>>,
+    /// `None` if the catalog is the only backend for logins.
+    pub(crate) backends: Option<BackendService>,
     pub inboxes: Inboxes,
     pub server: Arc<Server>,
     pub resources: ResourceMonitor,
@@ -79,6 +82,7 @@ impl NodeState {
             clock,
             catalog,
             cluster: None,
+            backends: None,
             inboxes: Inboxes::new(shard_count),
             resources,
             shard_metrics: (0..shard_count).map(|_| ShardMetrics::default()).collect(),
@@ -92,6 +96,12 @@ impl NodeState {
 
     pub(crate) fn now(&self) -> Now {
         Now::read(&*self.clock)
+    }
+
+    /// For a login or a question that the catalog alone cannot decide.
+    pub(crate) fn backends(&self) -> &BackendService {
+        let backends = self.backends.as_ref();
+        backends.expect("a chain with other backends has started their thread")
     }
 
     pub(crate) fn uptime(&self) -> Duration {

@@ -132,7 +132,7 @@ async fn ready_messages(request: &PageRequest, ready_count: u64) -> Result<Marku
     let range = PeekRange::new(offset, Some(PAGE_SIZE))?;
     // A user who may not read the queue still gets the page, since it may be allowed to publish.
     let peeked = messages::peek(request, vhost, name, range).await;
-    let replay = messages::replay_progress(request, vhost, name).ok();
+    let replay = messages::replay_progress(request, vhost, name).await.ok();
     // Messages must hold still while they are read, so this part refreshes only during a replay.
     let is_replaying = replay.is_some_and(|replay| replay.ended_at.is_none());
     Ok(html! {

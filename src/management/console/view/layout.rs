@@ -6,6 +6,7 @@ use axum::response::{Html, IntoResponse, Response};
 use maud::{DOCTYPE, Markup, html};
 
 use super::widgets::error_alert;
+use crate::config::{Api, Flow};
 use crate::definitions::parameters;
 use crate::management::Error;
 use crate::management::console::action::Action;
@@ -14,6 +15,7 @@ use crate::management::console::form::Form;
 use crate::management::console::link::Link;
 use crate::management::console::menu::MENU;
 use crate::management::console::page_request::PageRequest;
+use crate::management::console::sign_in;
 
 pub(crate) const LOG_IN: &str = "Log in";
 pub(crate) const LOG_OUT: &str = "Log out";
@@ -74,29 +76,57 @@ pub(crate) fn page(request: &PageRequest, page: &Page, notice: Option<String>) -
     document(prefix, &page.title, "console", &body)
 }
 
-pub(crate) fn login(prefix: &str, user: &str, error: Option<&Error>) -> Html<String> {
+/// `here` is the page that a login leads to.
+pub(crate) fn login(settings: &Api, here: &str, user: &str, error: Option<&Error>) -> Html<String> {
+    let sign_in = &settings.sign_in;
     let body = html! {
         main.card {
             h1.brand { img src=(assets::link("icon.svg")) alt="" width="36" height="36"; "Lepus" }
-            form.fields method="post" {
+            form.fields method="post" action={ "./" (here) } {
                 @if let Some(error) = error {
                     p.problem.whole role="alert" { (error.reason) "." }
                 }
-                label.whole {
-                    span { "User" }
-                    input name="user" value=(user) autocomplete="username" autocapitalize="off"
-                        required autofocus[user.is_empty()];
+                @for (position, client) in sign_in.clients.iter().enumerate() {
+                    a.button.primary.whole href=(sign_in_link(position, &client.flow, here)) {
+                        "Sign in"
+                        @if sign_in.clients.len() > 1 { " to " (client.label) }
+                    }
                 }
-                label.whole {
-                    span { "Password" }
-                    input type="password" name="password" autocomplete="current-password"
-                        autofocus[!user.is_empty()];
+                @if sign_in.console_takes_passwords {
+                    (password_fields(user))
+                } @else if sign_in.clients.is_empty() {
+                    p.whole { "Login with a password is disabled." }
                 }
-                button.primary.whole name="action" value=(LOG_IN) { (LOG_IN) }
             }
         }
     };
-    document(prefix, LOG_IN, "login", &body)
+    document(&settings.path_prefix, LOG_IN, "login", &body)
+}
+
+fn sign_in_link(position: usize, flow: &Flow, here: &str) -> String {
+    match flow {
+        Flow::ProviderInitiated(portal) => portal.to_string(),
+        Flow::AuthorizationCode(_) => {
+            let link = Link::to(sign_in::START).with("client", position.to_string());
+            link.with("to", here).to_string()
+        }
+    }
+}
+
+fn password_fields(user: &str) -> Markup {
+    html! {
+        label.whole {
+            span { "User" }
+            input name="user" value=(user) autocomplete="username" autocapitalize="off"
+                required autofocus[user.is_empty()];
+        }
+        label.whole {
+            span { "Password" }
+            input type="password" name="password" autocomplete="current-password"
+                autofocus[!user.is_empty()];
+        }
+        button.primary.whole name="action" value=(LOG_IN) { (LOG_IN) }
+    }
 }
 
 /// Asks `question`. Its button posts the same form again, with the field `confirmed` added.

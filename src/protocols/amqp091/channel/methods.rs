@@ -173,11 +173,14 @@ impl Channel {
             return self.handle_local_method(method, context);
         };
         self.calling = CallingMethod::new(&method);
-        if let Some(answer) =
-            self.core
-                .start_call(call, &mut context.client, &mut context.writer)?
+        match self
+            .core
+            .start_call(call, &mut context.client, &mut context.writer)
         {
-            self.write_answer(&answer, context);
+            Ok(Some(answer)) => self.write_answer(&answer, context),
+            Ok(None) => {}
+            Err(error) if error.is_undecided() => self.hold(method),
+            Err(error) => return Err(error.into()),
         }
         Ok(())
     }

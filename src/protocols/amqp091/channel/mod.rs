@@ -3,8 +3,8 @@
 //! What its methods mean is up to the [`ClientChannel`] inside it. No rule about queues, exchanges
 //! or permissions belongs here.
 
-mod lease;
 mod methods;
+mod waits;
 
 use std::mem;
 
@@ -36,8 +36,9 @@ enum State {
     Open,
     /// Between a `basic.publish` and the end of its body.
     Receiving(Box<ContentAssembler>),
-    /// Holds the frame of a method that waits for the lease, or behind publishes that do.
-    AwaitingLease(Vec<u8>),
+    /// Holds the frame of a method that waits for the lease or a verdict, or behind publishes
+    /// that do.
+    Holding(Vec<u8>),
     /// Waits for its queues to take back what it held.
     Closing(CloseReply),
     /// The broker has sent `channel.close`, and discards frames until `close-ok`.
@@ -71,7 +72,8 @@ impl Channel {
     pub(super) fn is_busy(&self) -> bool {
         self.core.is_busy()
             || self.has_sliced_work()
-            || matches!(self.state, State::AwaitingLease(_) | State::Closing(_))
+            || matches!(self.state, State::Holding(_) | State::Closing(_))
+            || self.core.awaits_verdict()
     }
 
     /// Whether it needs [`resume_sliced_work`](Self::resume_sliced_work) in the next turn.
@@ -299,7 +301,7 @@ impl Channel {
     /// `None` once it has begun to close.
     pub(super) fn report(&self, connection: ConnectionStatus) -> Option<ChannelReport> {
         match self.state {
-            State::Open | State::Receiving(_) | State::AwaitingLease(_) => {
+            State::Open | State::Receiving(_) | State::Holding(_) => {
                 Some(self.core.report(connection))
             }
             State::Closing(_) | State::Failed | State::Closed => None,

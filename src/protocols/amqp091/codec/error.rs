@@ -37,7 +37,7 @@ impl From<Error> for AmqpError {
     #[cold]
     fn from(error: Error) -> Self {
         let code = match error.kind {
-            ErrorKind::AccessRefused => ReplyCode::AccessRefused,
+            ErrorKind::AccessRefused | ErrorKind::Undecided => ReplyCode::AccessRefused,
             ErrorKind::NotFound => ReplyCode::NotFound,
             ErrorKind::Locked => ReplyCode::ResourceLocked,
             ErrorKind::PreconditionFailed => ReplyCode::PreconditionFailed,

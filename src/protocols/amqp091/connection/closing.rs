@@ -18,7 +18,6 @@ use crate::net::{CloseReason, Protocol};
 use crate::protocols::amqp091::codec::{
     AmqpError, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode,
 };
-use crate::protocols::amqp091::handshake::Handshake;
 use crate::protocols::amqp091::method_error::{MethodError, take_frame};
 
 /// How long the client of a closing connection may take to answer, or to read what is left for it.
@@ -40,10 +39,7 @@ impl Connection {
         match &self.phase {
             Phase::Closing { .. } | Phase::Closed { .. } => return,
             // A client that has not yet named its protocol may not understand a frame.
-            Phase::Handshake {
-                handshake: Handshake::Header,
-                ..
-            } if !has_sent_header => self.close_after_output(context),
+            Phase::Handshake { .. } if !has_sent_header => self.close_after_output(context),
             Phase::Handshake { .. } | Phase::Open(_) => {
                 let deadline = context.now.steady + CLOSE_TIMEOUT;
                 self.release_and_enter(Phase::Closing { deadline }, context);

@@ -6,7 +6,9 @@ use super::{Connection, Phase};
 use crate::client::ShardContext;
 use crate::message::Value;
 use crate::protocols::amqp091::codec::{FRAME_OVERHEAD_BYTES, Method, MethodId};
-use crate::protocols::amqp091::handshake::{HandshakeError, OpenRequest};
+use crate::protocols::amqp091::handshake::{
+    Handshake, HandshakeContext, HandshakeError, OpenRequest,
+};
 use crate::protocols::amqp091::method_error::MethodError;
 use crate::protocols::amqp091::open_connection::OpenConnection;
 
@@ -65,22 +67,9 @@ impl Connection {
 
     /// Takes all that can be handled now off `input`. One call may pass through several phases.
     fn parse(&mut self, input: &mut &[u8], context: &mut ShardContext) {
-        if let Phase::Handshake { handshake, .. } = &mut self.phase {
-            match handshake.handle(input, &self.peer, &mut self.output, context) {
-                Ok(None) => {}
-                Ok(Some(request)) => self.open(request, context),
-                Err(HandshakeError::Close(error)) => self.close_with_error(error, context),
-                Err(HandshakeError::Drop(error)) => {
-                    tracing::info!(
-                        target: "connection",
-                        connection = %self.peer,
-                        "connection refused: {}",
-                        error.text
-                    );
-                    self.close_after_output(context);
-                }
-            }
-        }
+        self.step_handshake(context, |handshake, context| {
+            handshake.handle_input(input, context)
+        });
         self.if_open(context, |open, output, context| {
             open.handle_frames(input, output, context)
         });
@@ -88,6 +77,40 @@ impl Connection {
             self.parse_while_closing(input, deadline, context.server.amqp.frame_max);
         }
         self.has_backlog = !input.is_empty() && self.is_paused();
+    }
+
+    /// Runs `step` if the connection is in its handshake, and acts on the result.
+    #[inline]
+    pub(super) fn step_handshake<F>(&mut self, context: &mut ShardContext, step: F)
+    where
+        F: FnOnce(
+            &mut Handshake,
+            &mut HandshakeContext,
+        ) -> Result<Option<OpenRequest>, HandshakeError>,
+    {
+        let Phase::Handshake { handshake, .. } = &mut self.phase else {
+            return;
+        };
+        let mut handshake_context = HandshakeContext {
+            id: self.id,
+            peer: &self.peer,
+            output: &mut self.output,
+            shard: context,
+        };
+        match step(handshake, &mut handshake_context) {
+            Ok(None) => {}
+            Ok(Some(request)) => self.open(request, context),
+            Err(HandshakeError::Close(error)) => self.close_with_error(error, context),
+            Err(HandshakeError::Drop(error)) => {
+                tracing::info!(
+                    target: "connection",
+                    connection = %self.peer,
+                    "connection refused: {}",
+                    error.text
+                );
+                self.close_after_output(context);
+            }
+        }
     }
 
     /// Answers `connection.open`, the last step of the handshake.

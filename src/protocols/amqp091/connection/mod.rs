@@ -4,11 +4,14 @@
 mod closing;
 mod input;
 
+use std::net::SocketAddr;
+
 use super::handshake::Handshake;
 use super::heartbeat::Heartbeat;
 use super::method_error::MethodError;
 use super::open_connection::OpenConnection;
 use super::output::Output;
+use crate::auth::Reply;
 use crate::base::{ChannelId, ConnectionId, Error, SteadyTime};
 use crate::client::{ConnectionReport, Peer, ShardContext, TlsInfo};
 use crate::message::{EventGroup, EventRun};
@@ -35,7 +38,8 @@ pub struct Connection {
 #[derive(Debug)]
 enum Phase {
     Handshake {
-        handshake: Handshake,
+        handshake: Box<Handshake>,
+        /// It does not apply while the backends are asked, which have timeouts of their own.
         deadline: SteadyTime,
     },
     Open(Box<OpenConnection>),
@@ -66,7 +70,7 @@ impl Connection {
             id,
             peer,
             phase: Phase::Handshake {
-                handshake: Handshake::Header,
+                handshake: Box::new(Handshake::Header),
                 deadline: now + context.server.amqp.handshake_timeout,
             },
             client: ClientState::Connected,
@@ -110,7 +114,8 @@ impl Connection {
     fn is_paused(&self) -> bool {
         match &self.phase {
             Phase::Open(open) => open.is_paused() || self.output.is_backed_up(),
-            Phase::Handshake { .. } | Phase::Closing { .. } => false,
+            Phase::Handshake { handshake, .. } => handshake.awaits_backends(),
+            Phase::Closing { .. } => false,
             Phase::Closed { .. } => true,
         }
     }
@@ -145,6 +150,12 @@ impl Connection {
 }
 
 impl Protocol for Connection {
+    fn handle_proxied_addresses(&mut self, remote: SocketAddr, local: SocketAddr) {
+        debug_assert_eq!(self.received_bytes, 0);
+        self.peer.remote = remote;
+        self.peer.local = local;
+    }
+
     fn handle_tls_established(&mut self, info: TlsInfo) {
         debug_assert_eq!(self.received_bytes, 0);
         self.peer.tls = Some(Box::new(info));
@@ -199,6 +210,18 @@ impl Protocol for Connection {
         });
     }
 
+    fn handle_auth_reply(&mut self, channel: ChannelId, reply: Reply, context: &mut ShardContext) {
+        let Phase::Handshake { deadline, .. } = &mut self.phase else {
+            return self.if_open(context, |open, output, context| {
+                open.handle_auth_reply(channel, reply, output, context)
+            });
+        };
+        *deadline = context.now.steady + context.server.amqp.handshake_timeout;
+        self.step_handshake(context, |handshake, context| {
+            handshake.handle_auth_reply(reply, context)
+        });
+    }
+
     fn handle_timeout(&mut self, context: &mut ShardContext) {
         let now = context.now.steady;
         match self.phase {
@@ -207,7 +230,7 @@ impl Protocol for Connection {
                 self.if_open(context, OpenConnection::handle_timeout);
             }
             Phase::Handshake { deadline, .. } => {
-                if deadline <= now {
+                if deadline <= now && !self.is_paused() {
                     self.time_out_handshake(context);
                 }
             }
@@ -294,6 +317,7 @@ impl Protocol for Connection {
                 let times = [self.heartbeat.next_timeout(), open.next_timeout()];
                 times.into_iter().flatten().min()
             }
+            Phase::Handshake { handshake, .. } if handshake.awaits_backends() => None,
             Phase::Handshake { deadline, .. }
             | Phase::Closing { deadline }
             | Phase::Closed { deadline } => Some(*deadline),

@@ -1,4 +1,5 @@
-//! Holds a method back while the node has no lease. `client::lease` says which methods, and why.
+//! Holds a method back while the node has no lease, or while a backend decides its permission.
+//! `client::lease` says which methods need the lease, and why.
 
 use std::mem;
 
@@ -11,10 +12,21 @@ use crate::protocols::amqp091::codec::{Method, MethodId};
 use crate::protocols::amqp091::method_error::{MethodError, parse_method, take_frame};
 
 impl Channel {
+    /// What has waited for a verdict counts as waiting for the lease once the verdict has come.
     pub(in crate::protocols::amqp091) fn awaits_lease(&self) -> bool {
-        self.core.publisher.awaits_lease()
+        let has_work_waiting = self.core.publisher.awaits_lease()
             || self.core.is_withholding_get()
-            || matches!(self.state, State::AwaitingLease(_))
+            || matches!(self.state, State::Holding(_));
+        has_work_waiting && !self.core.awaits_verdict()
+    }
+
+    /// The flush that follows goes on with what has waited.
+    pub(in crate::protocols::amqp091) fn handle_verdict(
+        &mut self,
+        is_allowed: bool,
+        context: &mut ChannelContext,
+    ) {
+        self.core.handle_verdict(is_allowed, &mut context.client);
     }
 
     /// Goes on with what waited for the lease, or refuses it if there is still none.
@@ -26,7 +38,7 @@ impl Channel {
         if let Err(error) = publisher.end_lease_wait(&mut context.client, &mut context.writer) {
             return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), context);
         }
-        if self.has_sliced_work() {
+        if self.has_sliced_work() || self.core.awaits_verdict() {
             return Ok(());
         }
         if self.core.is_withholding_get() {
@@ -61,16 +73,21 @@ impl Channel {
         if matches!(method, Method::ChannelClose { .. }) {
             self.pause_consumers(context);
         }
-        // The method borrows from the input, so it is kept as a frame of its own.
+        self.hold(method);
+        context.client.start_lease_wait();
+    }
+
+    /// The method borrows from the input, so it is kept as a frame of its own.
+    #[cold]
+    pub(super) fn hold(&mut self, method: Method) {
         let mut frame = Vec::new();
         method.write(self.id().number, &mut frame);
-        self.state = State::AwaitingLease(frame);
-        context.client.start_lease_wait();
+        self.state = State::Holding(frame);
     }
 
     fn resume_held_method(&mut self, context: &mut ChannelContext) -> Result<(), MethodError> {
         debug_assert!(!self.core.publisher.awaits_lease());
-        let State::AwaitingLease(bytes) = &mut self.state else {
+        let State::Holding(bytes) = &mut self.state else {
             return Ok(());
         };
         let bytes = mem::take(bytes);
