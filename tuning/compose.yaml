@@ -16,7 +16,7 @@ services:
       - 127.0.0.1:15692:15692
     volumes:
       - data:/var/lib/rabbitmq
-    # Docker's own profile blocks io_uring.
+    # Docker's own profile blocks io_uring. Without this one, the broker runs on epoll.
     security_opt:
       - seccomp=./seccomp.json
       - no-new-privileges:true

@@ -28,6 +28,9 @@ pub(crate) enum Counter {
     GetEmpty,
     Redelivered,
     Acked,
+    /// The traffic of a vhost's connections.
+    ReceivedBytes,
+    SentBytes,
     /// This and the next three count dead-lettered messages by their reason.
     DeadRejected,
     DeadExpired,

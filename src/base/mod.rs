@@ -10,6 +10,7 @@ mod io_backend;
 mod last_key_map;
 mod paged_map;
 pub mod pages;
+pub(crate) mod pcre;
 mod quota;
 mod seq_map;
 mod seq_set;

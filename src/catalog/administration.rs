@@ -81,7 +81,10 @@ impl Administration<'_> {
                 write,
                 read,
             } => {
-                check_name("an exchange's name", &exchange)?;
+                // RabbitMQ's form offers the default exchange, though it has no topics.
+                if !exchange.is_empty() {
+                    check_name("an exchange's name", &exchange)?;
+                }
                 let granted = self
                     .catalog
                     .user(&user)

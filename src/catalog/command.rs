@@ -4,7 +4,8 @@
 //! a generated name, is chosen by the caller.
 //!
 //! A cluster stores commands in its Raft log and replays them at each start. So never reorder a
-//! variant, change its fields, or change what it does: add a variant at the end.
+//! variant, change its fields, or change what it does: add a variant at the end. Even to accept
+//! what was refused is a change: see `first_rules`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -112,7 +112,7 @@ impl Exchange {
 }
 
 impl ExchangeDeclare<'_> {
-    /// Checks a redeclare against the exchange that exists. Arguments that its type ignores may
+    /// Checks a redeclare against the exchange that exists. As in RabbitMQ, most arguments may
     /// differ.
     pub(crate) fn check_equivalent(&self, current: &Exchange) -> Result<(), Error> {
         let subject = self.subject();
@@ -131,18 +131,18 @@ impl ExchangeDeclare<'_> {
         if self.kind == DELAYED {
             compare("x-delayed-type")?;
         }
-        if matches!(current.matching, Matching::ConsistentHash(_)) {
-            compare("hash-header")?;
-            compare("hash-property")?;
-        }
         Ok(())
     }
 
     /// Checks the arguments and builds the exchange. If it is a delayed one, the caller must go on
     /// to call [`Exchange::attach_delay_queue`].
     pub(crate) fn define(&self) -> Result<Exchange, Error> {
-        // Only checked here. `alternate_in` reads it.
-        self.string_argument(ALTERNATE)?;
+        if let Some(other) = self.arguments.get(ALTERNATE)
+            && !matches!(other, Value::String(_))
+        {
+            let why = format!("expected a string, not {}", Shown(Some(other)));
+            return Err(self.subject().invalid(ALTERNATE, why));
+        }
         let matching = self.matching()?;
         Ok(Exchange {
             name: self.name.clone(),

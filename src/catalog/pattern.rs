@@ -1,12 +1,12 @@
-//! Regular expressions that users supply. As in RabbitMQ they are unanchored, work on bytes and may
-//! look around. None can hold a thread for long.
+//! Regular expressions that users supply. As in RabbitMQ they have PCRE's syntax, are unanchored
+//! and work on bytes. None can hold a thread for long.
 
 use std::sync::Arc;
 
 use fancy_regex::{BytesMode, Expr, Regex, RegexBuilder};
 
 use super::precondition_failed;
-use crate::base::Error;
+use crate::base::{Error, pcre};
 
 const MAX_SOURCE_BYTES: usize = 16 * 1024;
 const MAX_COMPILED_BYTES: usize = 2 * 1024 * 1024;
@@ -52,6 +52,14 @@ impl Pattern {
         &self.source
     }
 
+    /// `None` for the patterns that need no regular expression.
+    pub(super) fn syntax_tree(&self) -> Option<Expr> {
+        match &self.matcher {
+            Matcher::Regex(regex) => parse(regex.as_str()).ok(),
+            Matcher::Always | Matcher::OnlyEmpty => None,
+        }
+    }
+
     /// A search that backtracks past the limit finds nothing, so it never grants a permission.
     pub(crate) fn matches(&self, text: &[u8]) -> bool {
         match &self.matcher {
@@ -66,7 +74,7 @@ impl Pattern {
         let matcher = match expression {
             "" | ".*" | "^.*" => Matcher::Always,
             "^$" => Matcher::OnlyEmpty,
-            _ => bounded_regex(expression)
+            _ => compile_pcre(expression)
                 .map(|regex| Matcher::Regex(Arc::new(regex)))
                 .map_err(|why| {
                     precondition_failed(format!(
@@ -88,10 +96,25 @@ impl PartialEq for Pattern {
 }
 
 /// The syntax tree of an expression, as the engine reads it.
-pub(super) fn parse(expression: &str) -> Result<Expr, String> {
+fn parse(expression: &str) -> Result<Expr, String> {
     const NO_FLAGS: u32 = 0;
     let tree = Expr::parse_tree_with_flags(expression, NO_FLAGS);
     tree.map(|tree| tree.expr).map_err(|why| why.to_string())
+}
+
+/// A catalog may hold a pattern that only the engine's own syntax allows, and it must still load.
+fn compile_pcre(pattern: &str) -> Result<Regex, String> {
+    let translated = pcre::translate(pattern);
+    let mode = if translated.is_unicode {
+        BytesMode::UnicodeBytes
+    } else {
+        BytesMode::Ascii
+    };
+    bounded_regex(&translated.expression, mode).or_else(|_| compile_untranslated(pattern))
+}
+
+pub(super) fn compile_untranslated(expression: &str) -> Result<Regex, String> {
+    bounded_regex(expression, BytesMode::Ascii)
 }
 
 /// Compiles an expression whose cost is bounded.
@@ -99,7 +122,7 @@ pub(super) fn parse(expression: &str) -> Result<Expr, String> {
 /// The engine limits backtracking. It does not limit the copies that it makes of a group that is
 /// called as a subroutine, nor the steps through repeats of something that consumes no text. A few
 /// bytes of either could take all memory or time, so both are checked here.
-fn bounded_regex(expression: &str) -> Result<Regex, String> {
+fn bounded_regex(expression: &str, mode: BytesMode) -> Result<Regex, String> {
     let tree = parse(expression)?;
     if tree.has_descendant_or_self(|part| matches!(part, Expr::SubroutineCall(_))) {
         return Err("it calls a group, which is not supported".into());
@@ -110,7 +133,7 @@ fn bounded_regex(expression: &str) -> Result<Regex, String> {
         ));
     }
     RegexBuilder::new(expression)
-        .bytes_mode(BytesMode::Ascii)
+        .bytes_mode(mode)
         .backtrack_limit(MAX_BACKTRACKS)
         .delegate_size_limit(MAX_COMPILED_BYTES)
         .build()
@@ -140,4 +163,50 @@ fn check_length(source: &str) -> Result<(), Error> {
         )));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each row has a pattern, a name that RabbitMQ 4.2 matches with it, and one that it does not.
+    #[test]
+    fn pcre_syntax_means_what_it_does_in_rabbitmq() {
+        for (source, matched, unmatched) in [
+            (r"^[\w-.]+$", "a-b.c", "a,b"),
+            (r"^[a-\d]+$", "a-1", "b"),
+            (r"^[+--]$", ",", "."),
+            ("[[]", "[", "a"),
+            ("^[]a]$", "]", "b"),
+            ("^[a&&b]$", "&", "c"),
+            ("^[[a]]$", "a]", "a"),
+            ("^[[:digit:]x]+$", "1x", "y"),
+            ("^[é]+$", "é", "e"),
+            (r"^\Qa.b\E+$", "a.bb", "axb"),
+            (r"^[\Qa-z\E]$", "-", "b"),
+            (r"^\pL+$", "ab", "a1"),
+            (r"^[\P{Lu}]$", "a", "A"),
+            (r"^\141\x62\o{143}\y$", "abcy", "abc"),
+            (r"(a)\g1(?<n>b)\k{n}", "aabb", "aab"),
+            ("^a{,2}$", "a{,2}", "aa"),
+            (r"^\<a\>$", "<a>", "a"),
+            (r"\h", " ", "a"),
+            ("(*UTF8)^.$", "é", "ab"),
+            ("^(?|(a)|(b))$", "b", "c"),
+        ] {
+            let pattern = Pattern::new(source).unwrap();
+            assert!(pattern.matches(matched.as_bytes()), "{source}");
+            assert!(!pattern.matches(unmatched.as_bytes()), "{source}");
+        }
+    }
+
+    #[test]
+    fn any_text_translates_without_a_panic() {
+        let pieces = Vec::from_iter(r"\\\[]^-{}(?:)QEpPxocgk019,é".chars());
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let source = String::from_iter((0..8).map(|_| pieces[random.usize(..pieces.len())]));
+            assert!(pcre::translate(&source).expression.len() < 10_000);
+        }
+    }
 }

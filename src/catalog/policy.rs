@@ -12,7 +12,7 @@ use super::policy_index::RequiredText;
 use super::setting::{
     Setting, SettingValues, check_retry_delays, named_fields, unsuitable_policy_keys,
 };
-use super::{Pattern, check_name, pattern, precondition_failed};
+use super::{Pattern, check_name, precondition_failed};
 use crate::base::{Error, Name};
 use crate::message::{QueueKind, Table};
 
@@ -100,10 +100,11 @@ impl PolicySpec {
                 PolicyKind::Operator => Setting::of_operator_policy(key),
             };
             let setting = setting.ok_or_else(|| invalid(key, why_unknown(key).into()))?;
-            setting.check(value).map_err(|why| invalid(key, why))?;
+            setting
+                .check_in_policy(value)
+                .map_err(|why| invalid(key, why))?;
         }
-        check_retry_delays(&self.definition, "")
-            .map_err(|setting| invalid(&setting.name, setting.why))
+        check_retry_delays(&self.definition).map_err(|why| invalid("delayed-retry-max", why))
     }
 
     /// The key, if any, that makes queues of this type skip the policy. A policy whose `apply-to`
@@ -135,8 +136,8 @@ fn why_unknown(key: &str) -> &'static str {
         .is_some()
     {
         "a policy's keys have no 'x-' in front"
-    } else if key.starts_with("federation-") || key.starts_with("stream-") || key == "max-age" {
-        "Lepus has no federation and no streams"
+    } else if key.starts_with("federation-") {
+        "Lepus has no federation"
     } else {
         "no such setting"
     }
@@ -145,10 +146,12 @@ fn why_unknown(key: &str) -> &'static str {
 impl Policy {
     pub(super) fn new(spec: PolicySpec) -> Result<Self, Error> {
         let pattern = Pattern::new(&spec.pattern)?;
-        let tree = pattern::parse(&spec.pattern).map_err(precondition_failed)?;
+        let tree = pattern.syntax_tree();
         Ok(Self {
             pattern,
-            required_text: RequiredText::of(&tree),
+            required_text: tree
+                .as_ref()
+                .map_or(RequiredText::Unknown, RequiredText::of),
             alternate: alternate_in(&spec.definition),
             spec,
         })

@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use super::declare_error::{DeclareSubject, Shown};
 use super::policies::PolicyMemo;
-use super::setting::{Setting, SettingValues, check_retry_delays, named_fields};
+use super::setting::{
+    ALWAYS_COMPARED, MAX_MILLIS, STREAM_ARGUMENTS, Setting, SettingValues, compared_arguments,
+    is_unchecked_argument, named_fields,
+};
 use super::{Placement, precondition_failed};
 use crate::base::{ConnectionId, Error, Name, QueueRef};
 use crate::message::{
     DeadLetter, DelayedRetry, Overflow, QueueKind, QueueMetrics, QueueSettings, RetryOn, Table,
     Value,
 };
-use crate::routing::Seen;
 
 const QUEUE_TYPE: &str = "x-queue-type";
 pub(super) const SALVAGED: &str = "x-salvaged";
@@ -84,16 +86,22 @@ impl<'a> QueueDeclare<'a> {
     /// The type in `x-queue-type`, or else `default`. A queue that cannot be a quorum queue is
     /// classic whatever the default is.
     pub(crate) fn kind(&self, default: QueueKind) -> Result<QueueKind, Error> {
+        match self.stated_kind()? {
+            Some(kind) => Ok(kind),
+            None if self.unfit_for_quorum().is_none() => Ok(default),
+            None => Ok(QueueKind::Classic),
+        }
+    }
+
+    /// RabbitMQ writes `undefined` for a queue that was declared without a type.
+    fn stated_kind(&self) -> Result<Option<QueueKind>, Error> {
         let Some(asked) = self.arguments.get(QUEUE_TYPE) else {
-            return Ok(if self.unfit_for_quorum().is_none() {
-                default
-            } else {
-                QueueKind::Classic
-            });
+            return Ok(None);
         };
-        match asked.as_str() {
-            Some("classic" | "rabbit_classic_queue") => Ok(QueueKind::Classic),
-            Some("quorum" | "rabbit_quorum_queue") => Ok(QueueKind::Quorum),
+        match asked.as_bytes() {
+            Some(b"undefined") => Ok(None),
+            Some(b"classic" | b"rabbit_classic_queue") => Ok(Some(QueueKind::Classic)),
+            Some(b"quorum" | b"rabbit_quorum_queue") => Ok(Some(QueueKind::Quorum)),
             _ => Err(self.subject().invalid(
                 QUEUE_TYPE,
                 format!("expected classic or quorum, not {}", Shown(Some(asked))),
@@ -112,44 +120,39 @@ impl<'a> QueueDeclare<'a> {
             )));
         }
         for (argument, value) in named_fields(self.arguments) {
-            if Setting::is_unimplemented_argument(argument) {
-                return Err(subject.invalid(argument, "Lepus does not implement it"));
+            if STREAM_ARGUMENTS.contains(&argument) {
+                return Err(subject.invalid(argument, "only streams take it"));
             }
             if kind == QueueKind::Quorum && matches!(argument, "x-queue-mode" | "x-queue-version") {
                 return Err(subject.invalid(argument, "only classic queues take it"));
             }
-            if let Some(setting) = Setting::of_argument(argument) {
+            if let Some(setting) = Setting::of_argument(argument)
+                && !is_unchecked_argument(argument, kind)
+            {
                 setting
-                    .check(value)
+                    .check_argument(value)
                     .map_err(|why| subject.invalid(argument, why))?;
             }
         }
-        self.check_needs("x-dead-letter-routing-key", "x-dead-letter-exchange")?;
-        let retry_type = self.arguments.get("x-delayed-retry-type");
-        if retry_type.and_then(Value::as_str) != Some("disabled") {
-            self.check_needs("x-delayed-retry-type", "x-delayed-retry-min")?;
-        }
-        check_retry_delays(self.arguments, "x-")
-            .map_err(|invalid| subject.invalid(&invalid.name, invalid.why))
-    }
-
-    fn check_needs(&self, argument: &str, needed: &str) -> Result<(), Error> {
-        if self.arguments.get(argument).is_some() && self.arguments.get(needed).is_none() {
-            return Err(self
-                .subject()
-                .invalid(argument, format!("it needs {needed} too")));
+        let has = |argument| self.arguments.get(argument).is_some();
+        if has("x-dead-letter-routing-key") && !has("x-dead-letter-exchange") {
+            let why = "it needs x-dead-letter-exchange too";
+            return Err(subject.invalid("x-dead-letter-routing-key", why));
         }
         Ok(())
     }
 
-    /// Checks a redeclare against the queue that exists. Arguments that are unknown may differ.
+    /// Checks a redeclare against the queue that exists, as far as RabbitMQ does.
     pub(crate) fn check_equivalent(
         &self,
         kind: QueueKind,
         current: &QueueDef,
     ) -> Result<(), Error> {
         let subject = self.subject();
-        subject.check_same("durable", self.durable, current.durable)?;
+        // An exclusive queue ends with its connection, whatever it says.
+        if current.owner.is_none() {
+            subject.check_same("durable", self.durable, current.durable)?;
+        }
         subject.check_same(
             "auto_delete",
             self.auto_delete,
@@ -160,19 +163,24 @@ impl<'a> QueueDeclare<'a> {
             queue_type_name(kind),
             queue_type_name(current.settings.kind),
         )?;
-        // A quorum queue always has all priorities, whatever it was declared with.
-        let is_ignored = |argument: &str| kind == QueueKind::Quorum && argument == "x-max-priority";
-        let mut compared = Seen::default();
-        for (argument, _) in named_fields(self.arguments).chain(named_fields(&current.arguments)) {
-            let is_known = Setting::of_argument(argument).is_some()
-                || Setting::is_unimplemented_argument(argument);
-            if is_known && !is_ignored(argument) && compared.insert(&argument) {
-                subject.check_same_argument(
-                    argument,
-                    self.arguments.get(argument),
-                    current.arguments.get(argument),
-                )?;
-            }
+        self.check_same_arguments(ALWAYS_COMPARED, current)?;
+        self.check_same_arguments(compared_arguments(kind), current)
+    }
+
+    /// Whether this passes for a redeclare of a quorum queue, though it was written for a classic
+    /// one.
+    pub(super) fn is_relaxed_redeclare(&self, current: &QueueDef) -> bool {
+        current.settings.kind == QueueKind::Quorum
+            && self.owner.is_none()
+            && matches!(self.stated_kind(), Ok(None | Some(QueueKind::Classic)))
+            && self.check_same_arguments(ALWAYS_COMPARED, current).is_ok()
+    }
+
+    fn check_same_arguments(&self, names: &[&str], current: &QueueDef) -> Result<(), Error> {
+        for name in names {
+            let received = self.arguments.get(name);
+            self.subject()
+                .check_same_argument(name, received, current.arguments.get(name))?;
         }
         Ok(())
     }
@@ -287,7 +295,7 @@ impl QueueDef {
     pub(super) fn settings_under<'a>(&'a self, mut values: SettingValues<'a>) -> QueueSettings {
         let is_quorum = self.settings.kind == QueueKind::Quorum;
         for (argument, asked) in named_fields(&self.arguments) {
-            let Some(setting) = Setting::of_argument(argument) else {
+            let Some(setting) = Setting::of_argument(argument).filter(|it| it.allows(asked)) else {
                 continue;
             };
             let value = match values.get(setting.name) {
@@ -352,7 +360,7 @@ impl SettingValues<'_> {
         Some(DelayedRetry {
             on,
             min,
-            max: self.duration("delayed-retry-max").unwrap_or(min),
+            max: self.duration("delayed-retry-max").unwrap_or(min).max(min),
         })
     }
 
@@ -361,7 +369,8 @@ impl SettingValues<'_> {
     }
 
     fn duration(&self, name: &str) -> Option<Duration> {
-        self.integer(name).map(Duration::from_millis)
+        let millis = self.integer::<i64>(name)?.min(MAX_MILLIS);
+        millis.try_into().ok().map(Duration::from_millis)
     }
 
     fn text(&self, name: &str) -> Option<&str> {

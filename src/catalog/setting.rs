@@ -8,11 +8,12 @@ use smallvec::SmallVec;
 use super::MAX_NAME_BYTES;
 use super::declare_error::Shown;
 use crate::message::{QueueKind, Table, Value};
+use crate::routing::Seen;
 
 /// Ten years, as in RabbitMQ.
-const MAX_MILLIS: i64 = 315_360_000_000;
+pub(super) const MAX_MILLIS: i64 = 315_360_000_000;
 
-const MILLIS: Values = Values::Integer(0, MAX_MILLIS);
+const MILLIS: Values = Values::Millis(0);
 const COUNT: Values = Values::Integer(0, i64::MAX);
 const OVERFLOW: Values = Values::OneOf(&[
     "drop-head",
@@ -36,7 +37,7 @@ const ANYONE: u8 = ARGUMENT | POLICY | OPERATOR;
 
 const SETTINGS: &[Setting] = &[
     Setting::limit("message-ttl", MILLIS),
-    Setting::limit("expires", Values::Integer(1, MAX_MILLIS)),
+    Setting::limit("expires", Values::Millis(1)),
     Setting::limit("max-length", COUNT),
     Setting::limit("max-length-bytes", COUNT),
     Setting::limit("max-priority", Values::Integer(0, 255)),
@@ -44,8 +45,12 @@ const SETTINGS: &[Setting] = &[
     Setting::limit("delivery-limit", Values::Integer(i64::MIN, i64::MAX)),
     Setting::limit("consumer-timeout", MILLIS),
     Setting::choice("overflow", OVERFLOW, ANYONE),
-    Setting::choice("dead-letter-exchange", Values::Name, ARGUMENT | POLICY),
-    Setting::choice("dead-letter-routing-key", Values::Name, ARGUMENT | POLICY),
+    Setting::choice("dead-letter-exchange", Values::String, ARGUMENT | POLICY),
+    Setting::choice(
+        "dead-letter-routing-key",
+        Values::RoutingKey,
+        ARGUMENT | POLICY,
+    ),
     Setting::choice(
         "dead-letter-strategy",
         Values::OneOf(&["at-most-once", "at-least-once"]),
@@ -59,7 +64,7 @@ const SETTINGS: &[Setting] = &[
     Setting::choice("delayed-retry-min", MILLIS, ANYONE),
     Setting::choice("delayed-retry-max", MILLIS, ANYONE),
     Setting::choice("single-active-consumer", Values::Boolean, ARGUMENT),
-    Setting::choice("alternate-exchange", Values::Name, POLICY),
+    Setting::choice("alternate-exchange", Values::String, POLICY),
     // These tune RabbitMQ's storage or its placement of replicas. They are accepted and have no
     // effect.
     Setting::choice(
@@ -69,7 +74,7 @@ const SETTINGS: &[Setting] = &[
     ),
     Setting::choice("queue-version", Values::Integer(1, 2), ANYONE),
     Setting::choice("queue-leader-locator", LOCATOR, ARGUMENT | POLICY),
-    Setting::choice("queue-master-locator", LOCATOR, ARGUMENT | POLICY),
+    Setting::choice("queue-master-locator", LOCATOR, ANYONE),
     Setting::choice(
         "quorum-initial-group-size",
         Values::Integer(1, i64::MAX),
@@ -80,25 +85,70 @@ const SETTINGS: &[Setting] = &[
         Values::Integer(1, i64::MAX),
         POLICY | OPERATOR,
     ),
-    Setting::choice("max-in-memory-length", COUNT, POLICY | OPERATOR),
-    Setting::choice("max-in-memory-bytes", COUNT, POLICY | OPERATOR),
+    Setting::choice("max-in-memory-length", COUNT, ANYONE),
+    Setting::choice("max-in-memory-bytes", COUNT, ANYONE),
+    // These are for streams. A policy may have them, and then applies to none.
+    Setting::choice("max-age", Values::String, POLICY),
+    Setting::choice("stream-max-segment-size-bytes", COUNT, POLICY),
+    Setting::choice("stream-filter-size-bytes", COUNT, POLICY),
+    Setting::choice("initial-cluster-size", COUNT, POLICY),
 ];
 
-/// Arguments of RabbitMQ that are refused, so that nobody relies on one. An argument that RabbitMQ
-/// does not know either is ignored.
-const UNIMPLEMENTED_ARGUMENTS: &[&str] = &[
+/// RabbitMQ refuses these on any queue but a stream. An argument that it does not know is ignored.
+pub(super) const STREAM_ARGUMENTS: &[&str] = &[
     "x-max-age",
     "x-stream-max-segment-size-bytes",
-    "x-stream-filter-size-bytes",
     "x-initial-cluster-size",
-    "x-quorum-target-group-size",
-    "x-max-in-memory-length",
-    "x-max-in-memory-bytes",
 ];
 
+/// What a redeclare of any queue must repeat, even under the relaxed checks.
+pub(super) const ALWAYS_COMPARED: &[&str] = &[
+    "x-dead-letter-exchange",
+    "x-dead-letter-routing-key",
+    "x-expires",
+    "x-max-length",
+    "x-max-length-bytes",
+    "x-message-ttl",
+    "x-single-active-consumer",
+];
+
+/// The further arguments that RabbitMQ 4.2 compares on a redeclare, by the type of the queue.
+pub(super) fn compared_arguments(queue: QueueKind) -> &'static [&'static str] {
+    match queue {
+        QueueKind::Classic => &[
+            "x-max-priority",
+            "x-overflow",
+            "x-queue-leader-locator",
+            "x-queue-master-locator",
+            "x-queue-mode",
+            "x-queue-version",
+        ],
+        QueueKind::Quorum => &[
+            "x-dead-letter-strategy",
+            "x-delivery-limit",
+            "x-max-in-memory-bytes",
+            "x-max-in-memory-length",
+            "x-overflow",
+            "x-queue-leader-locator",
+            "x-quorum-initial-group-size",
+        ],
+        QueueKind::Delay | QueueKind::Reply => &[],
+    }
+}
+
+/// Whether RabbitMQ 4.2 takes any value for this argument. One that makes no sense has no effect.
+pub(super) fn is_unchecked_argument(argument: &str, queue: QueueKind) -> bool {
+    match argument {
+        "x-consumer-timeout" => true,
+        "x-delivery-limit" => queue == QueueKind::Quorum,
+        "x-queue-master-locator" => queue == QueueKind::Classic,
+        _ => argument.starts_with("x-delayed-retry-"),
+    }
+}
+
 /// The keys for which RabbitMQ 4.2 skips a policy, by the type of the queue. Its lists also have
-/// the keys of streams and of mirroring, which no policy here can hold, and `max-priority`, which
-/// only Lepus takes in a policy.
+/// the keys of mirroring, which no policy here can hold, and `max-priority`, which only Lepus takes
+/// in a policy.
 pub(super) fn unsuitable_policy_keys(queue: QueueKind) -> &'static [&'static str] {
     match queue {
         QueueKind::Classic => &[
@@ -107,8 +157,17 @@ pub(super) fn unsuitable_policy_keys(queue: QueueKind) -> &'static [&'static str
             "max-in-memory-length",
             "max-in-memory-bytes",
             "target-group-size",
+            "max-age",
+            "stream-max-segment-size-bytes",
+            "initial-cluster-size",
         ],
-        QueueKind::Quorum => &["queue-mode", "queue-master-locator"],
+        QueueKind::Quorum => &[
+            "queue-mode",
+            "queue-master-locator",
+            "max-age",
+            "stream-max-segment-size-bytes",
+            "initial-cluster-size",
+        ],
         QueueKind::Delay | QueueKind::Reply => &[],
     }
 }
@@ -126,8 +185,12 @@ pub(super) struct Setting {
 enum Values {
     /// The lowest and the highest that are allowed.
     Integer(i64, i64),
+    /// A time of at least this. Only in a policy may it be over [`MAX_MILLIS`].
+    Millis(i64),
     OneOf(&'static [&'static str]),
-    Name,
+    /// Any bytes. A name that no exchange can have is like that of one which does not exist.
+    String,
+    RoutingKey,
     Boolean,
 }
 
@@ -162,10 +225,6 @@ impl Setting {
         Self::named(key, OPERATOR)
     }
 
-    pub(crate) fn is_unimplemented_argument(argument: &str) -> bool {
-        UNIMPLEMENTED_ARGUMENTS.contains(&argument)
-    }
-
     fn named(name: &str, set_by: u8) -> Option<&'static Self> {
         SETTINGS
             .iter()
@@ -173,26 +232,20 @@ impl Setting {
     }
 
     /// The error says what is allowed.
-    pub(crate) fn check(&self, value: &Value) -> Result<(), String> {
-        let allowed = match self.values {
-            Values::Integer(min, max) => value
-                .as_i64()
-                .is_some_and(|number| (min..=max).contains(&number)),
-            Values::OneOf(words) => value.as_str().is_some_and(|word| words.contains(&word)),
-            Values::Name => value
-                .as_str()
-                .is_some_and(|name| name.len() <= MAX_NAME_BYTES),
-            Values::Boolean => matches!(value, Value::Bool(_)),
-        };
-        if allowed {
-            Ok(())
-        } else {
-            Err(format!(
-                "expected {}, not {}",
-                self.values,
-                Shown(Some(value))
-            ))
+    pub(crate) fn check_argument(&self, value: &Value) -> Result<(), String> {
+        match self.values {
+            Values::Millis(min) => Values::Integer(min, MAX_MILLIS).check(value),
+            values => values.check(value),
         }
+    }
+
+    pub(crate) fn check_in_policy(&self, value: &Value) -> Result<(), String> {
+        self.values.check(value)
+    }
+
+    /// Whether the value makes sense. It allocates nothing.
+    pub(crate) fn allows(&self, value: &Value) -> bool {
+        self.values.allow(value)
     }
 
     /// The value that holds when two sources set this: the lower of two limits, or else the
@@ -210,6 +263,30 @@ impl Setting {
         } else {
             preferred
         }
+    }
+}
+
+impl Values {
+    fn allow(self, value: &Value) -> bool {
+        match self {
+            Self::Integer(min, max) => value
+                .as_i64()
+                .is_some_and(|number| (min..=max).contains(&number)),
+            Self::Millis(min) => value.as_i64().is_some_and(|number| number >= min),
+            Self::OneOf(words) => value.as_str().is_some_and(|word| words.contains(&word)),
+            Self::String => matches!(value, Value::String(_)),
+            Self::RoutingKey => value
+                .as_str()
+                .is_some_and(|key| key.len() <= MAX_NAME_BYTES),
+            Self::Boolean => matches!(value, Value::Bool(_)),
+        }
+    }
+
+    fn check(self, value: &Value) -> Result<(), String> {
+        if self.allow(value) {
+            return Ok(());
+        }
+        Err(format!("expected {self}, not {}", Shown(Some(value))))
     }
 }
 
@@ -243,31 +320,25 @@ impl<'a> FromIterator<(&'a str, &'a Value)> for SettingValues<'a> {
     }
 }
 
-/// The fields whose names are text, as those of all settings are.
+/// The fields whose names are text, as those of all settings are. Of several with one name, the
+/// first counts.
 pub(super) fn named_fields(table: &Table) -> impl Iterator<Item = (&str, &Value)> {
+    let mut seen = Seen::default();
     table
         .iter()
         .filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value)))
+        .filter(move |(name, _)| seen.insert(name))
 }
 
-pub(super) struct InvalidSetting {
-    pub(super) name: String,
-    pub(super) why: String,
-}
-
-/// Checks that the longest retry delay is not below the shortest. `prefix` is `x-` for arguments,
-/// and empty for a policy.
-pub(super) fn check_retry_delays(table: &Table, prefix: &str) -> Result<(), InvalidSetting> {
-    let min_name = format!("{prefix}delayed-retry-min");
-    let max_name = format!("{prefix}delayed-retry-max");
-    if let Some(min) = table.get(&min_name).and_then(Value::as_i64)
-        && let Some(max) = table.get(&max_name).and_then(Value::as_i64)
+/// Checks that a policy's longest retry delay is not below its shortest.
+pub(super) fn check_retry_delays(definition: &Table) -> Result<(), String> {
+    if let Some(min) = definition.get("delayed-retry-min").and_then(Value::as_i64)
+        && let Some(max) = definition.get("delayed-retry-max").and_then(Value::as_i64)
         && max < min
     {
-        return Err(InvalidSetting {
-            name: max_name,
-            why: format!("expected at least {min_name}, which is {min}"),
-        });
+        return Err(format!(
+            "expected at least delayed-retry-min, which is {min}"
+        ));
     }
     Ok(())
 }
@@ -276,10 +347,13 @@ impl fmt::Display for Values {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Integer(i64::MIN, _) => write!(formatter, "an integer"),
-            Self::Integer(min, i64::MAX) => write!(formatter, "an integer of at least {min}"),
+            Self::Integer(min, i64::MAX) | Self::Millis(min) => {
+                write!(formatter, "an integer of at least {min}")
+            }
             Self::Integer(min, max) => write!(formatter, "an integer from {min} to {max}"),
             Self::OneOf(words) => write!(formatter, "one of {}", words.join(", ")),
-            Self::Name => write!(formatter, "a string of at most {MAX_NAME_BYTES} bytes"),
+            Self::String => write!(formatter, "a string"),
+            Self::RoutingKey => write!(formatter, "a string of at most {MAX_NAME_BYTES} bytes"),
             Self::Boolean => write!(formatter, "a boolean"),
         }
     }

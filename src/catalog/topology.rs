@@ -37,6 +37,17 @@ impl Vhost {
         }
         Ok(matches!(command, Command::Bind(binding) if self.has_binding(&binding.into())))
     }
+
+    /// Whether a declare of a classic queue is to succeed on the quorum queue of its name, under
+    /// `quorum_queue.property_equivalence.relaxed_checks_on_redeclaration`. Such a command changes
+    /// nothing, and must not be submitted.
+    pub(crate) fn is_relaxed_redeclare(&self, command: &Command) -> bool {
+        let Some(declare) = command.as_queue_declare() else {
+            return false;
+        };
+        let current = self.queue(declare.name);
+        current.is_some_and(|current| declare.is_relaxed_redeclare(current))
+    }
 }
 
 impl Command {

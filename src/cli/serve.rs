@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use crate::config::{Config, Overrides};
+use crate::config::{Config, Overrides, logger};
 use crate::node;
 
 /// Run the broker
@@ -24,7 +24,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
 
 fn serve(args: Args) -> anyhow::Result<()> {
     let (config, warnings) = Config::load(args.overrides, std::env::vars_os())?;
-    config.log.install()?;
+    logger::install(&config.log)?;
     for warning in warnings {
         tracing::warn!("{warning}");
     }

@@ -12,7 +12,7 @@ use super::window::WindowPool;
 use super::{ClientSession, Server, ShardContext};
 use crate::auth::{self, Verdicts};
 use crate::base::{
-    ChannelAddress, ChannelId, ClientAddress, ConsumerId, Error, QueueRef, SteadyTime,
+    ChannelAddress, ChannelId, ClientAddress, ConsumerId, Error, QueueRef, SteadyTime, Timestamp,
 };
 use crate::catalog::{Catalog, Command, Exchange, Routes, Vhost};
 use crate::message::{Delivery, Event, Outbox, Payload, QueueRequest, ShardCounters};
@@ -30,9 +30,11 @@ pub(super) const DESCRIBE_SERIAL: u32 = u32::MAX;
 /// The catalog cannot change during the borrow, so the session's vhost is looked up only once.
 pub(crate) struct ClientContext<'a> {
     pub(crate) now: SteadyTime,
+    pub(super) wall_time: Timestamp,
     /// See [`ShardContext::has_lease`].
     pub(crate) has_lease: bool,
-    /// Whether a publish can never have to wait, either for the lease or for a backend.
+    /// Whether a publish can never have to wait, either for the lease or for a backend, and needs
+    /// no stamp.
     pub(super) can_publish_at_once: bool,
     pub(crate) session: &'a mut ClientSession,
     pub(crate) server: &'a Server,
@@ -60,8 +62,11 @@ impl<'a> ClientContext<'a> {
     pub(crate) fn new(session: &'a mut ClientSession, shard: &'a mut ShardContext) -> Self {
         Self {
             now: shard.now.steady,
+            wall_time: shard.now.wall,
             has_lease: shard.has_lease,
-            can_publish_at_once: shard.has_lease && !session.access.is_remote(),
+            can_publish_at_once: shard.has_lease
+                && !session.access.is_remote()
+                && shard.server.stamps.is_none(),
             session,
             server: &shard.server,
             is_catalog_acknowledged: shard.is_catalog_acknowledged,

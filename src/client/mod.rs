@@ -27,8 +27,10 @@ mod server;
 mod session;
 mod shard_context;
 mod sink;
+mod stamps;
 mod subscriptions;
 mod topology;
+mod traffic;
 pub mod undelivered;
 mod window;
 
@@ -50,3 +52,4 @@ pub(crate) use self::session::{Cleanup, ClientSession};
 pub use self::shard_context::ShardContext;
 pub(crate) use self::sink::{OutgoingDelivery, Sink};
 pub(crate) use self::subscriptions::DeliveryTags;
+pub(crate) use self::traffic::{Traffic, TrafficCounts};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Peer;
+use super::{Peer, TrafficCounts};
 use crate::base::{ConnectionId, LocalCounters, Name, Timestamp};
 use crate::config::Mechanism;
 use crate::message::{ConsumerOptions, Table};
@@ -18,8 +18,7 @@ pub struct ConnectionReport {
     pub(crate) login: Login,
     pub(crate) connected_at: Timestamp,
     pub(crate) state: ConnectionStatus,
-    pub(crate) received_bytes: u64,
-    pub(crate) sent_bytes: u64,
+    pub(crate) traffic: TrafficCounts,
     pub(crate) unsent_bytes: usize,
     pub(crate) channels: Vec<ChannelReport>,
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::stamps::Stamps;
 use crate::base::{AtomicCounter, Quota, SharedCounters};
 use crate::config::{Amqp, Auth, Config};
 
@@ -13,6 +14,9 @@ pub(crate) const RABBITMQ_VERSION: &str = "4.2.5";
 pub struct Server {
     pub(crate) amqp: Amqp,
     pub(crate) auth: Auth,
+    pub(crate) relaxes_redeclares: bool,
+    /// `None` unless an interceptor is configured.
+    pub(super) stamps: Option<Stamps>,
     /// From the configuration. A name in the catalog overrides it.
     pub(crate) cluster_name: String,
     pub connections: Quota,
@@ -38,6 +42,8 @@ impl Server {
         Self {
             amqp: config.amqp.clone(),
             auth: config.auth.clone(),
+            relaxes_redeclares: config.declares.relaxes_redeclares,
+            stamps: Stamps::of(config),
             cluster_name: config.cluster_name.clone(),
             connections: Quota::default(),
             channels: Quota::default(),

@@ -457,7 +457,11 @@ fn authorise(
 
 /// Whether every node's catalog already is as the command would make it.
 fn is_in_effect(command: &Command, context: &mut ClientContext) -> Result<bool, Error> {
-    Ok(context.vhost()?.is_noop(command)? && context.is_catalog_acknowledged)
+    let vhost = context.vhost()?;
+    if context.server.relaxes_redeclares && vhost.is_relaxed_redeclare(command) {
+        return Ok(true);
+    }
+    Ok(vhost.is_noop(command)? && context.is_catalog_acknowledged)
 }
 
 /// Checks that the client may delete the queue, and returns it if it exists.

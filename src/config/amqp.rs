@@ -42,6 +42,38 @@ pub struct Amqp {
     pub(crate) consumer_max_per_channel: Option<u64>,
     /// These replace the broker's own of the same name in `connection.start`.
     pub(crate) server_properties: Vec<(String, String)>,
+    pub(crate) interceptors: Interceptors,
+}
+
+/// What is stamped on each published message. `None` leaves it as it is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Interceptors {
+    pub(crate) timestamp: Option<Stamp>,
+    pub(crate) routing_node: Option<Stamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stamp {
+    Always,
+    IfAbsent,
+}
+
+impl Interceptors {
+    fn read(settings: &mut Settings) -> Self {
+        let mut stamp = |name: &str| {
+            let key = format!("message_interceptors.incoming.{name}.overwrite");
+            let overwrites: bool = settings.optional(&key)?;
+            Some(if overwrites {
+                Stamp::Always
+            } else {
+                Stamp::IfAbsent
+            })
+        };
+        Self {
+            timestamp: stamp("set_header_timestamp"),
+            routing_node: stamp("set_header_routing_node"),
+        }
+    }
 }
 
 impl Amqp {
@@ -71,6 +103,7 @@ impl Amqp {
         settings.require_within("max_message_size", max_message_bytes, 1..=MAX_MESSAGE_BYTES);
 
         Amqp {
+            interceptors: Interceptors::read(settings),
             tcp_listeners,
             tls_listeners: read_listeners(settings, "listeners.ssl", Vec::new()),
             backlog: settings

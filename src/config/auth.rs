@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::settings::Settings;
 use super::value::keywords;
 use super::{Backends, CertificateLogin, SanType, Secret};
+use crate::base::pcre;
 
 #[derive(Clone, Debug)]
 pub struct Auth {
@@ -177,7 +178,8 @@ fn read_name(settings: &mut Settings, key: &str, default: &str) -> String {
 
 pub(super) fn read_pattern(settings: &mut Settings, key: &str) -> String {
     let pattern = settings.get(key, ".*".to_owned());
-    if let Err(error) = fancy_regex::Expr::parse_tree(&pattern) {
+    let translated = pcre::translate(&pattern);
+    if let Err(error) = fancy_regex::Expr::parse_tree(&translated.expression) {
         settings.fail(key, format!("{key} is not a regular expression: {error}"));
     }
     pattern

@@ -1,21 +1,22 @@
 //! This node's name, the secret that it shares with the rest of its cluster, and where to find
 //! them.
 
+use std::fs;
 use std::io::Read;
-use std::net::{Ipv6Addr, SocketAddr};
-use std::path::Path;
-use std::str::FromStr;
-use std::{fmt, fs};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 
+use dns_lookup::AddrInfoHints;
+
+use super::discovery::{BACKEND, Backend, Discovery, MEMBERS, SIZE_HINT};
 use super::problem::Origin;
 use super::settings::Settings;
-use super::value::{ANY, Value};
-use super::{Environment, Overrides, Secret};
+use super::value::ANY;
+use super::{Environment, NodeName, Overrides, Secret};
 
-const DEFAULT_PORT: u16 = 25672;
-pub(super) const MEMBERS: &str = "cluster_formation.classic_config.nodes";
 const COOKIE: &str = "RABBITMQ_ERLANG_COOKIE";
 const NODE_NAME: &str = "RABBITMQ_NODENAME";
+const USE_LONG_NAME: &str = "RABBITMQ_USE_LONGNAME";
 /// Whoever can reach the cluster port can try a few guesses each second, so a shorter secret gets a
 /// warning.
 const SAFE_SECRET_BYTES: usize = 16;
@@ -28,39 +29,47 @@ pub struct Clustering {
     /// Whether a node that is not yet a member should become one. A cookie alone does not ask for
     /// that, since lone RabbitMQ nodes are often given one.
     pub is_wanted: bool,
-    pub members: Vec<NodeName>,
+    pub discovery: Discovery,
+    /// How many members the cluster is meant to have. The configured queues are not declared before
+    /// it has them, or quorum queues would get too few replicas.
+    pub(crate) size_hint: Option<u16>,
     pub(crate) listener: SocketAddr,
-}
-
-/// `NAME@HOST:PORT`. It is shown without the default port, so that a node has one spelling.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NodeName {
-    name: String,
-    /// A host name or an IP address, without brackets.
-    pub(crate) host: String,
-    pub(crate) port: u16,
 }
 
 impl Clustering {
     pub(super) fn read(settings: &mut Settings, overrides: &Overrides, env: &Environment) -> Self {
-        let node_name = read_node_name(settings, overrides, env);
-        let members = settings.list(MEMBERS, Vec::new());
-        let secret = read_secret(settings, overrides, env);
+        let backend = Backend::read(settings);
+        let node_name = read_node_name(settings, overrides, env, backend);
+        let size_hint = settings.optional(SIZE_HINT);
+        let discovery = Discovery::read(settings, backend, &node_name, size_hint);
+        let has_peers = discovery.is_configured();
 
-        let has_secret_file = overrides.cluster_secret_file.is_some();
-        let has_members = !members.is_empty();
+        let cookie = env.get(COOKIE).map(|cookie| Secret::new(cookie.trim()));
+        let secret_file = match &overrides.cluster_secret_file {
+            None if has_peers && cookie.is_none() => erlang_cookie_file(env),
+            named => named.clone(),
+        };
+        let secret = match &secret_file {
+            Some(path) => read_secret(settings, path),
+            None => cookie,
+        };
+
         // RabbitMQ's node names have no port, so one that has was written for a Lepus cluster.
         let is_named_for_cluster = overrides.node_name.is_some()
             || env.get(NODE_NAME).is_some_and(|name| name.contains(':'));
         let is_wanted =
-            has_secret_file || has_members || (is_named_for_cluster && secret.is_some());
+            secret_file.is_some() || has_peers || (is_named_for_cluster && secret.is_some());
 
         // A secret file that cannot be read has been reported already.
-        if has_members && secret.is_none() && !has_secret_file {
-            settings.fail(
-                MEMBERS,
-                format!("a cluster needs a secret: pass --cluster-secret-file, or set {COOKIE}"),
-            );
+        if has_peers && secret.is_none() && secret_file.is_none() {
+            let key = if backend == Backend::List {
+                MEMBERS
+            } else {
+                BACKEND
+            };
+            let text =
+                format!("a cluster needs a secret: pass --cluster-secret-file, or set {COOKIE}");
+            settings.fail(key, text);
         }
         if is_wanted
             && let Some(secret) = &secret
@@ -81,40 +90,86 @@ impl Clustering {
             node_name,
             secret,
             is_wanted,
-            members,
+            discovery,
+            size_hint,
             listener: SocketAddr::new(interface, port),
         }
     }
-}
 
-fn read_node_name(settings: &mut Settings, overrides: &Overrides, env: &Environment) -> NodeName {
-    if let Some(name) = &overrides.node_name {
-        return name.clone();
+    /// Whether a cluster of `member_count` is as large as it is meant to be.
+    pub(crate) fn is_complete(&self, member_count: usize) -> bool {
+        self.size_hint
+            .is_none_or(|size| member_count >= size.into())
     }
-    if let Some(text) = env.get(NODE_NAME) {
-        match text.parse() {
-            Ok(name) => return name,
-            Err(why) => settings.fail_at(Origin::Variable(NODE_NAME.into()), why),
+
+    /// A lone node that waited for more members would never declare the configured queues.
+    pub(super) fn check_definitions_can_load(&self, settings: &mut Settings) {
+        if !self.is_wanted && !self.is_complete(1) {
+            let text = format!(
+                "{SIZE_HINT} cannot be honoured: the queues of the definitions would wait for more \
+                 nodes, and this node looks for none. Set {BACKEND}, or list the nodes in {MEMBERS}.*"
+            );
+            settings.fail(SIZE_HINT, text);
         }
     }
-    NodeName::on_this_host("lepus")
 }
 
-fn read_secret(
+fn read_node_name(
     settings: &mut Settings,
     overrides: &Overrides,
     env: &Environment,
-) -> Option<Secret> {
-    let Some(path) = &overrides.cluster_secret_file else {
-        return env.get(COOKIE).map(|cookie| Secret::new(cookie.trim()));
-    };
-    match read_secret_file(path) {
-        Ok(secret) => Some(secret),
-        Err(why) => {
-            settings.fail_at(Origin::File(path.as_path().into()), why);
-            None
+    backend: Backend,
+) -> NodeName {
+    if let Some(name) = &overrides.node_name {
+        return name.clone();
+    }
+    let written = env.get(NODE_NAME).unwrap_or("lepus");
+    let mut name: NodeName = written.parse().unwrap_or_else(|why| {
+        settings.fail_at(Origin::Variable(NODE_NAME.into()), why);
+        NodeName::on_this_host("lepus")
+    });
+    let wants_long_name = matches!(env.get(USE_LONG_NAME), Some("true" | "1" | "yes"));
+    if !wants_long_name || written.contains('@') {
+        return name;
+    }
+    let origin = Origin::Variable(USE_LONG_NAME.into());
+    // A listed member must keep the name under which it joined.
+    if backend == Backend::List {
+        let text = format!("this variable has no effect: give the whole name in {NODE_NAME}");
+        settings.warn_at(origin, text);
+        return name;
+    }
+    match full_host_name() {
+        Some(host) => name.host = host,
+        None => {
+            let text = format!("this host's full name is unknown: give it in {NODE_NAME}");
+            settings.fail_at(origin, text);
         }
     }
+    name
+}
+
+/// What `hostname --fqdn` prints.
+fn full_host_name() -> Option<String> {
+    let hints = AddrInfoHints {
+        flags: libc::AI_CANONNAME,
+        ..AddrInfoHints::default()
+    };
+    let host = dns_lookup::get_hostname().ok()?;
+    let answers = dns_lookup::getaddrinfo(Some(&host), None, Some(hints)).ok()?;
+    answers.flatten().find_map(|answer| answer.canonname)
+}
+
+/// Where RabbitMQ keeps its secret, and where its cluster operator mounts one.
+fn erlang_cookie_file(env: &Environment) -> Option<PathBuf> {
+    let path = Path::new(env.get("HOME")?).join(".erlang.cookie");
+    path.exists().then_some(path)
+}
+
+fn read_secret(settings: &mut Settings, path: &Path) -> Option<Secret> {
+    read_secret_file(path)
+        .map_err(|why| settings.fail_at(Origin::File(path.into()), why))
+        .ok()
 }
 
 fn read_secret_file(path: &Path) -> Result<Secret, String> {
@@ -137,96 +192,4 @@ fn read_secret_file(path: &Path) -> Result<Secret, String> {
         );
     }
     Ok(Secret::new(secret))
-}
-
-impl NodeName {
-    /// How far its port is from the default, which is what tells the nodes of one machine apart.
-    pub(crate) fn port_offset(&self) -> usize {
-        self.port.abs_diff(DEFAULT_PORT).into()
-    }
-
-    fn from_text(text: &str) -> Option<Self> {
-        let Some((name, address)) = text.split_once('@') else {
-            return is_word(text).then(|| Self::on_this_host(text));
-        };
-        // The colons inside the brackets of an IPv6 address do not start a port.
-        let (host, port) = match address.rsplit_once(':') {
-            Some((host, port)) if !address.ends_with(']') => (host, port.parse().ok()?),
-            _ => (address, DEFAULT_PORT),
-        };
-        let bracketed = host
-            .strip_prefix('[')
-            .and_then(|host| host.strip_suffix(']'));
-        let host = match bracketed {
-            Some(address) => address.parse::<Ipv6Addr>().ok()?.to_string(),
-            None if is_word(host) => host.to_owned(),
-            None => return None,
-        };
-        if !is_word(name) || port == 0 {
-            return None;
-        }
-        Some(Self {
-            name: name.into(),
-            host,
-            port,
-        })
-    }
-
-    /// A node on this host, which is known by its short name.
-    fn on_this_host(name: &str) -> Self {
-        let system = rustix::system::uname();
-        let host = system
-            .nodename()
-            .to_string_lossy()
-            .split('.')
-            .next()
-            .unwrap_or_default()
-            .to_owned();
-        Self {
-            name: name.into(),
-            host,
-            port: DEFAULT_PORT,
-        }
-    }
-}
-
-fn is_word(text: &str) -> bool {
-    (1..=255).contains(&text.len())
-        && text
-            .chars()
-            .all(|c| c.is_alphanumeric() || "-_.".contains(c))
-}
-
-impl FromStr for NodeName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        <Self as Value>::parse(text.trim()).map_err(|expected| format!("expected {expected}"))
-    }
-}
-
-impl Value for NodeName {
-    fn parse(text: &str) -> Result<Self, String> {
-        Self::from_text(text)
-            .ok_or_else(|| "NAME@HOST or NAME@HOST:PORT, with a port from 1 to 65535".to_owned())
-    }
-
-    fn show(&self) -> String {
-        self.to_string()
-    }
-}
-
-impl fmt::Display for NodeName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, host, port } = self;
-        if host.contains(':') {
-            write!(f, "{name}@[{host}]")?;
-        } else {
-            write!(f, "{name}@{host}")?;
-        }
-        if *port != DEFAULT_PORT {
-            write!(f, ":{port}")?;
-        }
-        Ok(())
-    }
 }

@@ -3,6 +3,7 @@
 use super::settings::Settings;
 
 const GROUP_SIZE: &str = "quorum_queue.initial_cluster_size";
+const RELAXED_CHECKS: &str = "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration";
 
 #[derive(Clone, Copy, Debug)]
 pub struct DeclareLimits {
@@ -16,6 +17,8 @@ pub struct DeclareLimits {
     pub(crate) allows_quorum_queues: bool,
     /// Whether a queue may be neither durable nor exclusive.
     pub(crate) allows_transient_shared_queues: bool,
+    /// Whether a client that declares a classic queue may go on if the queue is a quorum queue.
+    pub(crate) relaxes_redeclares: bool,
 }
 
 impl DeclareLimits {
@@ -32,6 +35,7 @@ impl DeclareLimits {
             allows_quorum_queues: settings.get("queue_types.quorum.enabled", true),
             allows_transient_shared_queues: settings
                 .get("deprecated_features.permit.transient_nonexcl_queues", true),
+            relaxes_redeclares: settings.get(RELAXED_CHECKS, false),
         }
     }
 }

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::erlang;
 use super::problem::Origin;
 use super::settings::Settings;
+use super::{erlang, file, plugins};
+
+const OWN_DIRECTORY: &str = "lepus";
 
 /// Variables that are another way to write a key.
 const KEYS: &[(&str, &str)] = &[
@@ -33,11 +36,9 @@ const RETIRED: &[(&str, &str)] = &[
 
 const WITHOUT_EFFECT: &[&str] = &[
     "RABBITMQ_CTL_ERL_ARGS",
-    "RABBITMQ_ENABLED_PLUGINS_FILE",
     "RABBITMQ_FEATURE_FLAGS",
     "RABBITMQ_PID_FILE",
     "RABBITMQ_PLUGINS_DIR",
-    "RABBITMQ_USE_LONGNAME",
 ];
 
 /// Arguments for RabbitMQ's virtual machine, in the order of its command line.
@@ -83,18 +84,28 @@ impl Environment {
         if let Some(path) = flag {
             return path.to_owned();
         }
-        let rabbitmq_dir = self
-            .get("RABBITMQ_MNESIA_DIR")
-            .or(self.get("RABBITMQ_MNESIA_BASE"));
-        let parent = rabbitmq_dir
-            .map(PathBuf::from)
-            .or_else(dirs::data_dir)
-            .unwrap_or_else(|| "/var/lib".into());
-        parent.join("lepus")
+        if let Some(directory) = self.get("RABBITMQ_MNESIA_DIR") {
+            return Path::new(directory).join(OWN_DIRECTORY);
+        }
+        if let Some(base) = self.get("RABBITMQ_MNESIA_BASE") {
+            return data_dir_under(Path::new(base));
+        }
+        let parent = dirs::data_dir().unwrap_or_else(|| "/var/lib".into());
+        parent.join(OWN_DIRECTORY)
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
+    }
+
+    pub(super) fn set(&mut self, name: &str, value: String) {
+        self.0.insert(name.to_owned(), value);
+    }
+
+    /// The file that the command-line tools take for `enabled_plugins`.
+    pub(crate) fn plugins_file(&self, data_dir: &Path) -> PathBuf {
+        let main_file = file::main_file(self.get("LEPUS_CONFIG").map(Path::new), self);
+        plugins::file(self, main_file.as_deref(), data_dir)
     }
 
     /// Checks `rabbitmq-env.conf`, a shell script that Lepus does not run. Erlang arguments in it
@@ -211,6 +222,24 @@ impl Environment {
             );
         }
     }
+}
+
+/// RabbitMQ's cluster operator mounts the persistent volume on `mnesia`, and makes the directory
+/// around it last only as long as the pod.
+fn data_dir_under(base: &Path) -> PathBuf {
+    let usual = base.join(OWN_DIRECTORY);
+    let volume = base.join("mnesia");
+    if !usual.exists() && is_mount_point(&volume) {
+        return volume.join(OWN_DIRECTORY);
+    }
+    usual
+}
+
+/// The device does not tell, since two volumes may be on one disk.
+fn is_mount_point(path: &Path) -> bool {
+    let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+    let mut mount_points = mounts.lines().filter_map(|line| line.split(' ').nth(4));
+    mount_points.any(|mount_point| Path::new(mount_point) == path)
 }
 
 fn variable(name: &str) -> Origin {

@@ -17,11 +17,14 @@ const LONG_QUOTE: &str = "'''";
 const EXPECTED_LINE: &str = "expected `key = value`";
 
 /// Reads the main file and then `conf.d` in name order, so that later files win, and then
-/// RabbitMQ's other files.
-pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Settings) {
-    let main = flag
-        .map(Path::to_owned)
-        .or_else(|| env.get("RABBITMQ_CONFIG_FILE").map(with_optional_extension));
+/// RabbitMQ's other files. Returns those of the first two kinds.
+pub(super) fn read_all(
+    flag: Option<&Path>,
+    env: &Environment,
+    settings: &mut Settings,
+) -> Vec<PathBuf> {
+    let main = main_file(flag, env);
+    let mut files = Vec::new();
     match &main {
         // RabbitMQ's variable names the place for a file, and is often set where there is none.
         Some(path) if flag.is_none() && matches!(path.try_exists(), Ok(false)) => {
@@ -30,22 +33,26 @@ pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Se
                 "RABBITMQ_CONFIG_FILE names no file".to_owned(),
             );
         }
-        Some(path) => read_conf_file(path, env, settings),
+        Some(path) => files.push(path.clone()),
         None => {}
     }
-
     match extra_files(main.as_deref(), env) {
-        Ok(paths) => {
-            for path in paths.iter().filter(|path| Some(*path) != main.as_ref()) {
-                read_conf_file(path, env, settings);
-            }
-        }
+        Ok(paths) => files.extend(paths.into_iter().filter(|path| Some(path) != main.as_ref())),
         Err(error) => settings.fail_at(
             Origin::Nowhere,
             format!("cannot list the extra configuration files: {error}"),
         ),
     }
+    for path in &files {
+        read_conf_file(path, env, settings);
+    }
     read_other_formats(main.as_deref(), env, settings);
+    files
+}
+
+pub(super) fn main_file(flag: Option<&Path>, env: &Environment) -> Option<PathBuf> {
+    flag.map(Path::to_owned)
+        .or_else(|| env.get("RABBITMQ_CONFIG_FILE").map(with_optional_extension))
 }
 
 /// The files that `RABBITMQ_CONFIG_FILES` names, or else those in `conf.d` beside the main file.

@@ -14,6 +14,7 @@ mod alarms;
 mod amqp;
 mod auth;
 mod backends;
+mod bitnami;
 mod certificates;
 mod client_tls;
 mod client_verifier;
@@ -26,8 +27,12 @@ mod erlang_term;
 mod file;
 mod http;
 mod log;
+mod log_line;
+pub(crate) mod logger;
+mod node_name;
 mod overrides;
 mod peer;
+pub(crate) mod plugins;
 mod problem;
 mod scrub;
 mod settings;
@@ -47,6 +52,7 @@ use std::time::Duration;
 pub use self::alarms::Alarms;
 pub(crate) use self::alarms::{DiskLimit, MemoryWatermark};
 pub use self::amqp::Amqp;
+pub(crate) use self::amqp::{Interceptors, Stamp};
 pub use self::auth::{Auth, DefaultAccount};
 pub(crate) use self::auth::{Mechanism, PasswordHashing};
 pub(crate) use self::backends::{
@@ -56,11 +62,13 @@ pub(crate) use self::backends::{
 pub(crate) use self::certificates::Certificates;
 pub use self::certificates::crypto_provider;
 pub(crate) use self::client_tls::ClientTls;
-pub use self::cluster::{Clustering, NodeName};
+pub use self::cluster::Clustering;
 pub use self::declares::DeclareLimits;
+pub use self::discovery::{Discovery, Patience};
 pub(crate) use self::environment::Environment;
 pub use self::http::{Api, Http, Metrics};
 pub use self::log::Log;
+pub use self::node_name::NodeName;
 pub(crate) use self::overrides::{ListenerFlag, Overrides};
 pub(crate) use self::peer::{
     CertificateLogin, PeerCertificate, SanType, cipher_name, hash_name, key_exchange_name,
@@ -117,6 +125,8 @@ pub struct Config {
     pub seed: DefaultAccount,
     pub definitions: Option<Definitions>,
     pub log: Log,
+    /// The files in the form of `rabbitmq.conf` that were read.
+    pub files: Vec<PathBuf>,
     /// All of the above as `rabbitmq.conf` spells it, with secrets hidden.
     pub effective: BTreeMap<String, String>,
 }
@@ -144,12 +154,18 @@ impl Config {
         overrides: Overrides,
         env: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<(Config, Vec<Warning>), Error> {
-        let env = Environment::new(env);
+        let mut env = Environment::new(env);
         let mut settings = Settings::default();
-        file::read_all(overrides.config_file.as_deref(), &env, &mut settings);
+        bitnami::translate(&mut env, &mut settings);
+        let flag = overrides.config_file.as_deref();
+        let files = file::read_all(flag, &env, &mut settings);
         env.apply(&mut settings);
 
         let mut config = Config::read(&mut settings, &overrides, &env);
+        let main_file = file::main_file(flag, &env);
+        let plugins_file = plugins::file(&env, main_file.as_deref(), &config.data_dir);
+        plugins::check(&plugins_file, &mut settings);
+        config.files = files;
         unsupported_keys::check_unread(&mut settings);
         let (effective, warnings) = settings.finish()?;
         config.effective = effective;
@@ -159,7 +175,9 @@ impl Config {
     fn read(settings: &mut Settings, overrides: &Overrides, env: &Environment) -> Config {
         let clustering = Clustering::read(settings, overrides, env);
         let definitions = Definitions::read(settings);
-        discovery::check(settings, clustering.members.len(), definitions.is_some());
+        if definitions.is_some() {
+            clustering.check_definitions_can_load(settings);
+        }
         let node_name = clustering.node_name.to_string();
         let data_dir = env.data_dir(overrides.data_dir.as_deref());
         let amqp = Amqp::read(settings, overrides.amqp);
@@ -186,6 +204,7 @@ impl Config {
             scrub: Scrub::read(settings),
             seed: DefaultAccount::read(settings),
             log: Log::read(settings, &data_dir),
+            files: Vec::new(),
             effective: BTreeMap::new(),
             amqp,
             auth,

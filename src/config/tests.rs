@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::log::Text;
+use super::log_line::Text;
 use super::*;
 
 type Loaded = Result<(Config, Vec<String>), String>;

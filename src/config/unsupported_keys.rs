@@ -72,12 +72,6 @@ const FAMILIES: &[Family] = &[
         "does not hold passwords to rules",
         &["rabbit_credential_validator_accept_everything"],
     ),
-    // Even `overwrite = false` turns an interceptor on, so no value is harmless.
-    refused(
-        &["message_interceptors.incoming.*"],
-        "does not stamp messages, so consumers would take a publisher's headers for the broker's",
-        &[],
-    ),
     refused(
         &["message_interceptors.outgoing.*"],
         "does not stamp deliveries",
@@ -137,13 +131,17 @@ const FAMILIES: &[Family] = &[
         "Lepus lacks that protocol or plugin",
     ),
     ignored(
+        &["cluster_formation.{classic_config,dns,k8s}.*"],
+        "the peer discovery backend that is in use does not need it",
+    ),
+    ignored(
         &[
             "{cluster_partition_handling,raft,metadata_store}.*",
-            "cluster_formation.{aws,consul,dns,etcd,k8s,node_cleanup,proxy,randomized_startup_delay_range}.*",
+            "cluster_formation.{aws,consul,etcd,node_cleanup,proxy,randomized_startup_delay_range}.*",
             "cluster_formation.{node_type,registration,registration.enabled,internal_lock_retries}",
             "cluster_formation.{lock_retry_limit,lock_retry_timeout,discovery_retry_limit,discovery_retry_interval}",
             "distribution.listener.port_range.max",
-            "quorum_queue.{compute_checksums,commands_soft_limit,property_equivalence.*}",
+            "quorum_queue.{compute_checksums,commands_soft_limit}",
             "quorum_queue.continuous_membership_reconciliation.{auto_remove,interval,trigger_interval,target_group_size}",
             "{cluster_partition_handling,cluster_keepalive_interval,net_ticktime,delegate_count}",
             "{queue_leader_locator,queue_master_locator,mirroring_sync_batch_size,mirroring_sync_max_throughput}",

@@ -10,7 +10,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::parameters::{self, CLUSTER_TAGS, IMPORTED_DIGEST};
-use super::plan::{OnRefusal, Plan};
+use super::plan::Plan;
 use super::{Import, vhost_defaults, with_defaults};
 use crate::base::BootEpoch;
 use crate::catalog::{CLUSTER_NAME, Catalog, Command, Defaults, ImportEntry, Password};
@@ -137,29 +137,45 @@ fn load_definitions(
         tracing::info!(path = %path.display(), "skipped definitions that have not changed");
         return Ok(Vec::new());
     }
-    let (entries, import_warnings) = import.finish();
-    warnings.extend(import_warnings);
+    let read = import.finish();
 
     // Only a fault of the file may stop a start, and never what clients or operators have done
     // since the last one, such as reaching a limit. The file is sound if an earlier start accepted
     // it, or if an empty broker would. The entries that are refused now are then skipped.
     let rules = config.declares.into();
-    let plan_for =
-        |catalog: &Catalog, on_refusal| Plan::new(catalog, entries.clone(), rules, on_refusal);
-    let mut planned = plan_for(catalog, OnRefusal::Fail);
-    if planned.is_err() {
+    let mut plan = Plan::new(catalog, read.clone(), rules);
+    if plan.check().is_err() {
         let empty = empty_catalog(catalog.defaults());
-        let is_file_sound = is_unchanged || plan_for(&empty, OnRefusal::Fail).is_ok();
-        if is_file_sound {
-            planned = plan_for(catalog, OnRefusal::Skip);
+        if is_unchanged || Plan::new(&empty, read, rules).check().is_ok() {
+            plan.skip_faults();
         }
     }
-    let plan = planned.with_context(|| cannot_load(path))?;
+    plan.check().with_context(|| cannot_load(path))?;
     warnings.extend(plan.warnings);
 
     let mut entries = plan.entries;
-    entries.push(parameter_entry(IMPORTED_DIGEST, &digest));
+    let member_count = catalog.members().map(|members| members.ids().len());
+    if member_count.is_none_or(|count| config.clustering.is_complete(count)) {
+        entries.push(parameter_entry(IMPORTED_DIGEST, &digest));
+    } else {
+        // The users are needed now, because a probe may have to pass before the next node starts.
+        entries.retain(|entry| !is_topology(&entry.command));
+        tracing::info!(
+            "the queues, exchanges and bindings of the definitions wait until the cluster has \
+             target_cluster_size_hint members"
+        );
+    }
     Ok(entries)
+}
+
+fn is_topology(command: &Command) -> bool {
+    matches!(
+        command,
+        Command::DeclareQueue { .. }
+            | Command::DeclareExchange { .. }
+            | Command::DeclareUnder { .. }
+            | Command::Bind(_)
+    )
 }
 
 /// The file itself, or the JSON files of a directory in the order of their names.

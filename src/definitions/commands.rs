@@ -176,7 +176,7 @@ pub(crate) fn policy(
         name: name.into(),
         pattern: fields.required_text("pattern")?.into(),
         apply_to: parse_apply_to("apply-to", &apply_to)?,
-        priority: fields.integer("priority")?.unwrap_or(0),
+        priority: priority(fields)?,
         definition: fields.settings("definition")?,
     };
     Ok(Command::PutPolicy {
@@ -184,6 +184,14 @@ pub(crate) fn policy(
         kind,
         policy,
     })
+}
+
+/// RabbitMQ also takes a fraction, which is rounded here.
+fn priority(fields: &Object) -> Result<i64> {
+    match fields.get("priority") {
+        Some(number) if number.is_f64() => Ok(number.as_f64().unwrap_or_default().round() as i64),
+        _ => Ok(fields.integer("priority")?.unwrap_or(0)),
+    }
 }
 
 /// `field` is what the input calls this setting, for the error.

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
 
 use super::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
-use super::json::{self, Object, missing};
-use super::{Error, Result, mirroring, parameters, with_defaults};
+use super::json::{self, Object, RawFields, missing};
+use super::plan::Entries;
+use super::{Result, mirroring, oddities, parameters, with_defaults};
 use crate::base::Name;
 use crate::catalog::{Catalog, Command, Destination, ImportEntry, PolicyKind};
 use crate::config::VhostDefaults;
@@ -85,6 +86,7 @@ pub(crate) struct Import<'a> {
     /// Kept by section, so that a binding in one file can name a queue in a later one.
     entries: BTreeMap<Section, Vec<ImportEntry>>,
     warnings: Vec<String>,
+    faults: Vec<String>,
 }
 
 impl<'a> Import<'a> {
@@ -101,15 +103,20 @@ impl<'a> Import<'a> {
             importer,
             entries: BTreeMap::new(),
             warnings: Vec::new(),
+            faults: Vec::new(),
         }
     }
 
     /// Adds a file. A JSON tree is many times the size of its text, so only one entry at a time is
-    /// parsed into one.
+    /// parsed into one. It fails only if the file is no JSON object: a faulty entry is noted, and
+    /// reading goes on.
     pub(crate) fn read(&mut self, file: &[u8]) -> Result<()> {
         let text = with_lower_case_literals(&json::decode(file)?);
-        let top_level: BTreeMap<String, &RawValue> =
-            serde_json::from_str(&text).map_err(json::not_json)?;
+        if text.trim().is_empty() {
+            self.warnings.push("the file is empty".into());
+            return Ok(());
+        }
+        let RawFields(top_level) = serde_json::from_str(&text).map_err(json::not_json)?;
         for (key, value) in &top_level {
             if is_unknown_section(key, value) {
                 self.warnings
@@ -118,43 +125,70 @@ impl<'a> Import<'a> {
         }
         for section in Section::ALL {
             if let Some(list) = top_level.get(section.key()) {
-                self.read_section(section, list)?;
+                self.read_section(section, list);
             }
         }
         Ok(())
     }
 
-    /// The entries in the order in which they must be applied, and the warnings.
-    pub(crate) fn finish(self) -> (Vec<ImportEntry>, Vec<String>) {
-        let entries = self.entries.into_values().flatten().collect();
-        (entries, self.warnings)
+    pub(crate) fn finish(self) -> Entries {
+        Entries {
+            entries: self.entries.into_values().flatten().collect(),
+            warnings: self.warnings,
+            faults: self.faults,
+        }
     }
 
-    fn read_section(&mut self, section: Section, list: &RawValue) -> Result<()> {
+    fn read_section(&mut self, section: Section, list: &RawValue) {
         let key = section.key();
-        let list: Option<Vec<&RawValue>> = serde_json::from_str(list.get())
-            .map_err(|_| Error::new(format!("'{key}' must be a list")))?;
+        let Ok(list) = serde_json::from_str::<Option<Vec<&RawValue>>>(list.get()) else {
+            self.faults.push(format!("'{key}' must be a list"));
+            return;
+        };
         if self.target_vhost.is_some() && section.is_cluster_wide() {
             self.warnings.push(format!(
                 "skipped '{key}', which an import into one vhost does not take"
             ));
-            return Ok(());
+            return;
         }
         for (index, raw) in list.unwrap_or_default().into_iter().enumerate() {
-            let position = || format!("entry {} of '{key}'", index + 1);
-            let fields =
-                Object::parse(raw.get().as_bytes()).map_err(|error| error.within(&position()))?;
-            let label = self.label(section, &fields).unwrap_or_else(position);
-            let commands = self
-                .commands(section, &fields, &label)
-                .map_err(|error| error.within(&label))?;
-            let entries = self.entries.entry(section).or_default();
-            for command in commands {
-                let label = label.clone();
-                entries.push(ImportEntry { label, command });
+            if let Err(fault) = self.read_entry(section, index, raw) {
+                self.faults.push(fault.reason);
             }
         }
+    }
+
+    fn read_entry(&mut self, section: Section, index: usize, raw: &RawValue) -> Result<()> {
+        let position = || format!("entry {} of '{}'", index + 1, section.key());
+        let mut fields =
+            Object::parse(raw.get().as_bytes()).map_err(|error| error.within(&position()))?;
+        let label = self.label(section, &fields).unwrap_or_else(position);
+        match section {
+            Section::Users => oddities::tidy_user(&mut fields),
+            Section::Vhosts => {
+                let warning = oddities::tidy_vhost(&mut fields);
+                self.warnings
+                    .extend(warning.map(|text| format!("{label}: {text}")));
+            }
+            Section::Exchanges => oddities::tidy_exchange(&mut fields),
+            Section::Queues => oddities::tidy_queue(&mut fields),
+            _ => {}
+        }
+        let commands = self
+            .commands(section, &fields, &label)
+            .map_err(|error| error.within(&label))?;
+        let entries = self.entries.entry(section).or_default();
+        for command in commands {
+            let label = label.clone();
+            entries.push(ImportEntry { label, command });
+        }
         Ok(())
+    }
+
+    /// Leaves an entry out, as RabbitMQ does. It returns the entry's commands, which are none.
+    fn skip(&mut self, label: &str, why: &str) -> Result<Vec<Command>> {
+        self.warnings.push(format!("skipped {label}: {why}"));
+        Ok(Vec::new())
     }
 
     /// What errors, warnings and the list of changes call an entry. `None` if the entry lacks the
@@ -210,8 +244,8 @@ impl<'a> Import<'a> {
                 self.without_mirroring(put, label)
             }
             Section::Exchanges => self.exchange(fields, label)?,
-            Section::Queues => vec![self.queue(fields)?],
-            Section::Bindings => self.binding(fields)?,
+            Section::Queues => self.queue(fields, label)?,
+            Section::Bindings => self.binding(fields, label)?,
         };
         Ok(commands)
     }
@@ -228,11 +262,7 @@ impl<'a> Import<'a> {
 
     fn user(&self, fields: &Object) -> Result<Vec<Command>> {
         let name = fields.required_text("name")?;
-        // Unlike a request, a file need not give a user's tags.
-        let mut fields = fields.clone();
-        fields.0.entry("tags").or_insert(json!([]));
-
-        let mut commands = vec![commands::user(name, &fields, self.catalog)?];
+        let mut commands = vec![commands::user(name, fields, self.catalog)?];
         let limits = fields.object("limits")?;
         commands.extend(commands::limits(USER_LIMITS, name, &limits)?);
         Ok(commands)
@@ -280,33 +310,50 @@ impl<'a> Import<'a> {
     fn exchange(&mut self, fields: &Object, label: &str) -> Result<Vec<Command>> {
         let name = fields.required_text("name")?;
         if name.is_empty() || name.starts_with("amq.") {
-            self.warnings
-                .push(format!("skipped {label}: the name is reserved"));
-            return Ok(Vec::new());
+            return self.skip(label, "the name is reserved");
         }
         let vhost = self.vhost_of(fields)?;
         Ok(vec![commands::exchange(vhost, name, fields)?])
     }
 
-    fn queue(&self, fields: &Object) -> Result<Command> {
+    fn queue(&mut self, fields: &Object, label: &str) -> Result<Vec<Command>> {
         let vhost = self.vhost_of(fields)?;
         let name = fields.required_text("name")?;
-        let mut declare = commands::queue(vhost, name, fields)?;
         // An export may hold a queue that the broker named, though no client may ask for the name.
-        if let Command::DeclareQueue { server_named, .. } = &mut declare {
-            *server_named = name.starts_with("amq.gen-");
+        let is_generated_name = name.starts_with("amq.gen-");
+        if name.starts_with("amq.") && !is_generated_name {
+            return self.skip(label, "the name is reserved");
         }
-        Ok(declare)
+        let mut declare = commands::queue(vhost, name, fields)?;
+        if let Command::DeclareQueue {
+            server_named,
+            durable,
+            auto_delete,
+            arguments,
+            ..
+        } = &mut declare
+        {
+            *server_named = is_generated_name;
+            let kind = arguments.get("x-queue-type").and_then(|kind| kind.as_str());
+            if kind == Some("quorum") && (!*durable || *auto_delete) {
+                return self.skip(label, "a quorum queue must be durable, and not auto-delete");
+            }
+        }
+        Ok(vec![declare])
     }
 
-    fn binding(&self, fields: &Object) -> Result<Vec<Command>> {
+    fn binding(&mut self, fields: &Object, label: &str) -> Result<Vec<Command>> {
         let source = fields.required_text("source")?;
         // Every queue is bound to the default exchange already.
         if source.is_empty() {
             return Ok(Vec::new());
         }
         let vhost = self.vhost_of(fields)?;
-        let binding = commands::binding(vhost, source, destination(fields)?, fields)?;
+        let destination = destination(fields)?;
+        if matches!(&destination, Destination::Exchange(name) if name.is_empty()) {
+            return self.skip(label, "nothing can be bound to the default exchange");
+        }
+        let binding = commands::binding(vhost, source, destination, fields)?;
         Ok(vec![Command::Bind(binding)])
     }
 }
@@ -324,7 +371,7 @@ fn global_parameter(fields: &Object) -> Result<Vec<Command>> {
     if parameters::is_private(name) {
         return Ok(Vec::new());
     }
-    let value = fields.get("value").ok_or_else(|| missing("value"))?;
+    let value = fields.0.get("value").ok_or_else(|| missing("value"))?;
     Ok(vec![parameters::set(name, value)])
 }
 

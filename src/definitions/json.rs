@@ -2,7 +2,10 @@
 //! JSON and field tables. An error must never quote a password.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::{Error, Result};
@@ -38,15 +41,15 @@ impl Object {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         match decode(bytes)?.trim() {
             "" => Ok(Self::default()),
-            text => Self::new(serde_json::from_str(text).map_err(not_json)?),
+            text => Self::new(parse_value(text, 2).map_err(not_json)?),
         }
     }
 
-    /// RabbitMQ writes an empty object as `[]` in places.
+    /// In places RabbitMQ writes an object as a list: an empty one, one of pairs, or one of objects.
     pub(crate) fn new(value: Value) -> Result<Self> {
         match value {
             Value::Object(fields) => Ok(Self(fields)),
-            Value::Array(items) if items.is_empty() => Ok(Self::default()),
+            Value::Array(items) if let Some(fields) = fields_of_list(&items) => Ok(Self(fields)),
             other => Err(Error::new(format!(
                 "expected a JSON object, not {}",
                 describe(&other)
@@ -167,6 +170,42 @@ impl Object {
     }
 }
 
+fn fields_of_list(items: &[Value]) -> Option<Map<String, Value>> {
+    let mut fields = Map::new();
+    for item in items {
+        match (item, item.as_array().map(Vec::as_slice)) {
+            (Value::Object(more), _) => fields.extend(more.clone()),
+            (_, Some([Value::String(name), value])) => {
+                _ = fields.insert(name.clone(), value.clone())
+            }
+            _ => return None,
+        }
+    }
+    Some(fields)
+}
+
+/// The fields of a JSON object, not yet parsed. As in RabbitMQ, the first of several with one name
+/// counts.
+pub(super) struct RawFields<'a>(pub(super) BTreeMap<String, &'a RawValue>);
+
+impl<'de> Deserialize<'de> for RawFields<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        serde_with::rust::maps_first_key_wins::deserialize(deserializer).map(Self)
+    }
+}
+
+/// Takes the first of several fields with one name, in objects down to `depth`.
+fn parse_value(text: &str, depth: u8) -> serde_json::Result<Value> {
+    if depth == 0 || !text.starts_with('{') {
+        return serde_json::from_str(text);
+    }
+    let RawFields(fields) = serde_json::from_str(text)?;
+    let parsed = fields
+        .into_iter()
+        .map(|(name, raw)| Ok((name, parse_value(raw.get(), depth - 1)?)));
+    parsed.collect::<serde_json::Result<_>>().map(Value::Object)
+}
+
 pub(crate) fn missing(name: &str) -> Error {
     Error::new(format!("'{name}' is missing"))
 }
@@ -175,14 +214,13 @@ pub(crate) fn parse_flag(text: &str) -> Option<bool> {
     text.trim().to_ascii_lowercase().parse().ok()
 }
 
-/// An integer, or a float such as `5.0` that equals one.
+/// An integer, or a float such as `5.0` that equals one. One beyond 64 bits counts as the greatest.
 fn whole_number(value: &Value) -> Option<i64> {
     if let Some(integer) = value.as_i64() {
         return Some(integer);
     }
     let float = value.as_f64()?;
-    let truncated = float as i64;
-    (truncated as f64 == float).then_some(truncated)
+    (float.fract() == 0.0).then_some(float as i64)
 }
 
 /// A short form of a value, for an error.

@@ -4,26 +4,34 @@
 //! As in RabbitMQ, an existing queue or exchange is never a reason to refuse an import, however it
 //! differs from the file's.
 
+use std::collections::BTreeMap;
+use std::mem;
+
 use foldhash::HashSet;
 
 use super::{Error, Result};
 use crate::base::Name;
 use crate::catalog::{
-    Catalog, Command, DeclareRules, Destination, ImportEntry, Outcome, PolicyKind,
+    Catalog, Command, DeclareRules, Destination, ImportEntry, Limit, Outcome, PolicyKind,
 };
 
-/// What becomes of an entry that the catalog refuses, other than for a queue or exchange that
-/// differs.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum OnRefusal {
-    /// The whole import fails.
-    Fail,
-    /// The entry is skipped with a warning. This is for a file that is known to be sound, so that
-    /// only the state of the broker can be the cause.
-    Skip,
+/// An error lists no more faults than this.
+const MAX_FAULTS_LISTED: usize = 100;
+
+/// What [`Import`](super::Import) has read.
+#[derive(Clone)]
+pub(crate) struct Entries {
+    /// In the order in which they must be applied.
+    pub(super) entries: Vec<ImportEntry>,
+    pub(super) warnings: Vec<String>,
+    /// One for each entry that could not be read.
+    pub(super) faults: Vec<String>,
 }
 
 /// What an import would do. Nothing has changed until `entries` are submitted.
+///
+/// Faulty entries are left out. Call [`check`](Self::check) or [`skip_faults`](Self::skip_faults)
+/// to say whether the rest may go ahead.
 #[derive(Default)]
 pub(crate) struct Plan {
     /// What to submit as one [`Command::Import`].
@@ -33,27 +41,56 @@ pub(crate) struct Plan {
     pub(crate) warnings: Vec<String>,
     /// The configuration can forbid such a change, which the caller must check.
     pub(crate) changes_operator_policies: bool,
+    /// One for each entry that could not be read, or that the catalog refuses.
+    faults: Vec<String>,
 }
 
 impl Plan {
-    pub(crate) fn new(
-        catalog: &Catalog,
-        entries: Vec<ImportEntry>,
-        rules: DeclareRules,
-        on_refusal: OnRefusal,
-    ) -> Result<Self> {
+    pub(crate) fn new(catalog: &Catalog, read: Entries, rules: DeclareRules) -> Self {
         let mut planner = Planner {
             catalog: catalog.clone(),
             rules,
-            on_refusal,
             differing_exchanges: HashSet::default(),
+            queue_limits: BTreeMap::new(),
             last_changed_label: String::new(),
-            plan: Self::default(),
+            plan: Self {
+                warnings: read.warnings,
+                faults: read.faults,
+                ..Self::default()
+            },
         };
-        for entry in entries {
-            planner.add(entry)?;
+        for entry in read.entries {
+            planner.add(entry);
         }
-        Ok(planner.plan)
+        for limit in mem::take(&mut planner.queue_limits).into_values() {
+            planner.add_unlisted(limit);
+        }
+        planner.plan
+    }
+
+    /// Fails with every fault, one to a line.
+    pub(crate) fn check(&self) -> Result<()> {
+        let count = self.faults.len();
+        let listed = self.faults[..count.min(MAX_FAULTS_LISTED)].join("\n");
+        match count {
+            0 => Ok(()),
+            1 => Err(Error::new(listed)),
+            2..=MAX_FAULTS_LISTED => {
+                Err(Error::new(format!("{count} entries are faulty:\n{listed}")))
+            }
+            _ => Err(Error::new(format!(
+                "{count} entries are faulty, and these are the first {MAX_FAULTS_LISTED}:\n{listed}"
+            ))),
+        }
+    }
+
+    /// Turns each fault into a warning.
+    pub(crate) fn skip_faults(&mut self) {
+        let skipped = self
+            .faults
+            .drain(..)
+            .map(|fault| format!("skipped {fault}"));
+        self.warnings.extend(skipped);
     }
 }
 
@@ -61,9 +98,11 @@ struct Planner {
     /// A copy of the catalog, with the entries so far applied.
     catalog: Catalog,
     rules: DeclareRules,
-    on_refusal: OnRefusal,
     /// The existing exchanges that differ from the file's, by vhost and name.
     differing_exchanges: HashSet<(Name, Name)>,
+    /// By vhost, the entries that set `max-queues`. A vhost may have more queues than that, and so
+    /// may its export, so such a limit is lifted until the file's queues are declared.
+    queue_limits: BTreeMap<Name, ImportEntry>,
     /// The label of the last entry that changed something. One entry of the file may have become
     /// several commands.
     last_changed_label: String,
@@ -71,14 +110,14 @@ struct Planner {
 }
 
 impl Planner {
-    fn add(&mut self, ImportEntry { label, command }: ImportEntry) -> Result<()> {
+    fn add(&mut self, ImportEntry { label, command }: ImportEntry) {
         // The binding is meant for the file's queue, and would hand its messages to whichever
         // client holds the name.
         if self.binds_exclusive_queue(&command) {
             let warning =
                 format!("skipped {label}: a connection has a queue of that name to itself");
             self.plan.warnings.push(warning);
-            return Ok(());
+            return;
         }
         let with_rules = self.rules.attach(command.clone());
         match self.catalog.dry_run(&with_rules) {
@@ -87,9 +126,10 @@ impl Planner {
                     self.record_change(&label, &command, outcome);
                 }
                 self.plan.entries.push(ImportEntry {
-                    label,
+                    label: label.clone(),
                     command: with_rules,
                 });
+                self.lift_if_queue_limit(ImportEntry { label, command });
             }
             Err(error) if self.declares_what_exists(&command) => {
                 if let Command::DeclareExchange { vhost, name, .. } = command {
@@ -98,17 +138,39 @@ impl Planner {
                 let warning = format!("left {label} as it is, unlike the file's: {}", error.text);
                 self.plan.warnings.push(warning);
             }
-            Err(error)
-                if self.on_refusal == OnRefusal::Skip
-                    || self.binds_differing_exchange(&command) =>
-            {
-                self.plan
-                    .warnings
-                    .push(format!("skipped {label}: {}", error.text));
+            Err(error) if self.binds_differing_exchange(&command) => {
+                let warning = format!("skipped {label}: {}", error.text);
+                self.plan.warnings.push(warning);
             }
-            Err(error) => return Err(Error::new(error.text).within(&label)),
+            Err(error) => self.plan.faults.push(format!("{label}: {}", error.text)),
         }
-        Ok(())
+    }
+
+    fn lift_if_queue_limit(&mut self, entry: ImportEntry) {
+        let Command::SetLimit {
+            limit: Limit::VhostQueues,
+            of: vhost,
+            ..
+        } = &entry.command
+        else {
+            return;
+        };
+        self.add_unlisted(ImportEntry {
+            label: entry.label.clone(),
+            command: Command::SetLimit {
+                limit: Limit::VhostQueues,
+                of: vhost.clone(),
+                value: None,
+            },
+        });
+        self.queue_limits.insert(vhost.clone(), entry);
+    }
+
+    /// Adds a step that is no change in the eyes of the file's author.
+    fn add_unlisted(&mut self, entry: ImportEntry) {
+        if self.catalog.dry_run(&entry.command).is_ok() {
+            self.plan.entries.push(entry);
+        }
     }
 
     fn record_change(&mut self, label: &str, command: &Command, outcome: Outcome) {

@@ -33,7 +33,7 @@ use self::cluster::connections::Listings;
 use self::diagnostics::Diagnostics;
 use self::direct_client::DirectClient;
 use self::error::{Error, Result};
-pub(crate) use self::http::HttpSockets;
+pub(crate) use self::http::ManagementThread;
 use self::rates::Rates;
 use crate::config::Config;
 use crate::shard::{Listener, NodeState};

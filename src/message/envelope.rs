@@ -9,6 +9,8 @@ use super::fields::as_text;
 use super::{ArrayView, Meta, Properties, Value, ValueView};
 use crate::base::{Error, ErrorKind, append};
 
+pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
+
 /// RabbitMQ's limit on a TTL: ten years.
 const MAX_EXPIRATION_MS: u64 = 315_360_000_000;
 /// The flags and the four lengths.
@@ -139,14 +141,12 @@ impl<'a> Message<'a> {
         Ok(())
     }
 
-    /// Moves the keys of a `BCC` header to `bcc_keys`, where consumers cannot see them. The message
-    /// then borrows both those and its properties from `scratch`, which must be empty.
-    pub(crate) fn hide_bcc(&mut self, scratch: &'a mut Vec<u8>) -> Result<(), Error> {
+    /// Moves the keys of a `BCC` header to `bcc_keys`, where consumers cannot see them, and encodes
+    /// the other headers again, with only the types that every client reads. The message then
+    /// borrows both from `scratch`, which must be empty.
+    pub(crate) fn rewrite_headers(&mut self, scratch: &'a mut Vec<u8>) -> Result<(), Error> {
         let properties = &self.decoded_properties();
-        let Some(headers) = properties
-            .headers
-            .filter(|headers| headers.get("BCC").is_some())
-        else {
+        let Some(headers) = properties.headers else {
             return Ok(());
         };
         // A key too long for a binding or a queue's name can match neither.
@@ -252,7 +252,7 @@ mod tests {
             properties: &encoded,
             ..Message::default()
         };
-        message.hide_bcc(&mut scratch).unwrap();
+        message.rewrite_headers(&mut scratch).unwrap();
 
         let properties = message.decoded_properties();
         let mut keys = RoutingKeys::new();

@@ -28,7 +28,7 @@ pub(crate) use self::delivery_budget::{
 
 pub(crate) use self::drops::{DropReason, Dropped, Drops};
 pub use self::envelope::Message;
-pub(crate) use self::envelope::header_keys;
+pub(crate) use self::envelope::{DELIVERY_COUNT, header_keys};
 pub use self::event::{Delivery, Event, Refusal, Reply};
 pub(crate) use self::event_batch::{Deliveries, EventGroup, Payload};
 pub use self::event_batch::{EventRun, Events};
@@ -45,6 +45,7 @@ pub(crate) use self::outbox::MAX_RUN_MESSAGES;
 pub use self::outbox::Outbox;
 pub use self::properties::Properties;
 pub use self::queue_metrics::QueueMetrics;
+pub(crate) use self::queue_metrics::{HeadReading, RaftMetrics};
 pub use self::replicas::GroupMembers;
 pub(crate) use self::replicas::{LogPosition, ReplicaReport, is_majority};
 pub(crate) use self::request::WINDOW_BYTES;

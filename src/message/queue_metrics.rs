@@ -1,9 +1,11 @@
 //! What a queue's shard publishes about it, for other threads to read without asking.
 
+use std::sync::OnceLock;
+
 use arc_swap::ArcSwapOption;
 
 use super::{GroupMembers, ReplicaReport};
-use crate::base::{Gauge, Seq, SharedCounters};
+use crate::base::{Counter, Gauge, Seq, SharedCounters};
 
 /// A queue's state as of its shard's last batch, which is before any client hears of that batch.
 #[derive(Debug, Default)]
@@ -13,6 +15,9 @@ pub struct QueueMetrics {
     pub(crate) ready_bytes: Gauge,
     pub unacked: Gauge,
     pub(crate) unacked_bytes: Gauge,
+    /// Messages in any state that were not published as persistent.
+    pub(crate) transient: Gauge,
+    pub(crate) transient_bytes: Gauge,
     /// Messages that wait for a retry delay, or in a delayed exchange.
     pub(crate) delayed: Gauge,
     /// Dead letters that their targets have not yet taken.
@@ -42,9 +47,49 @@ pub struct QueueMetrics {
     /// While a quorum queue has no leader, what the replicas that this node reaches have on their
     /// disks.
     pub(crate) reports: ArcSwapOption<Vec<ReplicaReport>>,
+    /// Management reads this from the queue when it is asked for, so the shard never does.
+    pub(crate) head: ArcSwapOption<HeadReading>,
+    /// Set once this node has had a replica of a quorum queue.
+    pub(crate) raft: OnceLock<Box<RaftMetrics>>,
+}
+
+/// What was found in the message that is next to be delivered.
+#[derive(Debug)]
+pub(crate) struct HeadReading {
+    /// [`QueueMetrics::head_marker`] just before it was read.
+    pub(crate) marker: [u64; 3],
+    /// Its `timestamp` property.
+    pub(crate) timestamp: Option<u64>,
+}
+
+/// How far this node's replica has got. All but the term are indexes in the Raft log.
+#[derive(Debug, Default)]
+pub(crate) struct RaftMetrics {
+    pub(crate) term: Gauge,
+    pub(crate) last: Gauge,
+    pub(crate) synced: Gauge,
+    pub(crate) committed: Gauge,
+    pub(crate) applied: Gauge,
+    pub(crate) checkpointed: Gauge,
 }
 
 impl QueueMetrics {
+    /// Stays the same for as long as no message becomes ready or leaves.
+    pub(crate) fn head_marker(&self) -> [u64; 3] {
+        let published_count = self.counters.read().get(Counter::Published);
+        [
+            self.ready.get(),
+            self.oldest_enqueued_at.get(),
+            published_count,
+        ]
+    }
+
+    /// As it was last read.
+    pub(crate) fn head_timestamp(&self) -> Option<u64> {
+        let timestamp = self.head.load().as_ref()?.timestamp;
+        timestamp.filter(|_| self.ready.get() > 0)
+    }
+
     /// Whether the message was in a classic queue of this node while the node still had its lease.
     ///
     /// A revocation of permissions that this node has missed was not yet acknowledged then. So the

@@ -1,7 +1,7 @@
 //! Listens for AMQP connections, and hands them to the shards in turn.
 
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 use socket2::SockRef;
 
 use crate::config::{Certificates, Config};
-use crate::runtime;
+use crate::runtime::Port;
 use crate::shard::{Listener, NodeState, ShardMessage};
 
 /// The descriptors that connections must leave free, so that each log can still open its segments.
@@ -23,9 +23,9 @@ const RESERVED_FOR_NODE: u64 = 32;
 const BACKOFF: Duration = Duration::from_millis(50);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
-/// A bound socket that is not yet served.
+/// A bound port that is not yet served.
 pub(super) struct Acceptor {
-    socket: TcpListener,
+    port: Arc<Port>,
     pub(super) listener: Listener,
 }
 
@@ -53,24 +53,26 @@ impl Acceptor {
             Some(_) => ("amqp/ssl", "listeners.ssl.*"),
             None => ("amqp", "--amqp or listeners.tcp.*"),
         };
-        let socket = runtime::listen(address, backlog).map_err(|error| match error.kind() {
-            ErrorKind::AddrInUse => {
-                anyhow!("{address} is in use: stop what listens there, or change {setting}")
-            }
-            _ => anyhow!("cannot listen on {address}: {error}. Change {setting}"),
-        })?;
+        let port = Port::bind(address, backlog)
+            .map(Arc::new)
+            .map_err(|error| match error.kind() {
+                ErrorKind::AddrInUse => {
+                    anyhow!("{address} is in use: stop what listens there, or change {setting}")
+                }
+                _ => anyhow!("cannot listen on {address}: {error}. Change {setting}"),
+            })?;
         Ok(Self {
             listener: Listener {
                 protocol,
-                address: socket.local_addr()?,
+                address: port.address(),
                 certificates,
+                client_port: Some(port.clone()),
             },
-            socket,
+            port,
         })
     }
 
-    /// Accepts on a thread of its own, for as long as the process lives. During a stop it is the
-    /// shards that turn new connections away.
+    /// Accepts on a thread of its own, for as long as the process lives, whenever the port is open.
     pub(super) fn spawn(self, node_state: Arc<NodeState>) -> io::Result<()> {
         thread::Builder::new()
             .name("acceptor".into())
@@ -100,10 +102,7 @@ impl Acceptor {
     }
 
     fn accept(&self, node_state: &NodeState) -> io::Result<TcpStream> {
-        let (mut stream, _) = self
-            .socket
-            .accept()
-            .inspect_err(|_| thread::sleep(BACKOFF))?;
+        let mut stream = self.port.accept().inspect_err(|_| thread::sleep(BACKOFF))?;
         // The kernel hands out the lowest free descriptor, so refusing connections that get one of
         // the highest keeps those free for files.
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);

@@ -44,6 +44,23 @@ pub enum Phase {
     Stopped,
 }
 
+/// What a member in [`Phase::Starting`] waits for.
+pub(super) struct WaitReason {
+    /// It begins with "waiting".
+    pub(super) text: String,
+    /// Whether the wait may never end unless an operator acts.
+    pub(super) needs_operator: bool,
+}
+
+impl WaitReason {
+    pub(super) fn ordinary(text: String) -> Self {
+        Self {
+            text,
+            needs_operator: false,
+        }
+    }
+}
+
 /// The messages that one step of the service handles.
 #[derive(Default)]
 pub(super) struct Batch {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
-use super::catalog_lifecycle::{Batch, Boot, LinkSetup, Phase};
+use super::catalog_lifecycle::{Batch, Boot, LinkSetup, Phase, WaitReason};
 use super::catalog_writer::CatalogWriter;
 use super::joining::{self, Joining};
 use super::replicated_catalog::ReplicatedCatalog;
@@ -18,7 +18,7 @@ use crate::base::SteadyTime;
 use crate::catalog::{Catalog, CatalogHandle, CatalogMessage};
 use crate::cluster::links::{LinkEvent, Links};
 use crate::cluster::{Cluster, metadata};
-use crate::config::Config;
+use crate::config::{Config, NodeName};
 use crate::definitions;
 use crate::shard::NodeState;
 use crate::storage::Journal;
@@ -111,6 +111,22 @@ impl CatalogService {
             Role::Joining(_) => Phase::Starting,
             Role::Member(member) => member.phase(),
             Role::Lone(_, LoneStage::Stopped) | Role::Failed => Phase::Stopped,
+        }
+    }
+
+    /// `None` unless the service is in [`Phase::Starting`].
+    pub(super) fn wait_reason(&self) -> Option<WaitReason> {
+        match &self.role {
+            Role::Joining(joining) => Some(joining.wait_reason()),
+            Role::Member(member) if member.phase() == Phase::Starting => Some(member.wait_reason()),
+            _ => None,
+        }
+    }
+
+    /// Gives a node that has no cluster yet the latest answer of the `dns` backend.
+    pub(super) fn set_discovered(&mut self, nodes: &[NodeName]) {
+        if let Role::Joining(joining) = &mut self.role {
+            joining.set_discovered(nodes);
         }
     }
 

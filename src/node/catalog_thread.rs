@@ -10,11 +10,14 @@ use anyhow::{Context, anyhow};
 
 use super::catalog_lifecycle::{Boot, LinkSetup, Phase};
 use super::catalog_service::CatalogService;
+use super::dns_discovery;
+use super::reminder::Reminder;
 use crate::base::{Now, SteadyTime, SystemClock};
 use crate::catalog::CatalogHandle;
 use crate::cluster::Cluster;
 use crate::cluster::links::{self, LinkEvent, Links};
 use crate::config::Config;
+use crate::management::ManagementThread;
 use crate::runtime;
 use crate::shard::NodeState;
 use crate::storage::{DataDir, Journal};
@@ -41,12 +44,13 @@ struct ServeRequest {
 }
 
 impl CatalogThread {
-    /// In a cluster this waits for a majority, or until `is_interrupted`. The snapshot then stays
-    /// as it is until [`serve`](Self::serve).
+    /// In a cluster this waits for a majority, or until `is_interrupted`, and tells `management`
+    /// what it waits for. The snapshot then stays as it is until [`serve`](Self::serve).
     pub(super) fn start(
         config: &Config,
         data_dir: &DataDir,
         shard_count: u16,
+        management: &ManagementThread,
         is_interrupted: &mut dyn FnMut() -> bool,
     ) -> anyhow::Result<Self> {
         let (journal, records) = Journal::open(data_dir)?;
@@ -57,11 +61,8 @@ impl CatalogThread {
                 own.progress.read_directory(own.id, own.cluster, data_dir);
                 start_links(config, setup)
             })?;
-        while service.step(now())? == Phase::Starting {
-            if is_interrupted() {
-                return Err(Interrupted.into());
-            }
-            wait(&mut service);
+        if service.phase() == Phase::Starting {
+            await_cluster(&mut service, config, management, is_interrupted)?;
         }
 
         let handle = service.handle();
@@ -97,6 +98,38 @@ impl CatalogThread {
     pub(super) fn stop(self) {
         self.handle.stop();
         self.thread.join().expect("a panic ends the process");
+    }
+}
+
+fn await_cluster(
+    service: &mut CatalogService,
+    config: &Config,
+    management: &ManagementThread,
+    is_interrupted: &mut dyn FnMut() -> bool,
+) -> anyhow::Result<()> {
+    let discovered = dns_discovery::start(&config.clustering)?;
+    let mut reminder = Reminder::new(now());
+    loop {
+        service.step(now())?;
+        let Some(reason) = service.wait_reason() else {
+            management.report_wait("restoring its queues".into());
+            return Ok(());
+        };
+        if reminder.take_if_due(now()) {
+            if reason.needs_operator {
+                tracing::warn!("{}", reason.text);
+            } else {
+                tracing::info!("{}", reason.text);
+            }
+        }
+        management.report_wait(reason.text);
+        if is_interrupted() {
+            return Err(Interrupted.into());
+        }
+        wait(service);
+        if let Some(nodes) = discovered.try_iter().last() {
+            service.set_discovered(&nodes);
+        }
     }
 }
 

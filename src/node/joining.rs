@@ -4,14 +4,12 @@
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::task::Poll;
-use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use fastrand::Rng;
 
-use super::catalog_lifecycle::{Boot, LinkSetup};
+use super::catalog_lifecycle::{Boot, LinkSetup, WaitReason};
 use super::catalog_output::CatalogOutput;
-use super::reminder::Reminder;
 use super::replicated_catalog::ReplicatedCatalog;
 use crate::base::{Name, SteadyTime};
 use crate::catalog::{Catalog, CatalogEffects, CatalogHandle, CatalogMessage, Defaults, Members};
@@ -19,15 +17,12 @@ use crate::cluster::Cluster;
 use crate::cluster::links::{
     ClusterId, Expulsion, Incarnation, LinkEvent, Links, MembershipView, NodeStatus,
 };
-use crate::cluster::metadata::formation::{self, Step};
+use crate::cluster::metadata::formation::{self, Awaited, Expected, Step};
 use crate::cluster::metadata::{self, Identity, MetadataRaft, RaftStorage, TICK};
 use crate::cluster::progress::KnownProgress;
-use crate::config::Config;
+use crate::config::{Config, Discovery, NodeName};
 use crate::definitions;
 use crate::storage::Journal;
-
-/// How long a node with data looks for an existing cluster before it founds one.
-const DISCOVERY_TIME: Duration = Duration::from_secs(1);
 
 /// Call [`open`](Self::open), then [`step`](Self::step) until it is ready, and then
 /// [`into_member`](Self::into_member).
@@ -39,15 +34,15 @@ pub(super) struct Joining {
     lone: Catalog,
     /// What this node tells the others about itself.
     own: NodeStatus,
-    /// The nodes to form a cluster with.
-    listed: Vec<Name>,
+    expected: Expected,
+    /// As of the last step.
+    awaited: Awaited,
     peers: Arc<Vec<NodeStatus>>,
     output: CatalogOutput,
     events: Receiver<LinkEvent>,
     random: Rng,
     started_at: SteadyTime,
     next_step_at: SteadyTime,
-    reminder: Reminder,
 }
 
 impl Joining {
@@ -106,8 +101,11 @@ impl Joining {
             stats: None,
             progress: KnownProgress::at_start(identity.id, run, storage.saved_position()),
         };
-        let configured = config.clustering.members.iter();
-        let mut seeds: Vec<Name> = configured.map(|name| name.to_string().into()).collect();
+        let discovery = &config.clustering.discovery;
+        let mut seeds = match discovery {
+            Discovery::Listed(nodes) => names(nodes),
+            Discovery::Kubernetes { .. } | Discovery::Dns { .. } => Vec::new(),
+        };
         seeds.extend(identity.seed_node.clone());
         let (handle, snapshots) =
             CatalogHandle::new(Catalog::new(boot.epoch, 1, Defaults::default()));
@@ -118,14 +116,17 @@ impl Joining {
                 superseded: storage.superseded(),
                 ..MembershipView::default()
             },
-            seeds: seeds.clone(),
+            seeds,
             catalog: handle.clone(),
         })?;
         let cluster = Cluster::new(own.id, links.clone(), handle.clone());
-        // A node that was told to join one particular node ignores the configured list.
-        let listed = match identity.seed_node {
-            Some(seed_node) => vec![seed_node],
-            None => seeds,
+        if let Discovery::Kubernetes { seed, siblings, .. } = discovery {
+            links.set_candidates(names(siblings.iter().chain([seed])));
+        }
+        // A node that was told to join one particular node ignores the configuration.
+        let expected = match identity.seed_node {
+            Some(seed_node) => Expected::listed(vec![seed_node], None),
+            None => expected_at_start(discovery, &own.name),
         };
         let joining = Self {
             config: config.clone(),
@@ -133,14 +134,14 @@ impl Joining {
             storage,
             lone,
             own,
-            listed,
+            expected,
+            awaited: Awaited::List,
             peers: Arc::default(),
             output: CatalogOutput::new(links, snapshots, now),
             events,
             random,
             started_at: now,
             next_step_at: now,
-            reminder: Reminder::new(now),
         };
         Ok((joining, handle, cluster))
     }
@@ -151,6 +152,29 @@ impl Joining {
 
     pub(super) fn next_timeout(&self) -> SteadyTime {
         self.next_step_at
+    }
+
+    /// Takes the latest answer of the `dns` backend.
+    pub(super) fn set_discovered(&mut self, nodes: &[NodeName]) {
+        let nodes = names(nodes);
+        self.output.links.set_candidates(nodes.clone());
+        if self.storage.identity().seed_node.is_none() {
+            self.expected = Expected::listed(nodes, self.expected.patience);
+        }
+    }
+
+    pub(super) fn wait_reason(&self) -> WaitReason {
+        WaitReason::ordinary(match &self.awaited {
+            Awaited::Nodes(missing) => {
+                format!("waiting to reach {} to form a cluster", missing.join(", "))
+            }
+            Awaited::MoreNodes(count) => format!(
+                "waiting for {count} more of the cluster's nodes before founding it, since they \
+                 may belong to one"
+            ),
+            Awaited::Founder(name) => format!("waiting for {name} to found the cluster"),
+            Awaited::List => "waiting for peer discovery to name a node".into(),
+        })
     }
 
     /// Ready once the node has a cluster.
@@ -165,12 +189,10 @@ impl Joining {
                 self.peers = peers;
             }
         }
-        let is_discovery_over = now.since(self.started_at) > DISCOVERY_TIME;
-        match formation::next_step(&self.own, &self.listed, &self.peers, is_discovery_over) {
-            Step::Wait(missing) => {
-                if self.reminder.take_if_due(now) {
-                    log_wait(&missing);
-                }
+        let waited = now.since(self.started_at);
+        match formation::next_step(&self.own, &self.expected, &self.peers, waited) {
+            Step::Wait(awaited) => {
+                self.awaited = awaited;
                 return Ok(Poll::Pending);
             }
             Step::Conflict(rival) => bail!(
@@ -216,17 +238,27 @@ impl Joining {
             self.output,
             self.events,
             self.config,
-            self.reminder,
+            now,
         ))
     }
 }
 
-fn log_wait(missing: &[Name]) {
-    if missing.is_empty() {
-        tracing::info!("waiting for the first listed node to found the cluster");
-    } else {
-        tracing::info!("waiting to reach {} to form a cluster", missing.join(", "));
+fn expected_at_start(discovery: &Discovery, own_name: &Name) -> Expected {
+    match discovery {
+        Discovery::Listed(nodes) if nodes.is_empty() => {
+            Expected::listed(vec![own_name.clone()], None)
+        }
+        Discovery::Listed(nodes) => Expected::listed(names(nodes), None),
+        Discovery::Kubernetes { seed, patience, .. } => {
+            Expected::listed(names([seed]), Some(*patience))
+        }
+        Discovery::Dns { patience, .. } => Expected::listed(Vec::new(), Some(*patience)),
     }
+}
+
+fn names<'a>(nodes: impl IntoIterator<Item = &'a NodeName>) -> Vec<Name> {
+    let nodes = nodes.into_iter();
+    nodes.map(|node| node.to_string().into()).collect()
 }
 
 /// Adds the remedy to an error that has one.

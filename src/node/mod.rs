@@ -7,6 +7,7 @@ mod catalog_output;
 mod catalog_service;
 mod catalog_thread;
 mod catalog_writer;
+mod dns_discovery;
 mod joining;
 mod progress_threads;
 mod reminder;
@@ -32,13 +33,14 @@ use self::progress_threads::ProgressThreads;
 use self::shards::Shards;
 use crate::auth::BackendService;
 use crate::base::SystemClock;
-use crate::config::Config;
-use crate::management;
+use crate::config::{Config, logger};
+use crate::management::ManagementThread;
 use crate::runtime::machine::{self, Cpus};
-use crate::shard::{NodeState, ResourceMonitor};
+use crate::shard::{Listener, NodeState, ResourceMonitor};
 use crate::storage::DataDir;
 
-/// Runs a broker until SIGTERM or SIGINT. SIGHUP makes it reload its certificates.
+/// Runs a broker until SIGTERM or SIGINT. SIGHUP makes it reload its certificates and open
+/// its log file again.
 pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     abort_on_panic();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
@@ -58,15 +60,27 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
         );
     }
 
+    // Binding now reports a port that is in use before a wait or a recovery that may be long.
+    let acceptors = Acceptor::bind_all(&config)?;
+    let management = ManagementThread::start(&config)?;
+    log_listeners(management.listeners());
+
     // The catalog comes first, because it says which queues the shards are to restore.
     let mut is_interrupted = || signals.pending().any(|signal| signal != SIGHUP);
-    let catalog = match CatalogThread::start(&config, &data_dir, shard_count, &mut is_interrupted) {
-        Err(error) if error.is::<Interrupted>() => return Ok(data_dir.mark_clean_stop()?),
-        opened => opened?,
+    let started = CatalogThread::start(
+        &config,
+        &data_dir,
+        shard_count,
+        &management,
+        &mut is_interrupted,
+    );
+    let catalog = match started {
+        Err(error) if error.is::<Interrupted>() => {
+            management.stop();
+            return Ok(data_dir.mark_clean_stop()?);
+        }
+        started => started?,
     };
-    // Binding now reports a port that is in use before a recovery that may be long.
-    let acceptors = Acceptor::bind_all(&config)?;
-    let http = management::HttpSockets::bind(&config)?;
 
     let resources = ResourceMonitor::new(&config.alarms, data_dir.path());
     let mut node_state = NodeState::new(
@@ -93,23 +107,25 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     catalog.serve(node_state.clone());
     resource_threads::start(&node_state)?;
 
-    let listeners = acceptors
-        .iter()
-        .map(|acceptor| acceptor.listener.clone())
-        .chain(http.listeners());
-    for listener in node_state.listeners.get_or_init(|| listeners.collect()) {
-        tracing::info!(protocol = %listener.protocol, address = %listener.address, "listening");
-    }
+    let client_listeners: Vec<_> = acceptors.iter().map(|it| it.listener.clone()).collect();
+    node_state
+        .listeners
+        .get_or_init(|| [&client_listeners, management.listeners()].concat());
+    node_state.open_client_ports()?;
+    log_listeners(&client_listeners);
     for acceptor in acceptors {
         acceptor.spawn(node_state.clone())?;
     }
-    let management = http.serve(node_state.clone())?;
+    management.serve(node_state.clone());
     tracing::info!("ready");
     notify(NotifyState::Ready);
 
     for signal in signals.forever() {
         if signal != SIGHUP {
             break;
+        }
+        if let Err(error) = logger::reopen_file() {
+            tracing::error!("{error}");
         }
         reload_certificates(&node_state);
     }
@@ -120,6 +136,7 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     if seed_node().is_none() {
         notify(NotifyState::Stopping);
     }
+    node_state.close_client_ports();
     management.stop();
     // Closing connections still need the catalog, which in turn needs the shards.
     shards.quiesce();
@@ -133,6 +150,12 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     match seed_node() {
         Some(seed_node) => start_over::start_over(&data_dir, seed_node),
         None => Ok(()),
+    }
+}
+
+fn log_listeners(listeners: &[Listener]) {
+    for listener in listeners {
+        tracing::info!(protocol = %listener.protocol, address = %listener.address, "listening");
     }
 }
 

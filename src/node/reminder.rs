@@ -1,10 +1,10 @@
-//! Paces the log lines that say what a starting node is waiting for.
+//! Paces a log line that is repeated for as long as its cause lasts.
 
 use std::time::Duration;
 
 use crate::base::SteadyTime;
 
-/// A start that is quicker than this logs no reminder.
+/// A cause that is over sooner than this is not logged.
 const FIRST_DELAY: Duration = Duration::from_secs(2);
 const INTERVAL: Duration = Duration::from_secs(10);
 

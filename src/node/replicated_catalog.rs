@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
-use super::catalog_lifecycle::{Batch, Phase};
+use super::catalog_lifecycle::{Batch, Phase, WaitReason};
 use super::catalog_output::CatalogOutput;
 use super::reminder::Reminder;
 use crate::base::{Error, ErrorKind, SteadyTime};
@@ -73,7 +73,7 @@ impl ReplicatedCatalog {
         output: CatalogOutput,
         events: Receiver<LinkEvent>,
         config: Config,
-        reminder: Reminder,
+        now: SteadyTime,
     ) -> Self {
         let started = Command::Membership(MembershipCommand::Booted {
             name: config.node_name.as_str().into(),
@@ -89,7 +89,7 @@ impl ReplicatedCatalog {
             tick_at: SteadyTime(0),
             has_work: true,
             import_retries_left: IMPORT_RETRIES,
-            reminder,
+            reminder: Reminder::new(now),
         };
         member.update_links();
         member
@@ -227,9 +227,6 @@ impl ReplicatedCatalog {
             }
             Stage::AwaitingLease | Stage::Ready | Stage::Serving { .. } | Stage::Stopped => {}
         }
-        if self.phase() == Phase::Starting && self.reminder.take_if_due(now) {
-            self.log_wait();
-        }
         Ok(())
     }
 
@@ -241,28 +238,44 @@ impl ReplicatedCatalog {
         Ok(())
     }
 
-    fn log_wait(&self) {
+    pub(super) fn wait_reason(&self) -> WaitReason {
         if self.raft.is_rejoining() {
-            tracing::info!(
+            return WaitReason::ordinary(
                 "waiting to rejoin, which takes a majority of the cluster without this node. If \
                  there will never be one, stop this node and run `lepus recover alone`"
+                    .into(),
             );
-            return;
         }
         let Some(losses) = self.raft.would_lose() else {
-            tracing::info!(
-                "waiting for a majority of the cluster. If it is lost for good, see `lepus \
-                 recover --help`"
-            );
-            return;
+            return WaitReason::ordinary(format!(
+                "waiting for a majority of the cluster{}. If it is lost for good, see `lepus \
+                 recover --help`",
+                self.describe_unreached()
+            ));
         };
         let name = &self.config.node_name;
-        tracing::warn!(
+        let text = format!(
             "waiting, because this node's data directory is empty, and the cluster has a member \
              named {name} that had data. To take its place would give up: {losses}. If that \
              directory still exists, stop this node and start it there. If it is lost for good, \
              run on another member: lepus ctl replace_cluster_node {name}"
         );
+        WaitReason {
+            text,
+            needs_operator: true,
+        }
+    }
+
+    fn describe_unreached(&self) -> String {
+        let peers = self.output.links.peers();
+        let mut unreached = self.membership.members.clone();
+        unreached.retain(|name| {
+            **name != *self.config.node_name && peers.iter().all(|peer| peer.name != *name)
+        });
+        if unreached.is_empty() {
+            return String::new();
+        }
+        format!(", and cannot reach {}", unreached.join(", "))
     }
 
     /// Tells the links how far the journal is saved, and who the members are if that has changed.

@@ -14,7 +14,8 @@ use super::engine::{Dispatch, Effect, Effects, Queue, WorkBudget};
 use crate::base::{ClientAddress, Counter, Now, QueueRef, Seq};
 use crate::catalog::{QueueDef, delay_of};
 use crate::message::{
-    Delivery, DeliveryState, Event, Message, Meta, Outbox, QueueRequest, Reply, Value,
+    DELIVERY_COUNT, Delivery, DeliveryState, Event, Message, Meta, Outbox, QueueRequest, Reply,
+    Value,
 };
 
 /// What differs between the types of queue: where bodies are read, how a change is recorded, and
@@ -298,7 +299,7 @@ fn send_delivery(dispatch: Dispatch, stored: &[u8], outbox: &mut Outbox) {
     let mut properties = Vec::new();
     let mut message = Message::read(stored);
     let count = Value::I64(dispatch.delivery_count.into());
-    message.set_header("x-delivery-count", count, &mut properties);
+    message.set_header(DELIVERY_COUNT, count, &mut properties);
     outbox.deliver(dispatch.to, |bytes| {
         delivery_event(dispatch, message.write(bytes))
     });

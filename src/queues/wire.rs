@@ -129,7 +129,7 @@ impl ReplicaMessage {
 /// A queue's counts, as the node that serves it sends them to the others.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct QueueStatus {
-    gauges: [u64; 8],
+    gauges: [u64; 10],
     totals: LocalCounters,
     members: Option<Arc<GroupMembers>>,
 }
@@ -158,7 +158,7 @@ impl QueueStatus {
 }
 
 /// Their order is part of the protocol.
-fn gauges(metrics: &QueueMetrics) -> [&Gauge; 8] {
+fn gauges(metrics: &QueueMetrics) -> [&Gauge; 10] {
     [
         &metrics.ready,
         &metrics.ready_bytes,
@@ -168,6 +168,8 @@ fn gauges(metrics: &QueueMetrics) -> [&Gauge; 8] {
         &metrics.pending_dead_letters,
         &metrics.consumers,
         &metrics.oldest_enqueued_at,
+        &metrics.transient,
+        &metrics.transient_bytes,
     ]
 }
 

@@ -35,7 +35,7 @@ pub use self::aligned_buf::AlignedBuf;
 pub(crate) use self::executor::Executor;
 pub use self::inbox::Inbox;
 pub(crate) use self::linux::Linux;
-pub(crate) use self::listener::listen;
+pub(crate) use self::listener::{Port, listen};
 pub use self::socket::{AcceptedSocket, PeerState, Socket};
 
 /// What one shard needs of the thread that it runs on.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use lepus::base::{BootEpoch, Now, Seq};
-use lepus::config::{Config, NodeName};
+use lepus::config::{Config, Discovery, NodeName};
 use lepus::node::{Boot, CatalogService, Phase};
 use lepus::shard::{LogSetup, NodeState, ResourceMonitor, ShardMessage};
 use lepus::storage::Journal;
@@ -150,7 +150,8 @@ impl Node {
         config.clustering.node_name = name(number);
         if plan.node_count > 1 {
             config.clustering.is_wanted = true;
-            config.clustering.members = (0..plan.node_count).map(name).collect();
+            config.clustering.discovery =
+                Discovery::Listed((0..plan.node_count).map(name).collect());
         }
         Self {
             number,

@@ -28,6 +28,7 @@ const SOCKET_NAME: &str = "control.sock";
 /// The characters that are escaped in a path segment or a query value.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
+#[derive(Clone)]
 pub(crate) enum Client {
     /// Through the control socket in a data directory, which needs no login.
     Local { data_dir: PathBuf },
@@ -145,7 +146,8 @@ impl Response {
             400..500 | 503 => Status::Unavailable,
             _ => Status::Other,
         };
-        let text = match self.body_or_null()["reason"].as_str() {
+        let body = self.body_or_null();
+        let text = match body["reason"].as_str() {
             Some(reason) => reason.trim().to_owned(),
             None => format!("the broker answered {}", self.status),
         };
@@ -153,6 +155,7 @@ impl Response {
             status,
             text,
             is_not_found: self.status == StatusCode::NOT_FOUND,
+            is_starting: body["error"] == "starting",
         }
     }
 }
@@ -244,7 +247,7 @@ fn local_failure(data_dir: &Path, error: &io::Error) -> Failure {
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
             Status::Unavailable.because(format!(
                 "no broker answers at {socket}. Start one, or say where it is with --data-dir \
-                 or --url. One that is still starting, or waits for its cluster, says so in its log"
+                 or --url"
             ))
         }
         _ => Status::Unavailable.because(format!("cannot open {socket}: {error}")),

@@ -31,6 +31,9 @@ pub(crate) enum Verb {
     JoinCluster {
         #[arg(value_name = "NODE")]
         member: String,
+        // Every node keeps its definitions on disk.
+        #[arg(long, alias = "ram", hide = true)]
+        disc: bool,
     },
     /// Remove a stopped node for good, and delete the queues that it alone held
     ForgetClusterNode {
@@ -87,6 +90,7 @@ pub(crate) enum Verb {
         confirm: bool,
     },
     /// Spread the leaders of quorum queues over the nodes
+    #[command(visible_alias = "post_upgrade")]
     Rebalance {
         #[arg(value_parser = ["all", "classic", "quorum", "stream"], default_value = "all")]
         kind: String,
@@ -108,7 +112,7 @@ pub(crate) struct QueueFilter {
 impl Verb {
     pub(crate) fn run(self, session: &Session) -> Result<Output> {
         match self {
-            Verb::JoinCluster { member } => join(session, &member),
+            Verb::JoinCluster { member, .. } => join(session, &member),
             Verb::ForgetClusterNode { member } => {
                 session.banner(format!("Removing node {member} from the cluster"));
                 session.delete(&["nodes", &member])?;

@@ -31,6 +31,9 @@ pub(crate) enum Verb {
         /// List what would change, and change nothing
         #[arg(long = "dry-run")]
         dry_run: bool,
+        /// Leave out the entries that are faulty, with a warning for each, and import the rest
+        #[arg(long = "skip-faults")]
+        skip_faults: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -47,7 +50,12 @@ impl Verb {
     pub(crate) fn run(self, session: &Session) -> Result<Output> {
         match self {
             Verb::ExportDefinitions { file, .. } => export(session, &file),
-            Verb::ImportDefinitions { file, dry_run, .. } => import(session, &file, dry_run),
+            Verb::ImportDefinitions {
+                file,
+                dry_run,
+                skip_faults,
+                ..
+            } => import(session, &file, dry_run, skip_faults),
         }
     }
 }
@@ -108,7 +116,7 @@ fn read(file: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn import(session: &Session, file: &Path, dry_run: bool) -> Result<Output> {
+fn import(session: &Session, file: &Path, dry_run: bool, skip_faults: bool) -> Result<Output> {
     let activity = if dry_run { "Checking" } else { "Importing" };
     session.banner(format!(
         "{activity} definitions from \"{}\"",
@@ -126,6 +134,9 @@ fn import(session: &Session, file: &Path, dry_run: bool) -> Result<Output> {
         }
         request = request.query("dry_run", true);
     }
+    if skip_faults {
+        request = request.query("skip_faults", true);
+    }
     let response = session.send_raw(request)?;
     let is_file_refused = matches!(
         response.status,
@@ -134,6 +145,13 @@ fn import(session: &Session, file: &Path, dry_run: bool) -> Result<Output> {
     let json = response.json().map_err(|mut failure| {
         if is_file_refused {
             failure.status = Status::BadData;
+            // The broker gives a summary, and then each fault on a line of its own.
+            if let Some((summary, faults)) = failure.text.split_once(":\n") {
+                for fault in faults.lines() {
+                    eprintln!("Fault: {}", one_line(fault));
+                }
+                failure.text = format!("{summary}. --skip-faults imports the rest");
+            }
         }
         failure
     })?;

@@ -21,6 +21,7 @@ impl Status {
             status: self,
             text: text.into(),
             is_not_found: false,
+            is_starting: false,
         }
     }
 }
@@ -31,6 +32,8 @@ pub(crate) struct Failure {
     pub(crate) text: String,
     /// Whether the API answered 404. See [`NotFound`].
     pub(crate) is_not_found: bool,
+    /// Whether the broker answered that it is still starting.
+    pub(crate) is_starting: bool,
 }
 
 /// Gives a meaning to the API's 404, which does not say what is missing.

@@ -20,10 +20,12 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
 pub(crate) enum Verb {
-    /// Check that the broker answers
+    /// Check that the broker answers, even if it still waits for its cluster
     Ping,
+    /// Say whether the broker is still starting, and what it waits for
+    IsBooting,
     /// Check that the broker has finished starting, and that its definitions are current
-    #[command(aliases = ["is_running", "node_health_check"])]
+    #[command(aliases = ["is_running", "node_health_check", "check_if_metadata_store_is_initialized", "check_if_metadata_store_is_initialized_with_data"])]
     CheckRunning,
     /// Check that no node has a memory or disk alarm, or a hung disk
     CheckAlarms,
@@ -55,6 +57,22 @@ pub(crate) enum Verb {
     CheckIfNodeIsQuorumCritical,
     /// Wait until that is so, by default for 120 seconds
     AwaitOnlineQuorumPlusOne,
+    /// Wait until this many nodes are running, by default for 300 seconds
+    AwaitOnlineNodes { count: usize },
+    /// Check that as many nodes are running as target_cluster_size_hint says
+    HasReachedTargetClusterSize,
+    /// Check that every quorum queue of the vhost has a leader
+    CheckForQuorumQueuesWithoutAnElectedLeader {
+        /// Only the queues that match this regular expression
+        #[arg(default_value = ".*")]
+        pattern: String,
+        /// In every vhost
+        #[arg(long = "across-all-vhosts")]
+        across_all_vhosts: bool,
+    },
+    /// Succeed, since no classic queue has mirrors
+    #[command(hide = true, alias = "await_online_synchronized_mirror")]
+    CheckIfNodeIsMirrorSyncCritical,
     /// List the alarms in effect
     Alarms,
     /// List the listeners
@@ -66,10 +84,34 @@ impl Verb {
         let passed = |sentence: String| Ok(Output::sentence(sentence));
         match self {
             // The cheapest request there is, since a probe may ask every second.
-            Verb::Ping => {
-                session.get(&["whoami"])?;
-                Ok(Output::sentence("Ping succeeded"))
+            Verb::Ping => match session.get(&["whoami"]) {
+                Err(failure) if !failure.is_starting => Err(failure),
+                _ => Ok(Output::sentence("Ping succeeded")),
+            },
+            Verb::IsBooting => is_booting(session),
+            Verb::AwaitOnlineNodes { count } => session
+                .retry_while_unavailable(Duration::from_secs(300), || {
+                    require_running(session, count)
+                }),
+            Verb::HasReachedTargetClusterSize => {
+                session.get(&["health", "checks", "reached-target-cluster-size"])?;
+                passed("Target cluster size has been reached".into())
             }
+            Verb::CheckForQuorumQueuesWithoutAnElectedLeader {
+                pattern,
+                across_all_vhosts,
+            } => {
+                let mut path = vec!["health", "checks", "quorum-queues-without-elected-leaders"];
+                if across_all_vhosts {
+                    path.push("all-vhosts");
+                } else {
+                    path.extend(["vhost", session.vhost()]);
+                }
+                path.extend(["pattern", &pattern]);
+                check_queues(session, &path)?;
+                passed("All those quorum queues have an elected leader".into())
+            }
+            Verb::CheckIfNodeIsMirrorSyncCritical => passed("ok".into()),
             Verb::CheckRunning => {
                 session.require_current_definitions()?;
                 let name = session.node_name()?;
@@ -83,7 +125,10 @@ impl Verb {
                 ))
             }
             Verb::CheckLocalAlarms => {
-                let node = session.node()?;
+                let node = match session.node() {
+                    Err(failure) if failure.is_starting => return passed(failure.text),
+                    node => node?,
+                };
                 require_no_alarms(&alarms(&node))?;
                 passed(format!(
                     "Node {} reported no local alarms",
@@ -295,25 +340,51 @@ fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     Err(last_error)
 }
 
+fn is_booting(session: &Session) -> Result<Output> {
+    let startup = session.startup()?;
+    let message = match startup["activity"].as_str() {
+        Some(activity) => format!("The node is booting: it is {activity}"),
+        None => "The node is fully booted".to_owned(),
+    };
+    Ok(Output::Report {
+        json: json!({ "result": startup["is_booting"], "message": message }),
+        lines: vec![message],
+    })
+}
+
+fn require_running(session: &Session, count: usize) -> Result<Output> {
+    let nodes = session.get(&["nodes"])?;
+    let running = items(&nodes).iter().filter(|node| node["running"] == true);
+    match running.count() {
+        found if found >= count => Ok(Output::Nothing),
+        found => Err(Status::Unavailable.because(format!("{found} of {count} nodes are running"))),
+    }
+}
+
 fn check_quorums(session: &Session) -> Result<String> {
-    let path = ["health", "checks", "node-is-quorum-critical"];
-    let response = session.send_raw(Request::new(Method::GET, &path))?;
+    check_queues(session, &["health", "checks", "node-is-quorum-critical"])?;
+    let node = session.node_name()?;
+    Ok(format!(
+        "Node {node} reported no queues with minimum quorum"
+    ))
+}
+
+/// Runs a check of the API whose failure lists queues.
+fn check_queues(session: &Session, path: &[&str]) -> Result<()> {
+    let response = session.send_raw(Request::new(Method::GET, path))?;
     let answer = response.body_or_null();
     let Err(failure) = response.json() else {
-        let node = session.node_name()?;
-        return Ok(format!(
-            "Node {node} reported no queues with minimum quorum"
-        ));
+        return Ok(());
     };
-    let critical_queues: Vec<&str> = items(&answer["queues"])
+    let named_queues: Vec<&str> = items(&answer["queues"])
         .iter()
         .take(MAX_QUEUES_NAMED)
         .map(|queue| text(&queue["readable_name"]))
         .collect();
-    if critical_queues.is_empty() {
+    if named_queues.is_empty() {
         return Err(failure);
     }
-    let reason = format!("{}, such as {}", failure.text, critical_queues.join(", "));
+    let reason = format!("{}, such as {}", failure.text, named_queues.join(", "));
     Err(failure.status.because(reason))
 }
 

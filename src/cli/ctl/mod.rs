@@ -8,6 +8,7 @@ mod client;
 mod cluster;
 mod definitions;
 mod diagnostics;
+mod erlang;
 mod failure;
 mod health;
 mod lists;
@@ -16,6 +17,7 @@ mod output;
 mod plugins;
 mod policies;
 mod queues;
+mod report;
 mod session;
 mod status;
 mod users;
@@ -54,7 +56,7 @@ pub(crate) struct Args {
     flags: Flags,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Options of every verb")]
 struct Flags {
     /// The virtual host
@@ -127,8 +129,13 @@ enum Verb {
     Policies(policies::Verb),
     #[command(flatten)]
     Definitions(definitions::Verb),
-    #[command(flatten)]
+    /// Print the node's status and every listing, for a bug report
+    Report,
+    /// Act as rabbitmq-plugins: Lepus has no plugins, but has the work of some built in
+    #[command(subcommand)]
     Plugins(plugins::Verb),
+    #[command(flatten)]
+    Erlang(erlang::Verb),
 }
 
 impl Verb {
@@ -144,7 +151,9 @@ impl Verb {
             Verb::Vhosts(verb) => verb.run(session),
             Verb::Policies(verb) => verb.run(session),
             Verb::Definitions(verb) => verb.run(session),
+            Verb::Report => report::run(session),
             Verb::Plugins(verb) => verb.run(session),
+            Verb::Erlang(verb) => Err(verb.refusal()),
         }
     }
 }

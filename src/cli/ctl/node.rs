@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::failure::{Result, Status};
 use super::output::{Output, items, text};
 use super::session::Session;
-use super::status::{cluster_status, node_status};
+use super::status::{cluster_status, memory_breakdown, node_status};
 use crate::client::RABBITMQ_VERSION;
 use crate::config::parse_size;
 
@@ -31,6 +31,11 @@ pub(crate) enum Verb {
     Status,
     /// Show the cluster's name and nodes
     ClusterStatus,
+    /// Show what the broker's memory is used for
+    MemoryBreakdown {
+        #[arg(long, default_value = "gb", value_parser = ["bytes", "mb", "megabytes", "gb", "gigabytes"])]
+        unit: String,
+    },
     /// Print the version of RabbitMQ that Lepus is compatible with
     Version,
     /// Print that version as the running broker gives it
@@ -49,11 +54,24 @@ pub(crate) enum Verb {
         #[arg(hide = true)]
         pid_file: Option<PathBuf>,
     },
-    /// Close all AMQP connections, refuse new ones and pass on the lead of quorum queues, for
+    /// Close the AMQP ports and all their connections, and pass on the lead of quorum queues, for
     /// maintenance
     Drain,
     /// Take connections again after a drain
     Revive,
+    /// Close the AMQP ports, and keep the clients that are connected
+    SuspendListeners,
+    /// Open the AMQP ports again
+    ResumeListeners,
+    /// Set the level of the log, until the next start
+    SetLogLevel {
+        /// debug, info, warning, error, critical or none
+        level: String,
+    },
+    /// Open the log file again, after another program has renamed it
+    RotateLogs,
+    /// Print the path of the log file
+    LogLocation,
     /// Rename the cluster
     SetClusterName { name: String },
     /// Set the memory use at which publishers are blocked, until the next start
@@ -79,6 +97,7 @@ impl Verb {
         match self {
             Verb::Status => node_status(session),
             Verb::ClusterStatus => cluster_status(session),
+            Verb::MemoryBreakdown { unit } => memory_breakdown(session, &unit),
             Verb::Version => Ok(Output::sentence(RABBITMQ_VERSION)),
             Verb::ServerVersion => {
                 let overview = session.get(&["overview"])?;
@@ -105,6 +124,27 @@ impl Verb {
                     session.node_name()?
                 )))
             }
+            Verb::SuspendListeners => {
+                session.banner("Suspending the client listeners");
+                session.delete(&["node", "listeners"])?;
+                Ok(Output::Nothing)
+            }
+            Verb::ResumeListeners => {
+                session.banner("Resuming the client listeners");
+                session.put(&["node", "listeners"], json!({}))?;
+                Ok(Output::Nothing)
+            }
+            Verb::SetLogLevel { level } => {
+                session.banner(format!("Setting log level to \"{level}\""));
+                session.put(&["node", "log-level"], json!({ "level": level }))?;
+                Ok(Output::Nothing)
+            }
+            Verb::RotateLogs => {
+                session.banner("Opening the log file again");
+                session.post(&["node", "reopen-log"], json!({}))?;
+                Ok(Output::Nothing)
+            }
+            Verb::LogLocation => Ok(Output::sentence(text(&session.node()?["log_files"][0]))),
             Verb::SetClusterName { name } => {
                 session.banner(format!("Setting cluster name to {name}"));
                 session.put(&["cluster-name"], json!({ "name": name }))?;

@@ -1,5 +1,6 @@
 //! One run of `lepus ctl`: the broker it talks to, and the flags that every verb obeys.
 
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,8 @@ use crate::config::{Environment, NodeName};
 
 /// Long enough to be for ever, and short enough to add to a clock.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+const SERVICE_DATA_DIR: &str = "/var/lib/lepus";
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
@@ -47,10 +50,22 @@ impl Session {
                 cacert: flags.cacert.take(),
             },
             None => Client::Local {
-                data_dir: Environment::new(std::env::vars_os()).data_dir(flags.data_dir.as_deref()),
+                data_dir: local_data_dir(flags.data_dir.as_deref()),
             },
         };
         Session { client, flags }
+    }
+
+    /// A session with the same broker, for another vhost, that prints no banners.
+    pub(crate) fn quietly_in(&self, vhost: &str) -> Session {
+        Session {
+            client: self.client.clone(),
+            flags: Flags {
+                vhost: vhost.into(),
+                quiet: true,
+                ..self.flags.clone()
+            },
+        }
     }
 
     pub(crate) fn vhost(&self) -> &str {
@@ -186,7 +201,16 @@ impl Session {
     }
 
     pub(crate) fn node_name(&self) -> Result<String> {
-        Ok(text(&self.node()?["name"]).to_owned())
+        let node = match self.node() {
+            Err(failure) if failure.is_starting && self.client.is_local() => self.startup()?,
+            node => node?,
+        };
+        Ok(text(&node["name"]).to_owned())
+    }
+
+    /// Whether the node is still starting, and if so what it is doing.
+    pub(crate) fn startup(&self) -> Result<Value> {
+        self.get(&["node", "startup"])
     }
 
     /// How a message names a queue of the session's vhost.
@@ -218,6 +242,18 @@ impl Session {
         self.get(&["users", name])
             .or_missing(if_missing, format!("User \"{name}\""))
     }
+}
+
+/// The directory that `lepus serve` would use. If nothing names one and the default is not there,
+/// it is that of the system's service, so that `sudo rabbitmqctl` needs no flag.
+fn local_data_dir(flag: Option<&Path>) -> PathBuf {
+    let usual = Environment::new(std::env::vars_os()).data_dir(flag);
+    let is_default = usual == Environment::default().data_dir(None);
+    let of_service = Path::new(SERVICE_DATA_DIR);
+    if is_default && !usual.exists() && of_service.exists() {
+        return of_service.into();
+    }
+    usual
 }
 
 /// `mq1` for `rabbit@MQ1.example:25672`. `None` if the name has no host.

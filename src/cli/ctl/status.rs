@@ -1,5 +1,7 @@
 //! The reports of `status` and `cluster_status`, with rabbitmqctl's headings and JSON keys.
 
+use std::cmp::Reverse;
+
 use serde_json::{Value, json};
 
 use super::failure::Result;
@@ -8,7 +10,10 @@ use super::output::{Output, Style, items, text};
 use super::session::Session;
 
 pub(super) fn node_status(session: &Session) -> Result<Output> {
-    let node = session.node()?;
+    let node = match session.node() {
+        Err(failure) if failure.is_starting => return startup_status(session),
+        node => node?,
+    };
     let overview = session.get(&["overview"])?;
     session.banner(format!("Status of node {}", text(&node["name"])));
     let alarms = health::alarms(&node);
@@ -17,6 +22,7 @@ pub(super) fn node_status(session: &Session) -> Result<Output> {
     let json = json!({
         "pid": Style::Plain.text(&node["os_pid"]).parse::<u64>().ok(),
         "os": "Linux",
+        "is_booting": false,
         "uptime": node["uptime"].as_u64().unwrap_or(0) / 1000,
         "is_under_maintenance": node["being_drained"] == true,
         "lepus_version": overview["lepus_version"],
@@ -73,6 +79,51 @@ pub(super) fn node_status(session: &Session) -> Result<Output> {
             listeners.iter().map(health::listener_line).collect(),
         ),
     ]);
+    Ok(Output::Report { lines, json })
+}
+
+fn startup_status(session: &Session) -> Result<Output> {
+    let startup = session.startup()?;
+    if startup["is_booting"] == false {
+        return node_status(session);
+    }
+    let name = startup["name"].as_str().unwrap_or("at that URL");
+    session.banner(format!("Status of node {name}"));
+    let activity = text(&startup["activity"]);
+    let lines = sections([("Startup", vec![format!("The node is {activity}")])]);
+    let json = json!({
+        "pid": startup["os_pid"],
+        "os": "Linux",
+        "is_booting": true,
+        "activity": activity,
+    });
+    Ok(Output::Report { lines, json })
+}
+
+/// The parts of the node's memory, the largest first.
+pub(super) fn memory_breakdown(session: &Session, unit: &str) -> Result<Output> {
+    let name = session.node_name()?;
+    session.banner(format!("Reporting memory breakdown on node {name}"));
+    let memory = session.get(&["nodes", &name, "memory"])?["memory"].take();
+    let total_bytes = memory["total"]["rss"].as_f64().unwrap_or(0.0).max(1.0);
+    let fields = memory.as_object().into_iter().flatten();
+    let mut parts: Vec<_> = fields
+        .filter_map(|(part, bytes)| Some((part, bytes.as_u64()?)))
+        .collect();
+    parts.sort_by_key(|&(_, bytes)| Reverse(bytes));
+
+    let mut lines = Vec::new();
+    let mut json = json!({});
+    for (part, bytes) in parts {
+        let percentage = (bytes as f64 / total_bytes * 10_000.0).round() / 100.0;
+        let amount = match unit {
+            "bytes" => bytes.to_string(),
+            "mb" | "megabytes" => format!("{:.4}", bytes as f64 / 1e6),
+            _ => format!("{:.4}", bytes as f64 / 1e9),
+        };
+        lines.push(format!("{part}: {amount} {unit} ({percentage}%)"));
+        json[part] = json!({ "bytes": bytes, "percentage": percentage });
+    }
     Ok(Output::Report { lines, json })
 }
 

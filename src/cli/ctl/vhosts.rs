@@ -22,13 +22,15 @@ pub(crate) enum Verb {
         #[command(flatten)]
         metadata: Metadata,
     },
+    /// Replace a virtual host's tags
+    SetVhostTags { name: String, tags: Vec<String> },
     /// Delete a virtual host and all that is in it
     DeleteVhost { name: String },
     /// Make delete_vhost refuse a virtual host
-    #[command(alias = "enable_vhost_protection_from_deletion")]
+    #[command(aliases = ["enable_vhost_protection_from_deletion", "enable_vhost_deletion_protection"])]
     ProtectVhost { name: String },
     /// Let a virtual host be deleted again
-    #[command(alias = "disable_vhost_protection_from_deletion")]
+    #[command(aliases = ["disable_vhost_protection_from_deletion", "disable_vhost_deletion_protection"])]
     UnprotectVhost { name: String },
     /// Refused, as Lepus has no message tracing
     TraceOn,
@@ -119,6 +121,12 @@ impl Verb {
                 session.banner(format!("Updating metadata of vhost \"{name}\""));
                 let existing = or_missing_vhost(session.get(&["vhosts", &name]), &name)?;
                 put_vhost(session, &name, &existing, metadata.fields())
+            }
+            Verb::SetVhostTags { name, tags } => {
+                session.banner(format!("Setting tags for vhost \"{name}\""));
+                let existing = or_missing_vhost(session.get(&["vhosts", &name]), &name)?;
+                let fields = Map::from_iter([("tags".to_owned(), tags.join(",").into())]);
+                put_vhost(session, &name, &existing, fields)
             }
             Verb::DeleteVhost { name } => {
                 session.banner(format!("Deleting vhost \"{name}\""));

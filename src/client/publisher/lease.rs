@@ -123,7 +123,7 @@ impl Publisher {
     }
 
     /// Makes a publish wait if earlier ones do, if its route may be stale, or if a backend has yet
-    /// to allow it.
+    /// to allow it. This is also the path of publishes that are to be stamped.
     #[cold]
     pub(super) fn send_or_wait(
         &mut self,
@@ -132,6 +132,11 @@ impl Publisher {
         context: &mut ClientContext,
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
+        let mut scratch = Vec::new();
+        let message = &match &context.server.stamps {
+            Some(stamps) => stamps.apply(*message, context.wall_time, &mut scratch)?,
+            None => *message,
+        };
         if !self.awaits_lease() {
             self.verdicts.begin_operation(context.now);
             match self.send_if_route_is_current(message, if_unroutable, context, sink) {

@@ -4,7 +4,7 @@
 use super::sliced::finish_route;
 use super::{ExchangeCache, Publisher, REPLY_TO};
 use crate::auth::{Access, Verdicts};
-use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name, is_same};
+use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name, Timestamp, is_same};
 use crate::catalog::{
     Catalog, Exchange, IfUnroutable, MessageRouter, Routes, Routing, Vhost, count_publish,
 };
@@ -39,7 +39,7 @@ pub(super) enum ReplyTo<'a> {
 #[derive(Default)]
 pub(super) struct Scratch {
     with_reply_queue: Vec<u8>,
-    without_bcc: Vec<u8>,
+    with_new_headers: Vec<u8>,
 }
 
 impl PublishContext<'_, '_> {
@@ -78,11 +78,11 @@ impl PublishContext<'_, '_> {
             readdressed.encode(&mut scratch.with_reply_queue);
             message.properties = &scratch.with_reply_queue;
         }
-        let has_bcc = properties
+        let must_rewrite_headers = properties
             .headers
-            .is_some_and(|headers| headers.get("BCC").is_some());
-        if has_bcc {
-            message.hide_bcc(&mut scratch.without_bcc)?;
+            .is_some_and(|headers| headers.get("BCC").is_some() || headers.has_capital_l_type());
+        if must_rewrite_headers {
+            message.rewrite_headers(&mut scratch.with_new_headers)?;
         }
 
         let checks_each_message = cached.checks_each_message;
@@ -113,6 +113,7 @@ pub(crate) struct DirectPublisher<'a> {
     pub(crate) verdicts: &'a mut Verdicts,
     pub(crate) catalog: &'a Catalog,
     pub(crate) server: &'a Server,
+    pub(crate) now: Timestamp,
     /// Where the queues send their confirms.
     pub(crate) address: ClientAddress,
     pub(crate) outbox: &'a mut Outbox,
@@ -129,7 +130,11 @@ impl Publisher {
         let mut exchange_cache = ExchangeCache::default();
         let mut routes = Routes::default();
         let mut scratch = Scratch::default();
-        let mut message = message;
+        let mut stamped = Vec::new();
+        let mut message = match &from.server.stamps {
+            Some(stamps) => stamps.apply(message, from.now, &mut stamped)?,
+            None => message,
+        };
         let context = PublishContext {
             vhost,
             access: from.access,

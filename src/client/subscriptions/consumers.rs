@@ -1,6 +1,5 @@
 //! Starts and ends consumers.
 
-use std::ops::RangeFrom;
 use std::time::Duration;
 
 use super::{Consumer, Subscriptions};
@@ -8,7 +7,7 @@ use crate::base::{Error, ErrorKind, Name};
 use crate::catalog::QueueDef;
 use crate::client::window::Window;
 use crate::client::{ClientContext, ConsumeRequest, Sink};
-use crate::message::{ConsumerOptions, QueueKind, QueueRequest, Table, TableView};
+use crate::message::{ConsumerOptions, QueueKind, QueueRequest, Table, ValueView};
 
 /// A [`ConsumeRequest`] whose tag and arguments have been checked.
 #[derive(Debug)]
@@ -50,13 +49,16 @@ impl Subscriptions {
         }
 
         let arguments = request.arguments;
-        let priority = integer_argument(arguments, "x-priority", i64::MIN.., "an integer")?;
-        let timeout_ms = integer_argument(
-            arguments,
-            "x-consumer-timeout",
-            1..,
-            "a positive number of milliseconds",
-        )?;
+        let priority = match arguments.get("x-priority").map(ValueView::as_i64) {
+            Some(None) => {
+                let text = "invalid arg 'x-priority': it must be an integer";
+                return Err(Error::new(ErrorKind::PreconditionFailed, text));
+            }
+            given => given.flatten(),
+        };
+        // RabbitMQ takes any value for this, and ignores one that makes no sense.
+        let timeout = arguments.get("x-consumer-timeout");
+        let timeout_ms = timeout.and_then(ValueView::as_i64).filter(|&ms| ms > 0);
         if arguments.get("x-stream-offset").is_some() {
             let text = "invalid arg 'x-stream-offset': there are no streams";
             return Err(Error::new(ErrorKind::PreconditionFailed, text));
@@ -74,7 +76,7 @@ impl Subscriptions {
                 .unwrap_or(0)
                 .clamp(i32::MIN.into(), i32::MAX.into()) as i32,
             prefetch_count: self.prefetch_count,
-            uses_global_prefetch: !request.no_ack && self.global_prefetch.is_limited(),
+            uses_global_prefetch: self.global_prefetch.holds_back(request.no_ack),
             ..ConsumerOptions::default()
         };
         Ok(NewConsumer {
@@ -101,7 +103,11 @@ impl Subscriptions {
             return Err(Error::new(ErrorKind::NotImplemented, text));
         }
         let window = Window::open(context.windows, context.outbox.budget.window_pool_bytes());
+        // RabbitMQ's quorum queues ignore the flag, and one active consumer is exclusive enough.
+        let is_single_active_quorum =
+            queue.settings.kind == QueueKind::Quorum && queue.settings.single_active_consumer;
         let options = ConsumerOptions {
+            exclusive: new.options.exclusive && !is_single_active_quorum,
             window_bytes: window.bytes(),
             ..new.options
         };
@@ -116,7 +122,9 @@ impl Subscriptions {
         };
         let serial = self.add_entry(queue, Some(consumer), new.timeout, context);
         self.consumers.insert(new.tag, serial);
-        if !options.no_ack {
+        if options.no_ack {
+            self.global_prefetch.add_no_ack(serial);
+        } else {
             self.global_prefetch.add(serial);
         }
         self.send_request(serial, QueueRequest::Consume(options), context);
@@ -150,25 +158,6 @@ impl Subscriptions {
             && let Some(consumer) = &mut entry.consumer
         {
             consumer.is_active = is_active;
-        }
-    }
-}
-
-/// `expected` says in words what `allowed` holds.
-fn integer_argument(
-    arguments: TableView,
-    name: &str,
-    allowed: RangeFrom<i64>,
-    expected: &str,
-) -> Result<Option<i64>, Error> {
-    let Some(value) = arguments.get(name) else {
-        return Ok(None);
-    };
-    match value.as_i64() {
-        Some(number) if allowed.contains(&number) => Ok(Some(number)),
-        _ => {
-            let text = format!("invalid arg '{name}': it must be {expected}");
-            Err(Error::new(ErrorKind::PreconditionFailed, text))
         }
     }
 }

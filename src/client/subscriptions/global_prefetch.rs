@@ -3,8 +3,11 @@
 //! The channel grants it to their queues as credit, so that a delivery needs no round trip. When
 //! one consumer runs short, the channel revokes what the others have not used and shares it out
 //! again. Unacknowledged messages and credit together never exceed the limit.
+//!
+//! As in RabbitMQ, a consumer that does not acknowledge uses none of the prefetch, but waits while
+//! the others have used it up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::message::QueueRequest;
 
@@ -16,6 +19,10 @@ pub(super) struct GlobalPrefetch {
     /// The consumers that acknowledge, by serial.
     shares: BTreeMap<u32, Share>,
     grant_count: u64,
+    /// The serials of the other consumers.
+    no_ack_consumers: BTreeSet<u32>,
+    /// As of the last rebalance.
+    is_used_up: bool,
 }
 
 /// One consumer's part of the prefetch.
@@ -67,7 +74,21 @@ impl GlobalPrefetch {
         self.shares.insert(serial, share);
     }
 
+    pub(super) fn add_no_ack(&mut self, serial: u32) {
+        self.no_ack_consumers.insert(serial);
+    }
+
+    /// Whether a new consumer must begin without credit.
+    pub(super) fn holds_back(&self, no_ack: bool) -> bool {
+        if no_ack {
+            self.is_used_up
+        } else {
+            self.is_limited()
+        }
+    }
+
     pub(super) fn remove(&mut self, serial: u32) {
+        self.no_ack_consumers.remove(&serial);
         self.shares.remove(&serial);
     }
 
@@ -96,6 +117,18 @@ impl GlobalPrefetch {
     /// Grants what is free, given that the consumers hold `held_count` messages, and revokes what
     /// is needed elsewhere.
     pub(super) fn rebalance(&mut self, held_count: u64, mut send: impl FnMut(u32, QueueRequest)) {
+        let is_used_up = self.is_limited() && held_count >= self.limit.into();
+        if is_used_up != self.is_used_up {
+            self.is_used_up = is_used_up;
+            let request = if is_used_up {
+                QueueRequest::RevokeCredit
+            } else {
+                QueueRequest::RemoveLimit
+            };
+            for &serial in &self.no_ack_consumers {
+                send(serial, request);
+            }
+        }
         if !self.is_limited() {
             return;
         }

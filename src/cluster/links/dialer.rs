@@ -36,23 +36,45 @@ struct Target {
 }
 
 pub(crate) struct Dialer {
+    own_name: Name,
     seeds: Vec<Name>,
-    /// The seeds and the members, without this node.
+    members: Vec<Name>,
+    /// Nodes that may exist. They are dialed only while no member is known.
+    candidates: Vec<Name>,
+    /// All that are dialed.
     targets: BTreeMap<Name, Target>,
 }
 
 impl Dialer {
-    pub(crate) fn new(seeds: Vec<Name>) -> Self {
+    pub(crate) fn new(own_name: Name, seeds: Vec<Name>) -> Self {
         Self {
+            own_name,
             seeds,
+            members: Vec::new(),
+            candidates: Vec::new(),
             targets: BTreeMap::new(),
         }
     }
 
-    pub(crate) fn set_members(&mut self, members: &[Name], own_name: &Name) {
+    pub(crate) fn set_members(&mut self, members: &[Name]) {
+        self.members = members.to_vec();
+        self.update_targets();
+    }
+
+    pub(crate) fn set_candidates(&mut self, candidates: Vec<Name>) {
+        self.candidates = candidates;
+        self.update_targets();
+    }
+
+    fn update_targets(&mut self) {
+        let others = if self.members.is_empty() {
+            &self.candidates
+        } else {
+            &self.members
+        };
         let mut old = std::mem::take(&mut self.targets);
-        for name in self.seeds.iter().chain(members) {
-            if name != own_name && !self.targets.contains_key(name) {
+        for name in self.seeds.iter().chain(others) {
+            if *name != self.own_name && !self.targets.contains_key(name) {
                 let target = old.remove(name).unwrap_or_default();
                 self.targets.insert(name.clone(), target);
             }

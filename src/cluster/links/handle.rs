@@ -58,6 +58,7 @@ pub(super) enum LinkCommand {
     SendBatch(NodeId, PeerBatch),
     SendMetadata(NodeId, Vec<u8>),
     SetMembership(MembershipView),
+    SetCandidates(Vec<Name>),
     Open(Arc<dyn LinkListener>, Arc<Catalog>),
     Reroute(QueueChanges),
     Announce,
@@ -99,6 +100,11 @@ impl Links {
 
     pub(crate) fn set_membership(&self, membership: MembershipView) {
         self.command(LinkCommand::SetMembership(membership));
+    }
+
+    /// Sets the nodes to dial for as long as no member is known. They need not exist.
+    pub(crate) fn set_candidates(&self, names: Vec<Name>) {
+        self.command(LinkCommand::SetCandidates(names));
     }
 
     /// Lets batches through, now that the shards have the queues of `catalog`.

@@ -1,15 +1,31 @@
 //! What a node that belongs to no cluster should do, given whom it can see.
 //!
 //! A blank node founds a cluster only once it has seen that every listed node is blank too. Less
-//! would let two wiped nodes begin afresh while the one with all the data is down.
+//! would let two wiped nodes begin afresh while the one with all the data is down. Where nobody
+//! lists the nodes, it also waits a while for as many as the cluster is meant to have.
+
+use std::time::Duration;
 
 use crate::base::Name;
 use crate::cluster::links::{ClusterId, NodeStatus};
+use crate::config::Patience;
+
+/// How long a node with data looks for an existing cluster before it founds one.
+const DISCOVERY_TIME: Duration = Duration::from_secs(1);
+
+/// The nodes that a cluster is to be formed with.
+pub(crate) struct Expected {
+    /// Each of these must be reached.
+    pub(crate) listed: Vec<Name>,
+    /// The one blank node that may found the cluster. `None` while that is not known.
+    pub(crate) founder: Option<Name>,
+    /// `None` if `listed` is all that there is to wait for.
+    pub(crate) patience: Option<Patience>,
+}
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Step {
-    /// For these nodes to be reached, or else for another to found the cluster.
-    Wait(Vec<Name>),
+    Wait(Awaited),
     /// Begin a new cluster, from this node's data if it has any.
     Found,
     Join(ClusterId),
@@ -17,13 +33,35 @@ pub(crate) enum Step {
     Conflict(Name),
 }
 
-/// `listed` are the nodes that the configuration names, and `peers` those that there is a link to.
-/// `has_looked` says that the nodes which are running have had time to answer.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Awaited {
+    /// These nodes, to be reached.
+    Nodes(Vec<Name>),
+    /// This many more nodes, whichever they are.
+    MoreNodes(usize),
+    /// This node, to found the cluster.
+    Founder(Name),
+    /// To learn which node is to found the cluster.
+    List,
+}
+
+impl Expected {
+    /// Of the listed nodes, the one whose name sorts first is the founder.
+    pub(crate) fn listed(listed: Vec<Name>, patience: Option<Patience>) -> Self {
+        Self {
+            founder: listed.iter().min().cloned(),
+            listed,
+            patience,
+        }
+    }
+}
+
+/// `peers` are the nodes that there is a link to, and `waited` is the time since the start.
 pub(crate) fn next_step(
     own: &NodeStatus,
-    listed: &[Name],
+    expected: &Expected,
     peers: &[NodeStatus],
-    has_looked: bool,
+    waited: Duration,
 ) -> Step {
     let has_a_catalog = |peer: &&NodeStatus| peer.has_data || peer.cluster.is_some();
     if own.has_data
@@ -34,21 +72,34 @@ pub(crate) fn next_step(
     if let Some(cluster) = peers.iter().find_map(|peer| peer.cluster) {
         return Step::Join(cluster);
     }
+    if own.has_data && waited > DISCOVERY_TIME {
+        return Step::Found;
+    }
     let is_missing =
         |name: &&Name| **name != own.name && peers.iter().all(|peer| peer.name != **name);
-    let missing: Vec<_> = listed.iter().filter(is_missing).cloned().collect();
-    let is_founder = if own.has_data {
-        missing.is_empty() || has_looked
-    } else {
-        // Of several blank nodes, the one whose name sorts first founds the cluster.
-        let is_first = listed.iter().min().is_none_or(|first| *first == own.name);
-        missing.is_empty() && is_first && peers.iter().all(|peer| !peer.has_data)
-    };
-    if is_founder {
-        Step::Found
-    } else {
-        Step::Wait(missing)
+    let missing: Vec<_> = expected.listed.iter().filter(is_missing).cloned().collect();
+    if !missing.is_empty() {
+        return Step::Wait(Awaited::Nodes(missing));
     }
+
+    // A node with data founds the cluster in place of any blank one.
+    let with_data = peers.iter().chain([own]).find(|node| node.has_data);
+    let Some(founder) = with_data
+        .map(|node| &node.name)
+        .or(expected.founder.as_ref())
+    else {
+        return Step::Wait(Awaited::List);
+    };
+    if *founder != own.name {
+        return Step::Wait(Awaited::Founder(founder.clone()));
+    }
+    if let Some(patience) = expected.patience {
+        let lacking = usize::from(patience.node_count).saturating_sub(peers.len() + 1);
+        if lacking > 0 && patience.timeout.is_none_or(|timeout| waited < timeout) {
+            return Step::Wait(Awaited::MoreNodes(lacking));
+        }
+    }
+    Step::Found
 }
 
 #[cfg(test)]
@@ -80,42 +131,67 @@ mod tests {
         }
     }
 
+    fn member(name: &str) -> NodeStatus {
+        NodeStatus {
+            cluster: Some(ClusterId(7)),
+            ..blank(name)
+        }
+    }
+
     fn step(own: NodeStatus, peers: &[NodeStatus]) -> Step {
-        next_step(&own, &["c".into(), "a".into(), "b".into()], peers, true)
+        let expected = Expected::listed(vec!["c".into(), "a".into(), "b".into()], None);
+        next_step(&own, &expected, peers, Duration::MAX)
+    }
+
+    fn awaits_founder(name: &str) -> Step {
+        Step::Wait(Awaited::Founder(name.into()))
     }
 
     #[test]
     fn only_the_first_blank_node_founds_and_only_once_it_has_seen_all() {
-        assert_eq!(
-            step(blank("a"), &[blank("b")]),
-            Step::Wait(vec!["c".into()])
-        );
+        let awaits_c = Step::Wait(Awaited::Nodes(vec!["c".into()]));
+        assert_eq!(step(blank("a"), &[blank("b")]), awaits_c);
         assert_eq!(step(blank("a"), &[blank("b"), blank("c")]), Step::Found);
         assert_eq!(
             step(blank("b"), &[blank("a"), blank("c")]),
-            Step::Wait(vec![])
+            awaits_founder("a")
         );
-        assert_eq!(
-            step(blank("0"), &[blank("a"), blank("b"), blank("c")]),
-            Step::Wait(vec![])
-        );
+        let all = [blank("a"), blank("b"), blank("c")];
+        assert_eq!(step(blank("0"), &all), awaits_founder("a"));
     }
 
     #[test]
     fn data_makes_a_founder_and_never_a_joiner() {
-        let member = || NodeStatus {
-            cluster: Some(ClusterId(7)),
-            ..blank("b")
-        };
         assert_eq!(step(with_data("c"), &[]), Step::Found);
         assert_eq!(
             step(blank("a"), &[blank("b"), with_data("c")]),
-            Step::Wait(vec![])
+            awaits_founder("c")
         );
-        assert_eq!(step(blank("a"), &[member()]), Step::Join(ClusterId(7)));
+        assert_eq!(step(blank("a"), &[member("b")]), Step::Join(ClusterId(7)));
         assert_eq!(
-            step(with_data("a"), &[member()]),
+            step(with_data("a"), &[member("b")]),
             Step::Conflict("b".into())
         );
+    }
+
+    #[test]
+    fn seed_waits_a_while_for_the_others_and_they_wait_for_it_for_ever() {
+        let patience = Patience {
+            node_count: 3,
+            timeout: Some(Duration::from_secs(10)),
+        };
+        let expected = Expected::listed(vec!["seed".into()], Some(patience));
+        let step = |own, peers: &[NodeStatus], seconds| {
+            next_step(&blank(own), &expected, peers, Duration::from_secs(seconds))
+        };
+        assert_eq!(
+            step("seed", &[blank("b")], 9),
+            Step::Wait(Awaited::MoreNodes(1))
+        );
+        assert_eq!(step("seed", &[blank("b")], 10), Step::Found);
+        assert_eq!(step("seed", &[blank("b"), blank("c")], 0), Step::Found);
+        assert_eq!(step("seed", &[member("b")], 0), Step::Join(ClusterId(7)));
+        let awaits_seed = Step::Wait(Awaited::Nodes(vec!["seed".into()]));
+        assert_eq!(step("b", &[blank("c")], 1000), awaits_seed);
     }
 }

@@ -114,7 +114,7 @@ impl Proposer {
             id: self.last_id,
             commands: requests.iter().map(|it| it.command.clone()).collect(),
         };
-        let data = postcard::to_stdvec(&proposal).expect("commands have known lengths");
+        let data = proposal.encode();
         self.in_flight = Some(ProposedBatch {
             requests,
             data: data.clone(),

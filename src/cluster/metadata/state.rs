@@ -30,6 +30,10 @@ pub(super) struct CatalogState {
     pub(super) unpublished_changes: Vec<CatalogChange>,
 }
 
+/// Follows a proposal in its entry, and says by which rules its commands are judged. An entry
+/// without it is judged by the first rules.
+const RULES: u8 = 2;
+
 /// The data of one entry. This is part of the data format.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Proposal {
@@ -50,6 +54,12 @@ pub(super) struct AppliedProposal {
     pub(super) id: ProposalId,
     /// One for each command.
     pub(super) outcomes: Vec<Result<Outcome, Error>>,
+}
+
+impl Proposal {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(&(self, RULES)).expect("commands have known lengths")
+    }
 }
 
 impl ProposalId {
@@ -84,11 +94,16 @@ impl CatalogState {
     /// Applies an entry's data, and returns the outcomes if this node proposed it. The caller moves
     /// `applied` on.
     pub(super) fn apply(&mut self, data: &[u8]) -> anyhow::Result<Option<AppliedProposal>> {
+        let (proposal, rules) = postcard::take_from_bytes(data).context("cannot read a command")?;
         let Proposal {
             origin,
             id,
-            commands,
-        } = postcard::from_bytes(data).context("cannot read a command")?;
+            mut commands,
+        } = proposal;
+        // Whoever proposed such an entry has stopped since, so nobody waits for its outcomes.
+        if rules.is_empty() {
+            commands.retain(|command| !command.breaks_first_rules());
+        }
         // A proposal that is not after the last is a repeat, or one that its node has given up on.
         let last = self.last_proposals.get(&origin.node);
         let is_new = last.is_none_or(|last| id.is_after(last));

@@ -13,6 +13,12 @@ impl<R> Admitted<Leased<R>> {
     pub(crate) async fn run(&self, command: Command) -> Result<Outcome> {
         self.authorize(&command).await?;
         let config = self.config();
+        if config.declares.relaxes_redeclares
+            && let Command::DeclareQueue { vhost, .. } = &command
+            && self.vhost(vhost)?.is_relaxed_redeclare(&command)
+        {
+            return Ok(Outcome::Unchanged);
+        }
         let command = with_defaults(command, &config.vhost_defaults, &self.catalog)?;
         let command = DeclareRules::from(config.declares).attach(command);
         let may_change_many_queues = matches!(

@@ -9,7 +9,7 @@ use crate::definitions::json::missing;
 use crate::management::Result;
 use crate::management::access::rule::{Admin, Leased};
 use crate::management::http::body;
-use crate::management::operations::definitions::{self, ImportMode};
+use crate::management::operations::definitions::{self, ImportMode, OnFault};
 
 pub(super) async fn export(request: ApiRequest<Admin>) -> Reply {
     let file = definitions::export(&request, request.optional_param("vhost"))?;
@@ -27,9 +27,14 @@ pub(super) async fn import(request: ApiRequest<Leased<Admin>>) -> Reply {
     } else {
         ImportMode::Apply
     };
+    let on_fault = if request.query_flag("skip_faults")? {
+        OnFault::Skip
+    } else {
+        OnFault::Fail
+    };
     let file = uploaded_file(&request).await?;
-    let report =
-        definitions::import(&request, &file, request.optional_param("vhost"), mode).await?;
+    let vhost = request.optional_param("vhost");
+    let report = definitions::import(&request, &file, vhost, mode, on_fault).await?;
     if mode == ImportMode::DryRun || !report.warnings.is_empty() {
         response::json(json!(report))
     } else {

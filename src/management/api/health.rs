@@ -8,24 +8,27 @@ use serde_json::{Value, json};
 
 use super::request::ApiRequest;
 use super::response::{self, Reply};
+use crate::catalog::{Pattern, QueueDef};
 use crate::cluster::Member;
+use crate::cluster::links::LinkListener;
 use crate::definitions::commands::one_of;
 use crate::management::access::lease::has_lease;
-use crate::management::cluster::nodes::majority_of;
+use crate::management::cluster::nodes::{Availability, Nodes, majority_of};
 use crate::management::format::counted;
-use crate::management::operations::replicas;
-use crate::management::{RequestContext, Result};
+use crate::management::operations::{queues, replicas};
+use crate::management::{ManagementState, Result};
+use crate::shard::Listener;
 
 const DISK_IO: &str = "disk I/O";
 const NO_LISTENER: &str = "No active listener";
 
 /// Looks for one fault of this node, and describes it if it is there.
-type FaultCheck = fn(&RequestContext) -> Option<&'static str>;
+type FaultCheck = fn(&ManagementState) -> Option<&'static str>;
 
 /// Also serves RabbitMQ's checks of a vhost. A vhost cannot fail by itself in Lepus.
 pub(super) async fn definitions_current(request: ApiRequest) -> Reply {
     // Without the lease, the node cannot tell whether the vhost exists.
-    if let Some(fault) = stale_definitions(&request) {
+    if let Some(fault) = stale_definitions(&request.state) {
         return failed(fault, json!({}));
     }
     if let Some(vhost) = request.optional_param("vhost") {
@@ -34,15 +37,23 @@ pub(super) async fn definitions_current(request: ApiRequest) -> Reply {
     passed(json!({}))
 }
 
-pub(super) async fn in_service(request: ApiRequest) -> Reply {
-    check_all(&request, &[drained, disk_stalled, stale_definitions])
+pub(super) async fn node_running(request: ApiRequest) -> Reply {
+    let mut running = request.nodes.running();
+    if running.any(|node| *node.name == *request.param("name")) {
+        return passed(json!({}));
+    }
+    failed("no node of that name is within reach", json!({}))
+}
+
+pub(super) fn in_service(state: &ManagementState) -> Reply {
+    check_all(state, &[drained, disk_stalled, stale_definitions])
 }
 
 pub(super) async fn below_connection_limit(request: ApiRequest) -> Reply {
-    check_all(&request, &[at_connection_limit])
+    check_all(&request.state, &[at_connection_limit])
 }
 
-pub(super) async fn ready(request: ApiRequest) -> Reply {
+pub(super) fn ready(state: &ManagementState) -> Reply {
     let checks: [FaultCheck; 5] = [
         drained,
         disk_stalled,
@@ -50,7 +61,28 @@ pub(super) async fn ready(request: ApiRequest) -> Reply {
         at_connection_limit,
         no_amqp_listener,
     ];
-    check_all(&request, &checks)
+    check_all(state, &checks)
+}
+
+pub(super) fn target_cluster_size(state: &ManagementState) -> Reply {
+    check_all(state, &[too_few_nodes])
+}
+
+pub(super) async fn leaders_elected(request: ApiRequest) -> Reply {
+    let pattern = Pattern::new(request.optional_param("pattern").unwrap_or_default())?;
+    let mut leaderless = queues::list(&request, request.optional_param("vhost"))?;
+    leaderless.retain(|queue| {
+        request.nodes.availability(queue) == Availability::Minority
+            && pattern.matches(queue.name.as_bytes())
+    });
+    if leaderless.is_empty() {
+        return passed(json!({}));
+    }
+    let named = leaderless.iter().map(|queue| describe_quorum_queue(queue));
+    failed(
+        "some quorum queues have no leader",
+        json!({ "queues": Value::from_iter(named) }),
+    )
 }
 
 pub(super) async fn cluster_alarms(request: ApiRequest) -> Reply {
@@ -80,15 +112,17 @@ pub(super) async fn quorum_critical(request: ApiRequest) -> Reply {
     let visible = critical
         .iter()
         .filter(|queue| request.caller.may_view_vhost(&queue.vhost))
-        .map(|queue| {
-            json!({
-                "name": queue.name,
-                "virtual_host": queue.vhost,
-                "readable_name": format!("queue '{}' in vhost '{}'", queue.name, queue.vhost),
-                "type": "quorum",
-            })
-        });
+        .map(|queue| describe_quorum_queue(queue));
     failed(&reason, json!({ "queues": Value::from_iter(visible) }))
+}
+
+fn describe_quorum_queue(queue: &QueueDef) -> Value {
+    json!({
+        "name": queue.name,
+        "virtual_host": queue.vhost,
+        "readable_name": format!("queue '{}' in vhost '{}'", queue.name, queue.vhost),
+        "type": "quorum",
+    })
 }
 
 pub(super) async fn port_listener(request: ApiRequest) -> Reply {
@@ -96,7 +130,7 @@ pub(super) async fn port_listener(request: ApiRequest) -> Reply {
     let port: u16 = text
         .parse()
         .map_err(|_| one_of("port", "a number up to 65535", text))?;
-    let listeners = request.state.listeners().iter();
+    let listeners = open_listeners(&request.state);
     let ports: Vec<_> = listeners.map(|listener| listener.address.port()).collect();
     if ports.contains(&port) {
         passed(json!({ "port": port }))
@@ -106,7 +140,7 @@ pub(super) async fn port_listener(request: ApiRequest) -> Reply {
 }
 
 pub(super) async fn protocol_listener(request: ApiRequest) -> Reply {
-    let listeners = request.state.listeners().iter();
+    let listeners = open_listeners(&request.state);
     let active: Vec<_> = listeners.map(|listener| listener.protocol).collect();
     let asked = request.param("protocols").to_ascii_lowercase();
     let missing: Vec<_> = asked
@@ -203,41 +237,53 @@ fn check_alarms<'a>(nodes: impl IntoIterator<Item = &'a Member>) -> Reply {
 }
 
 /// Fails with the first fault that is found.
-fn check_all(context: &RequestContext, checks: &[FaultCheck]) -> Reply {
-    match checks.iter().find_map(|check| check(context)) {
+fn check_all(state: &ManagementState, checks: &[FaultCheck]) -> Reply {
+    match checks.iter().find_map(|check| check(state)) {
         Some(fault) => failed(fault, json!({})),
         None => passed(json!({})),
     }
 }
 
-fn drained(context: &RequestContext) -> Option<&'static str> {
-    let is_drained = context.node_state().is_drained();
+fn drained(state: &ManagementState) -> Option<&'static str> {
+    let is_drained = state.node_state.is_drained();
     is_drained.then_some("the node is under maintenance")
 }
 
-fn disk_stalled(context: &RequestContext) -> Option<&'static str> {
-    let is_stalled = context.nodes.me().stats.disk_stalled_millis > 0;
+fn disk_stalled(state: &ManagementState) -> Option<&'static str> {
+    let is_stalled = state.node_state.stats().disk_stalled_millis > 0;
     is_stalled.then_some("the node's disk is not answering")
 }
 
-fn stale_definitions(context: &RequestContext) -> Option<&'static str> {
-    let is_stale = !has_lease(context.node_state());
+fn stale_definitions(state: &ManagementState) -> Option<&'static str> {
+    let is_stale = !has_lease(&state.node_state);
     is_stale.then_some(
         "the node cannot reach a majority of the cluster, or lags behind it: its definitions may \
          be out of date",
     )
 }
 
-fn at_connection_limit(context: &RequestContext) -> Option<&'static str> {
-    let limit = context.config().amqp.connection_max?;
-    let is_at_limit = context.node_state().server.connections.taken() >= limit;
+fn at_connection_limit(state: &ManagementState) -> Option<&'static str> {
+    let limit = state.config().amqp.connection_max?;
+    let is_at_limit = state.node_state.server.connections.taken() >= limit;
     is_at_limit.then_some("the node has reached connection_max")
 }
 
-fn no_amqp_listener(context: &RequestContext) -> Option<&'static str> {
-    let mut listeners = context.state.listeners().iter();
-    let has_none = !listeners.any(|listener| listener.protocol.starts_with("amqp"));
+fn no_amqp_listener(state: &ManagementState) -> Option<&'static str> {
+    let has_none = !open_listeners(state).any(|listener| listener.protocol.starts_with("amqp"));
     has_none.then_some("the node has no AMQP listener")
+}
+
+fn too_few_nodes(state: &ManagementState) -> Option<&'static str> {
+    let running_count = Nodes::of(&state.node_state).running().count();
+    let is_complete = state.config().clustering.is_complete(running_count);
+    (!is_complete).then_some("fewer nodes are running than target_cluster_size_hint says")
+}
+
+fn open_listeners(state: &ManagementState) -> impl Iterator<Item = &Listener> {
+    state
+        .listeners()
+        .iter()
+        .filter(|listener| listener.is_open())
 }
 
 fn passed(mut details: Value) -> Reply {

@@ -113,14 +113,15 @@ fn add_vhosts(table: &mut RouteTable) {
         .add(GET, &["vhost-limits", "vhost-limits/{vhost}"], vhosts::limits)
         .add(PUT, &["vhost-limits/{vhost}/{limit}"], vhosts::set_limit)
         .add(DELETE, &["vhost-limits/{vhost}/{limit}"], vhosts::lift_limit)
-        .add(GET, &["definitions", "definitions/{vhost}"], definitions::export)
-        .add(POST, &["definitions", "definitions/{vhost}"], definitions::import);
+        .add(GET, &["definitions", "all-configuration", "definitions/{vhost}"], definitions::export)
+        .add(POST, &["definitions", "all-configuration", "definitions/{vhost}"], definitions::import);
 }
 
 #[rustfmt::skip]
 fn add_users(table: &mut RouteTable) {
     table
         .add(GET, &["whoami"], users::whoami)
+        .add(GET, &["auth/hash_password/{password}"], users::hash_password)
         .add(GET, &["users"], users::list)
         .add(GET, &["users/without-permissions"], users::without_permissions)
         .add(POST, &["users/bulk-delete"], users::delete_many)
@@ -138,7 +139,11 @@ fn add_users(table: &mut RouteTable) {
         .add(GET, &["topic-permissions"], users::list_topic_permissions)
         .add(GET, &["users/{user}/topic-permissions"], users::list_topic_permissions)
         .add(GET, &["vhosts/{vhost}/topic-permissions"], users::list_topic_permissions)
-        .add(GET, &["topic-permissions/{vhost}/{user}"], users::show_topic_permissions)
+        .add(
+            GET,
+            &["topic-permissions/{vhost}/{user}", "topic-permissions/{vhost}/{user}/{exchange}"],
+            users::show_topic_permissions,
+        )
         .add(PUT, &["topic-permissions/{vhost}/{user}"], users::set_topic_permissions)
         .add(
             DELETE,
@@ -178,16 +183,23 @@ fn add_nodes(table: &mut RouteTable) {
         .add(GET, &["nodes"], nodes::list)
         .add(GET, &["nodes/{name}"], nodes::show)
         .add(GET, &["nodes/{name}/memory"], nodes::memory)
+        .add(GET, &["nodes/{name}/memory/relative"], nodes::relative_memory)
         .add(GET, &["auth/attempts/{name}"], nodes::auth_attempts)
         .add(PUT, &["node/memory-watermark"], nodes::set_memory_watermark)
         .add(PUT, &["node/disk-limit"], nodes::set_disk_limit)
         .add(PUT, &["node/maintenance"], nodes::drain)
         .add(DELETE, &["node/maintenance"], nodes::revive)
+        .add(PUT, &["node/listeners"], nodes::resume_listeners)
+        .add(DELETE, &["node/listeners"], nodes::suspend_listeners)
+        .add(PUT, &["node/log-level"], nodes::set_log_level)
+        .add(POST, &["node/reopen-log"], nodes::reopen_log)
         .add(POST, &["node/stop"], nodes::stop)
+        .add_public("node/startup", nodes::startup)
+        .add_public("version", nodes::version)
         .add(GET, &["feature-flags"], features::list_flags)
         .add(PUT, &["feature-flags/{name}/enable"], features::enable_flag)
-        .add(GET, &["deprecated-features", "deprecated-features/used"], features::empty_list)
-        .add(GET, &["extensions"], features::empty_list);
+        .add(GET, &["deprecated-features"], features::list_deprecated)
+        .add(GET, &["deprecated-features/used", "extensions"], features::empty_list);
 }
 
 #[rustfmt::skip]
@@ -196,6 +208,7 @@ fn add_cluster(table: &mut RouteTable) {
         .add(POST, &["node/join"], cluster::join)
         .add(DELETE, &["nodes/{name}"], cluster::forget)
         .add(POST, &["nodes/{name}/replace"], cluster::replace)
+        .add(GET, &["queues/quorum/{vhost}/{name}/status"], queues::quorum_status)
         .add(POST, &["queues/quorum/{vhost}/{name}/replicas/add"], cluster::add_replica)
         .add(DELETE, &["queues/quorum/{vhost}/{name}/replicas/delete"], cluster::remove_replica)
         .add(POST, &["queues/quorum/replicas/on/{node}/grow"], cluster::grow)
@@ -211,13 +224,26 @@ fn add_health_checks(table: &mut RouteTable) {
         .add(GET, &["health/checks/alarms"], health::cluster_alarms)
         .add(GET, &["health/checks/local-alarms"], health::local_alarms)
         .add(GET, &["health/checks/node-is-quorum-critical"], health::quorum_critical)
-        .add(GET, &["health/checks/is-in-service"], health::in_service)
-        .add(GET, &["health/checks/ready-to-serve-clients"], health::ready)
+        .add_public("health/checks/is-in-service", health::in_service)
+        .add_public("health/checks/ready-to-serve-clients", health::ready)
+        .add_public("health/checks/reached-target-cluster-size", health::target_cluster_size)
+        .add(
+            GET,
+            &[
+                "health/checks/quorum-queues-without-elected-leaders/all-vhosts",
+                "health/checks/quorum-queues-without-elected-leaders/all-vhosts/pattern/{pattern}",
+                "health/checks/quorum-queues-without-elected-leaders/vhost/{vhost}",
+                "health/checks/quorum-queues-without-elected-leaders/vhost/{vhost}/pattern/{pattern}",
+            ],
+            health::leaders_elected,
+        )
         .add(GET, &["health/checks/below-node-connection-limit"], health::below_connection_limit)
         .add(GET, &["health/checks/port-listener/{port}"], health::port_listener)
         .add(GET, &["health/checks/protocol-listener/{protocols}"], health::protocol_listener)
         .add(GET, &["health/checks/certificate-expiration/{count}/{unit}"], health::certificates)
         .add(GET, &["health/checks/virtual-hosts"], health::definitions_current)
         .add(GET, &["health/checks/metadata-store/initialized"], health::definitions_current)
+        .add(GET, &["health/checks/metadata-store/initialized/with-data"], health::definitions_current)
+        .add(GET, &["healthchecks/node/{name}"], health::node_running)
         .add(GET, &["healthchecks/node", "aliveness-test/{vhost}"], health::definitions_current);
 }

@@ -1,15 +1,16 @@
 //! Handlers for the overview and the nodes, and for the settings that change while a node runs.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::request::ApiRequest;
 use super::response::{self, Reply};
+use crate::client::RABBITMQ_VERSION;
 use crate::config::{DiskLimit, MemoryWatermark};
 use crate::definitions::json::Object;
 use crate::management::access::rule::{Admin, Monitoring};
 use crate::management::documents::node::memory_breakdown;
 use crate::management::operations::nodes;
-use crate::management::{Error, Result};
+use crate::management::{Error, ManagementState, Result};
 
 pub(super) async fn overview(request: ApiRequest) -> Reply {
     request.show(nodes::overview(&request).await?)
@@ -26,6 +27,29 @@ pub(super) async fn show(request: ApiRequest<Monitoring>) -> Reply {
 pub(super) async fn memory(request: ApiRequest<Monitoring>) -> Reply {
     nodes::require_this_node(&request, request.param("name"))?;
     response::json(json!({ "memory": memory_breakdown(&request) }))
+}
+
+/// Each part as a percentage, rounded up.
+pub(super) async fn relative_memory(request: ApiRequest<Monitoring>) -> Reply {
+    nodes::require_this_node(&request, request.param("name"))?;
+    let mut memory = memory_breakdown(&request);
+    let total_bytes = memory["total"]["rss"].as_u64().unwrap_or(0).max(1);
+    for part in memory.as_object_mut().into_iter().flat_map(Map::values_mut) {
+        if let Some(bytes) = part.as_u64() {
+            *part = (100 * bytes).div_ceil(total_bytes).into();
+        }
+    }
+    memory["total"] = 100.into();
+    response::json(json!({ "memory": memory }))
+}
+
+/// A node that is still starting answers this before its routes exist.
+pub(super) fn startup(_: &ManagementState) -> Reply {
+    response::json(json!({ "is_booting": false }))
+}
+
+pub(super) fn version(_: &ManagementState) -> Reply {
+    response::json(RABBITMQ_VERSION.into())
 }
 
 pub(super) async fn auth_attempts(request: ApiRequest<Monitoring>) -> Reply {
@@ -66,7 +90,27 @@ pub(super) async fn drain(request: ApiRequest<Admin>) -> Reply {
 }
 
 pub(super) async fn revive(request: ApiRequest<Admin>) -> Reply {
-    nodes::revive(&request);
+    nodes::revive(&request)?;
+    response::no_content()
+}
+
+pub(super) async fn suspend_listeners(request: ApiRequest<Admin>) -> Reply {
+    nodes::suspend_listeners(&request);
+    response::no_content()
+}
+
+pub(super) async fn resume_listeners(request: ApiRequest<Admin>) -> Reply {
+    nodes::resume_listeners(&request)?;
+    response::no_content()
+}
+
+pub(super) async fn set_log_level(request: ApiRequest<Admin>) -> Reply {
+    nodes::set_log_level(&request, request.fields()?.required_text("level")?)?;
+    response::no_content()
+}
+
+pub(super) async fn reopen_log(request: ApiRequest<Admin>) -> Reply {
+    nodes::reopen_log(&request)?;
     response::no_content()
 }
 

@@ -20,6 +20,7 @@ use crate::management::documents::projection::{Columns, Document, Projection};
 use crate::management::http::body;
 use crate::management::http::server::Peer;
 use crate::management::operations::exchanges;
+use crate::management::rates::SampleRanges;
 use crate::management::{Error, ManagementState, RequestContext, Result};
 
 const MAX_QUERY_BYTES: usize = 8 * 1024;
@@ -158,10 +159,16 @@ impl<R: Rule> ApiRequest<R> {
         }
     }
 
+    /// Whether the response is to have this field, which is a statistic.
+    pub(super) fn wants_statistic(&self, name: &str) -> Result<bool> {
+        Ok(self.projection()?.wants_statistic(name))
+    }
+
     fn projection(&self) -> Result<Projection> {
         Ok(Projection {
             columns: Columns::parse(self.query("columns").unwrap_or_default()),
             with_stats: !self.query_flag("disable_stats")?,
+            ranges: SampleRanges::parse(|name| self.query(name), self.node_state().now().wall)?,
         })
     }
 

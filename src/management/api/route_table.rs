@@ -53,6 +53,18 @@ impl RouteTable {
         self
     }
 
+    /// Serves a `GET` of `path` to anybody, as RabbitMQ does. It is for probes, which have no login.
+    pub(super) fn add_public(
+        &mut self,
+        path: &str,
+        handler: fn(&ManagementState) -> Reply,
+    ) -> &mut Self {
+        let endpoint: Endpoint =
+            Arc::new(move |state, _| Box::pin(async move { handler(&state).into_response() }));
+        self.add_endpoint(GET, &[path], endpoint);
+        self
+    }
+
     fn add_endpoint(&mut self, method: MethodFilter, paths: &[&str], endpoint: Endpoint) {
         let state = self.state.clone();
         let handler = move |request: Request| endpoint(state.clone(), request);

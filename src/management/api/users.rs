@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use super::request::ApiRequest;
 use super::response::{self, Reply};
+use crate::catalog::Password;
 use crate::definitions::json::missing;
 use crate::management::access::rule::{Admin, Leased};
 use crate::management::operations::users::{self, Filter};
@@ -64,6 +66,13 @@ pub(super) async fn lift_limit(request: ApiRequest<Leased<Admin>>) -> Reply {
     response::changed(users::lift_limit(&request, user, request.param("limit")).await?)
 }
 
+/// A value for `password_hash`, as definitions files have it.
+pub(super) async fn hash_password(request: ApiRequest) -> Reply {
+    let hashing = request.catalog.defaults().hashing;
+    let password = Password::new(hashing, request.param("password").as_bytes());
+    response::json(json!({ "ok": BASE64_STANDARD.encode(password.hash) }))
+}
+
 pub(super) async fn list_permissions(request: ApiRequest<Admin>) -> Reply {
     request.list(users::permissions(&request, filter(&request))?)
 }
@@ -90,7 +99,10 @@ pub(super) async fn list_topic_permissions(request: ApiRequest<Admin>) -> Reply 
 
 /// A user has an entry for each exchange in a vhost, so this is a list too. An empty one is a 404.
 pub(super) async fn show_topic_permissions(request: ApiRequest<Admin>) -> Reply {
-    let entries = users::topic_permissions(&request, filter(&request))?;
+    let mut entries = users::topic_permissions(&request, filter(&request))?;
+    if let Some(exchange) = request.optional_param("exchange") {
+        entries.retain(|entry| entry["exchange"] == exchange);
+    }
     if entries.is_empty() {
         return Err(Error::not_found());
     }

@@ -2,6 +2,7 @@
 //!
 //! To a queue it is one more client, with an inbox of its own. It never touches a shard's state.
 
+mod heads;
 mod replay;
 mod session;
 

@@ -7,7 +7,7 @@ use super::session::DirectSession;
 use super::{DirectClient, Fetched};
 use crate::base::{Error, QueueRef};
 use crate::catalog::QueueDef;
-use crate::message::{Message, Meta, QueueRequest, Settlement};
+use crate::message::{DELIVERY_COUNT, Message, Meta, QueueRequest, Settlement};
 use crate::queues::engine::XDeath;
 
 /// About how much a replay holds at once.
@@ -79,7 +79,9 @@ impl DirectClient {
         let mut sent = Vec::new();
         for fetched in batch {
             let x_death = XDeath::of(&fetched.message().decoded_properties());
-            if let Some(restored) = self.restore(fetched.message(), &x_death, source) {
+            let mut scratch = Vec::new();
+            let message = without_delivery_count(fetched.message(), &mut scratch);
+            if let Some(restored) = self.restore(message, &x_death, source) {
                 session.enqueue(restored.queue, &restored.message, restored.meta);
                 sent.push(fetched.seq);
             }
@@ -125,4 +127,18 @@ impl DirectClient {
             meta,
         })
     }
+}
+
+/// A replayed message starts afresh, or a consumer that gives up by this header would do so at once.
+fn without_delivery_count<'a>(mut message: Message<'a>, scratch: &'a mut Vec<u8>) -> Message<'a> {
+    let properties = message.decoded_properties();
+    if let Some(headers) = properties.headers
+        && headers.get(DELIVERY_COUNT).is_some()
+    {
+        let mut headers = headers.to_table();
+        headers.remove(DELIVERY_COUNT);
+        properties.encode_with_headers(Some(&headers), scratch);
+        message.properties = scratch;
+    }
+    message
 }

@@ -131,6 +131,7 @@ impl<'a> DirectSession<'a> {
             verdicts,
             catalog: &catalog,
             server: &node_state.server,
+            now: node_state.now().wall,
             address: self.address(),
             outbox: &mut self.outbox,
             unconfirmed: &mut self.unconfirmed,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use sha2::{Digest, Sha256};
 
 use super::projection::{Document, Fields};
@@ -43,6 +43,13 @@ pub(crate) fn properties_key(binding: &BindingDef) -> String {
     }
     // A segment of a path cannot be empty.
     if key.is_empty() { "~".into() } else { key }
+}
+
+/// The routing key, unescaped, and the digest.
+pub(crate) fn split_properties_key(key: &str) -> (Vec<u8>, String) {
+    let (routing_key, digest) = key.split_once('~').unwrap_or((key, ""));
+    let routing_key = percent_decode_str(&routing_key.replace('+', " ")).collect();
+    (routing_key, digest.to_owned())
 }
 
 pub(crate) fn percent_encoded(bytes: &[u8]) -> String {

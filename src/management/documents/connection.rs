@@ -23,6 +23,7 @@ impl Document for Connection {
         fields.put("protocol", "AMQP 0-9-1");
         fields.put("state", report.state.name());
         fields.put("user", &*login.user);
+        fields.put("user_who_performed_action", &*login.user);
         fields.put("vhost", &*login.vhost);
         fields.put("auth_mechanism", login.mechanism.name());
         fields.put_with("host", || peer.local.ip().to_string());
@@ -47,8 +48,10 @@ impl Document for Connection {
 }
 
 fn describe_traffic(connection: &Connection, fields: &mut Fields) {
-    let now = &connection.report;
-    let earlier = connection.earlier.as_deref();
+    let now = connection.report.traffic;
+    let earlier = connection.earlier.as_ref().map(|earlier| earlier.traffic);
+    fields.put("recv_cnt", now.read_count);
+    fields.put("send_cnt", now.write_count);
     fields.put_rated(rated!("recv_oct"), now.received_bytes, || {
         let before = earlier.map_or(0, |earlier| earlier.received_bytes);
         per_second(before, now.received_bytes, connection.elapsed)
@@ -84,6 +87,7 @@ impl Document for Channel {
         fields.put("number", report.number);
         fields.put("node", &*self.connection.node_name);
         fields.put("user", &*login.user);
+        fields.put("user_who_performed_action", &*login.user);
         fields.put("vhost", &*login.vhost);
         fields.put("state", report.state.name());
         fields.put("confirm", report.confirming);
@@ -129,6 +133,7 @@ fn trend_of(channel: &Channel) -> Trend {
         now,
         before: before.filter(is_same_channel).unwrap_or_default(),
         elapsed: channel.connection.elapsed,
+        past: None,
     }
 }
 
@@ -143,6 +148,9 @@ impl Document for ChannelDetails {
     fn describe(&self, context: &RequestContext, fields: &mut Fields) {
         self.0.describe(context, fields);
         describe_consumers(context, &self.0.consumers(), fields);
+        // RabbitMQ fills these only if `management.rates_mode` is `detailed`.
+        fields.put("publishes", json!([]));
+        fields.put("deliveries", json!([]));
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
+
 use super::projection::{Document, Fields};
 use crate::base::{Counter, Name};
 use crate::catalog::Exchange;
@@ -27,6 +29,8 @@ impl Document for ExchangeInVhost {
         fields.put("durable", exchange.durable);
         fields.put("auto_delete", exchange.auto_delete);
         fields.put("internal", exchange.internal);
+        // The catalog does not record who declared it.
+        fields.put("user_who_performed_action", "rmq-internal");
         fields.put_with("arguments", || from_table(&exchange.arguments));
         if let Some(vhost) = context.catalog.vhost(&self.vhost)
             && let Some(policy) = vhost.exchange_policy(exchange)
@@ -43,6 +47,9 @@ impl Document for ExchangeInVhost {
         let trend = context.state.rates.of_exchange(exchange);
         trend.describe_stats(&[EXCHANGE_STATS], fields);
         if fields.with_stats {
+            // RabbitMQ fills these only if `management.rates_mode` is `detailed`.
+            fields.put("incoming", json!([]));
+            fields.put("outgoing", json!([]));
             fields.put_with("unroutable", || diagnostics::unroutable_count(exchange));
             fields.put_with("unroutable_keys", || {
                 exchange.unroutable_keys.newest_first()

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::projection::{Columns, Document, Projection, SortShortcut};
 use crate::catalog::Pattern;
+use crate::management::rates::SampleRanges;
 use crate::management::{Error, RequestContext, Result};
 
 const MAX_PAGE_SIZE: usize = 500;
@@ -112,6 +113,7 @@ impl Selection<'_> {
             None if self.sort.contains(',') => {}
             None => {
                 let one_field = Projection {
+                    ranges: SampleRanges::NONE,
                     columns: Columns::parse(self.sort),
                     with_stats: true,
                 };

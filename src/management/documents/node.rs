@@ -1,6 +1,7 @@
 //! Describes a node, and the overview of the whole cluster.
 
 use std::fs;
+use std::path::PathBuf;
 
 use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
@@ -9,10 +10,12 @@ use super::projection::{Document, Fields};
 use crate::catalog::{Exchange, queue_type_name};
 use crate::client::RABBITMQ_VERSION;
 use crate::cluster::Member;
+use crate::config::{Amqp, plugins};
 use crate::definitions::parameters;
 use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
 use crate::management::{RequestContext, UserTag};
 use crate::message::Meta;
+use crate::shard::Listener;
 
 /// Tools insist on a version of Erlang, and some parse it. No real release has this number.
 const ERLANG_VERSION: &str = "0.0.0";
@@ -52,10 +55,18 @@ impl Document for Overview {
             "default_queue_type",
             queue_type_name(context.catalog.defaults().default_queue_type),
         );
+        fields.put("exchange_types", enabled(Exchange::TYPES));
+        fields.put("disable_stats", false);
+        fields.put("enable_queue_totals", false);
         fields.put(
-            "exchange_types",
-            Exchange::TYPES.map(|name| json!({ "name": name, "description": "", "enabled": true })),
+            "is_op_policy_updating_enabled",
+            !config.api.locks_operator_policies,
         );
+        fields.put(
+            "sample_retention_policies",
+            json!({ "global": [3600], "basic": [3600], "detailed": [] }),
+        );
+        fields.put_with("contexts", || http_contexts(context));
         fields.put("statistics_db_event_queue", 0);
         fields.put("listeners", listeners(context));
 
@@ -104,9 +115,49 @@ fn listeners(context: &RequestContext) -> Vec<Value> {
             "ip_address": listener.address.ip(),
             "port": listener.address.port(),
             "tls": listener.certificates.is_some(),
+            "socket_opts": socket_options(listener, &context.config().amqp),
         })
     });
     listeners.collect()
+}
+
+fn socket_options(listener: &Listener, amqp: &Amqp) -> Value {
+    match listener.client_port {
+        Some(_) => json!({ "backlog": amqp.backlog, "nodelay": amqp.nodelay }),
+        None => json!({ "port": listener.address.port() }),
+    }
+}
+
+/// The HTTP listeners, as RabbitMQ lists its web applications. Empty for a caller without the tag
+/// `monitoring`.
+fn http_contexts(context: &RequestContext) -> Vec<Value> {
+    let is_shown = |listener: &&Listener| {
+        listener.client_port.is_none() && context.caller.is(UserTag::Monitoring)
+    };
+    let listeners = context.state.listeners().iter().filter(is_shown);
+    let contexts = listeners.map(|listener| {
+        let (description, path) = if listener.protocol.ends_with("prometheus") {
+            ("RabbitMQ Prometheus", "")
+        } else {
+            ("RabbitMQ Management", &*context.config().api.path_prefix)
+        };
+        json!({
+            "node": context.config().node_name,
+            "description": description,
+            "path": if path.is_empty() { "/" } else { path },
+            "ip": listener.address.ip(),
+            "port": listener.address.port().to_string(),
+            "ssl": listener.certificates.is_some(),
+            "ssl_opts": [],
+        })
+    });
+    contexts.collect()
+}
+
+/// The form in which RabbitMQ lists exchange types and login mechanisms.
+fn enabled<'a>(names: impl IntoIterator<Item = &'a str>) -> Value {
+    let describe = |name| json!({ "name": name, "description": "", "enabled": true });
+    names.into_iter().map(describe).collect()
 }
 
 impl Document for Member {
@@ -125,7 +176,11 @@ impl Document for Member {
         describe_versions(&stats.version, fields);
         fields.put("being_drained", stats.is_drained);
         fields.put("partitions", json!([]));
-        fields.put("enabled_plugins", json!([]));
+        fields.put("cluster_links", json!([]));
+        fields.put("enabled_plugins", plugins::BUILT_IN);
+        fields.put_with("applications", applications);
+        fields.put_with("exchange_types", || enabled(Exchange::TYPES));
+        fields.put("mem_calculation_strategy", "rss");
         fields.put("os_pid", stats.os_pid.to_string());
         fields.put("uptime", stats.uptime_millis);
         fields.put("processors", stats.shard_count);
@@ -148,18 +203,46 @@ impl Document for Member {
     }
 }
 
+/// Tools look here for the broker's version, and for its plugins.
+fn applications() -> Value {
+    let names = ["rabbit"].iter().chain(plugins::BUILT_IN);
+    names
+        .map(|name| json!({ "name": name, "description": "", "version": RABBITMQ_VERSION }))
+        .collect()
+}
+
 /// The fields that nodes do not tell each other.
 fn describe_this_node(context: &RequestContext, fields: &mut Fields) {
+    let config = context.config();
+    let path = |path: &PathBuf| path.to_string_lossy().into_owned();
+    fields.put("db_dir", path(&config.data_dir));
+    fields.put(
+        "config_files",
+        Value::from_iter(config.files.iter().map(path)),
+    );
+    let log_file = config.log.file.iter().map(|(file, _)| path(file));
+    let stream = if config.log.console_is_stdout {
+        "<stdout>"
+    } else {
+        "<stderr>"
+    };
+    let console = config.log.console.map(|_| stream.to_owned());
+    fields.put("log_files", Value::from_iter(log_file.chain(console)));
+    fields.put_with("contexts", || http_contexts(context));
+    fields.put_with("auth_mechanisms", || {
+        enabled(config.auth.mechanisms.iter().map(|it| it.name()))
+    });
+
     let max_open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    fields.put("db_dir", context.config().data_dir.to_string_lossy());
-    fields.put("fd_total", max_open_files.min(u32::MAX.into()));
+    let max_open_files = max_open_files.min(u32::MAX.into());
+    fields.put("fd_total", max_open_files);
+    fields.put("sockets_total", max_open_files);
     fields.put_with("fd_used", || {
         fs::read_dir("/proc/self/fd").map(Iterator::count).ok()
     });
-    context
-        .state
-        .rates
-        .describe_churn(context.node_state(), fields);
+    let rates = &context.state.rates;
+    rates.describe_churn(context.node_state(), fields);
+    rates.describe_usage(context.node_state(), fields);
 }
 
 fn describe_versions(lepus_version: &str, fields: &mut Fields) {

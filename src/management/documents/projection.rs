@@ -5,7 +5,9 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::base::Timestamp;
 use crate::management::RequestContext;
+use crate::management::rates::SampleRanges;
 
 /// An object that the API can show or list.
 pub(crate) trait Document: Send + 'static {
@@ -28,6 +30,7 @@ pub(crate) trait Document: Send + 'static {
         let mut fields = Fields {
             columns: &projection.columns,
             with_stats: projection.with_stats,
+            ranges: &projection.ranges,
             values: Map::new(),
         };
         self.describe(context, &mut fields);
@@ -67,12 +70,18 @@ pub(crate) struct Projection {
     pub(crate) columns: Columns,
     /// False if the caller wants no rates or message counts.
     pub(crate) with_stats: bool,
+    pub(crate) ranges: SampleRanges,
 }
 
 impl Projection {
+    pub(crate) fn wants_statistic(&self, name: &str) -> bool {
+        self.with_stats && self.columns.below(name).is_some()
+    }
+
     const ALL: Self = Self {
         columns: Columns { chosen: Vec::new() },
         with_stats: true,
+        ranges: SampleRanges::NONE,
     };
 }
 
@@ -153,6 +162,7 @@ pub(crate) struct Fields<'a> {
     columns: &'a Columns,
     /// False if the caller wants no rates or message counts.
     pub(crate) with_stats: bool,
+    ranges: &'a SampleRanges,
     values: Map<String, Value>,
 }
 
@@ -176,15 +186,25 @@ impl Fields<'_> {
 
     /// Puts a number under `name`, and its change per second under `details`. [`rated!`] makes the
     /// pair of names.
-    pub(crate) fn put_rated(
+    pub(crate) fn put_rated(&mut self, names: [&str; 2], value: u64, rate: impl FnOnce() -> f64) {
+        self.put_sampled(names, value, rate, |_| None);
+    }
+
+    /// As [`put_rated`](Self::put_rated), for a number whose earlier values may be known.
+    pub(crate) fn put_sampled(
         &mut self,
         [name, details]: [&str; 2],
         value: u64,
         rate: impl FnOnce() -> f64,
+        value_at: impl Fn(Timestamp) -> Option<u64>,
     ) {
         self.put(name, value);
         if self.with_stats {
-            self.put_with(details, || json!({ "rate": rate() }));
+            let ranges = self.ranges;
+            self.put_with(details, || match ranges.of(name) {
+                Some(range) => range.details(value, rate(), value_at),
+                None => json!({ "rate": rate() }),
+            });
         }
     }
 
@@ -194,6 +214,7 @@ impl Fields<'_> {
             let mut nested = Fields {
                 columns,
                 with_stats: self.with_stats,
+                ranges: self.ranges,
                 values: Map::new(),
             };
             describe(&mut nested);

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::connection::describe_consumers;
 use super::projection::{Document, Fields, SortShortcut};
@@ -32,6 +32,9 @@ impl Document for QueueDetails {
     fn describe(&self, context: &RequestContext, fields: &mut Fields) {
         self.queue.describe(context, fields);
         describe_consumers(context, &self.consumers, fields);
+        // RabbitMQ fills these only if `management.rates_mode` is `detailed`.
+        fields.put("incoming", json!([]));
+        fields.put("deliveries", json!([]));
 
         let reports = || self.consumers.iter().map(Consumer::report);
         let exclusive = reports().find(|report| report.options.exclusive);
@@ -83,6 +86,7 @@ impl Document for Arc<QueueDef> {
         trend.describe_depths(fields);
         trend.describe_stats(&[QUEUE_STATS], fields);
         describe_metrics(&self.metrics, trend.now.messages(), fields);
+        describe_storage(self, trend.now.messages(), fields);
     }
 }
 
@@ -93,6 +97,8 @@ fn describe_declaration(queue: &QueueDef, fields: &mut Fields) {
     fields.put("durable", queue.durable);
     fields.put("auto_delete", queue.settings.auto_delete);
     fields.put("exclusive", queue.owner.is_some());
+    fields.put("internal", false);
+    fields.put("internal_owner", false);
     fields.put_with("arguments", || from_table(&queue.arguments));
 }
 
@@ -109,10 +115,14 @@ fn describe_policies(vhost: &Vhost, queue: &QueueDef, fields: &mut Fields) {
     fields.put_with("effective_policy_definition", || {
         from_table(&vhost.effective_policy(queue))
     });
-    if fields.wants("delivery_limit")
-        && let Some(limit) = vhost.settings_of(queue).delivery_limit
-    {
-        fields.put("delivery_limit", limit);
+    if fields.wants("delivery_limit") {
+        match vhost.settings_of(queue).delivery_limit {
+            Some(limit) => fields.put("delivery_limit", limit),
+            None if queue.settings.kind == QueueKind::Quorum => {
+                fields.put("delivery_limit", "unlimited");
+            }
+            None => {}
+        }
     }
 }
 
@@ -157,11 +167,75 @@ fn describe_metrics(metrics: &QueueMetrics, message_count: u64, fields: &mut Fie
     fields.put("message_bytes_unacknowledged", unacked_bytes);
 
     let oldest_seconds = metrics.oldest_enqueued_at.get() / 1000;
-    let head_timestamp = (oldest_seconds > 0).then_some(oldest_seconds);
-    fields.put("head_message_timestamp", head_timestamp);
+    let oldest = (oldest_seconds > 0).then_some(oldest_seconds);
+    fields.put("oldest_message_enqueued_at", oldest);
+    fields.put_with("head_message_timestamp", || metrics.head_timestamp());
 
     // Bodies are not counted: they are in the log's cache, which queues share.
     let fixed_bytes = (size_of::<QueueDef>() + size_of::<QueueMetrics>()) as u64;
     let index_bytes = message_count * size_of::<Meta>() as u64;
     fields.put("memory", fixed_bytes + index_bytes);
+}
+
+fn describe_storage(queue: &QueueDef, message_count: u64, fields: &mut Fields) {
+    let metrics = &queue.metrics;
+    let body_bytes = metrics.ready_bytes.get() + metrics.unacked_bytes.get();
+    let (persistent_count, persistent_bytes) = match queue.settings.kind {
+        QueueKind::Quorum => (message_count, body_bytes),
+        _ if queue.settings.survives_restart => (
+            message_count.saturating_sub(metrics.transient.get()),
+            body_bytes.saturating_sub(metrics.transient_bytes.get()),
+        ),
+        _ => (0, 0),
+    };
+    fields.put("messages_persistent", persistent_count);
+    fields.put("message_bytes_persistent", persistent_bytes);
+    // No queue keeps bodies in memory of its own, or pages them out.
+    for name in [
+        "messages_ram",
+        "messages_ready_ram",
+        "messages_unacknowledged_ram",
+        "message_bytes_ram",
+        "messages_paged_out",
+        "message_bytes_paged_out",
+    ] {
+        fields.put(name, 0);
+    }
+    if queue.settings.kind == QueueKind::Classic {
+        let asked = queue.arguments.get("x-queue-version");
+        fields.put(
+            "storage_version",
+            asked.and_then(|it| it.as_i64()).unwrap_or(2),
+        );
+    }
+}
+
+/// One row for each replica, as `rabbitmq-queues quorum_status` has them.
+pub(crate) fn describe_replicas(queue: &QueueDef, nodes: &Nodes) -> Value {
+    let leader = nodes.server(queue).map(|node| node.id);
+    let rows = nodes.holders(queue).map(|node| {
+        let state = match node.is_up {
+            true if leader == Some(node.id) => "leader",
+            true => "follower",
+            false => "noproc",
+        };
+        let is_voter = nodes.is_voter(node.id, queue);
+        let raft = queue
+            .metrics
+            .raft
+            .get()
+            .filter(|_| node.id == nodes.me().id);
+        json!({
+            "Node Name": node.name,
+            "Raft State": state,
+            "Membership": if is_voter { "voter" } else { "promotable" },
+            "Term": raft.map(|raft| raft.term.get()),
+            "Last Log Index": raft.map(|raft| raft.last.get()),
+            "Last Written": raft.map(|raft| raft.synced.get()),
+            "Commit Index": raft.map(|raft| raft.committed.get()),
+            "Last Applied": raft.map(|raft| raft.applied.get()),
+            "Snapshot Index": raft.map(|raft| raft.checkpointed.get()),
+        })
+    });
+    rows.collect()
 }

@@ -6,7 +6,7 @@ use super::projection::{Document, Fields};
 use crate::catalog::{Vhost, queue_type_name};
 use crate::definitions::definition_json;
 use crate::management::RequestContext;
-use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
+use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS, TRAFFIC_STATS};
 
 impl Document for Vhost {
     fn name(&self) -> &str {
@@ -30,6 +30,7 @@ impl Document for Vhost {
         });
         let trend = context.state.rates.of_vhosts([self]);
         trend.describe_depths(fields);
+        trend.describe(TRAFFIC_STATS, fields);
         trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
     }
 }

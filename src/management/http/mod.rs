@@ -4,5 +4,6 @@ pub(super) mod body;
 pub mod middleware;
 pub mod server;
 mod service;
+mod startup;
 
-pub(crate) use self::service::HttpSockets;
+pub(crate) use self::service::ManagementThread;

@@ -1,17 +1,18 @@
 //! The management thread: its sockets, and the tasks that serve them.
 
+use std::fs;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
-use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::{fs, io};
 
 use anyhow::{Context as _, anyhow};
-use tokio::sync::oneshot;
+use tokio::runtime::Handle;
+use tokio::sync::{oneshot, watch};
 
 use super::middleware;
 use super::server::{self, CONTROL_SOCKET};
+use super::startup::{self, Routers, Service, Stage};
 use crate::config::{Certificates, Config, Http};
 use crate::management::cluster::rpc;
 use crate::management::direct_client::DirectClient;
@@ -22,12 +23,16 @@ use crate::shard::{Listener, NodeState};
 
 const BACKLOG: u32 = 128;
 
-/// The HTTP sockets. A node calls [`bind`](Self::bind) early, so that a port in use stops the start
-/// at once, and [`serve`](Self::serve) when its shards are running.
-pub(crate) struct HttpSockets {
-    management: Vec<BoundSocket>,
-    prometheus: Vec<BoundSocket>,
-    control: UnixListener,
+/// The handle of the management thread.
+///
+/// A node [starts](Self::start) it before all else, so that probes get an answer while the node
+/// waits. It calls [`serve`](Self::serve) when its shards are running.
+pub(crate) struct ManagementThread {
+    listeners: Vec<Listener>,
+    stage: watch::Sender<Stage>,
+    runtime: Handle,
+    stop: oneshot::Sender<()>,
+    thread: JoinHandle<()>,
 }
 
 struct BoundSocket {
@@ -35,47 +40,46 @@ struct BoundSocket {
     listener: Listener,
 }
 
-/// The handle of the management thread.
-pub(crate) struct Running {
-    stop: oneshot::Sender<()>,
-    thread: JoinHandle<()>,
-}
-
-impl HttpSockets {
+impl ManagementThread {
     /// The data directory must be locked.
-    pub(crate) fn bind(config: &Config) -> anyhow::Result<Self> {
-        let cannot_listen = || {
-            format!(
-                "cannot listen on {}",
-                config.data_dir.join(CONTROL_SOCKET).display()
-            )
-        };
-        Ok(Self {
-            management: bind_service(&config.management, "management", ["http", "https"])?,
-            prometheus: bind_service(
-                &config.prometheus,
-                "prometheus",
-                ["http/prometheus", "https/prometheus"],
-            )?,
-            control: server::bind_control(&config.data_dir).with_context(cannot_listen)?,
-        })
-    }
+    pub(crate) fn start(config: &Config) -> anyhow::Result<Self> {
+        let management = bind_service(&config.management, "management", ["http", "https"])?;
+        let protocols = ["http/prometheus", "https/prometheus"];
+        let prometheus = bind_service(&config.prometheus, "prometheus", protocols)?;
+        let control_path = config.data_dir.join(CONTROL_SOCKET);
+        let control = server::bind_control(&config.data_dir)
+            .with_context(|| format!("cannot listen on {}", control_path.display()))?;
 
-    pub(crate) fn listeners(&self) -> impl Iterator<Item = Listener> {
-        self.management
-            .iter()
-            .chain(&self.prometheus)
-            .map(|bound| bound.listener.clone())
-    }
-
-    pub(crate) fn serve(self, node_state: Arc<NodeState>) -> io::Result<Running> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let control_path = node_state.config.data_dir.join(CONTROL_SOCKET);
+        let stage = watch::Sender::new(Stage::Recovering);
+        let front = |service| startup::front(service, stage.subscribe(), config);
+        let mut listeners = Vec::new();
         // The tasks are spawned on this thread so that an error can be returned. They run on the
         // new one.
-        runtime.block_on(async { self.spawn_tasks(node_state) })?;
+        let entered = runtime.enter();
+        for (sockets, service) in [
+            (management, Service::Management),
+            (prometheus, Service::Prometheus),
+        ] {
+            for BoundSocket { socket, listener } in sockets {
+                let certificates = listener.certificates.clone();
+                tokio::spawn(server::serve(
+                    socket.try_into()?,
+                    certificates,
+                    front(service),
+                ));
+                listeners.push(listener);
+            }
+        }
+        tokio::spawn(server::serve_control(
+            control.try_into()?,
+            front(Service::Control),
+        ));
+        drop(entered);
+
+        let handle = runtime.handle().clone();
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new()
             .name("management".into())
@@ -83,47 +87,45 @@ impl HttpSockets {
                 _ = runtime.block_on(stopped);
                 _ = fs::remove_file(control_path);
             })?;
-        Ok(Running { stop, thread })
+        Ok(Self {
+            listeners,
+            stage,
+            runtime: handle,
+            stop,
+            thread,
+        })
     }
 
-    fn spawn_tasks(self, node_state: Arc<NodeState>) -> io::Result<()> {
-        let direct_client = DirectClient::start(node_state.clone());
-        let rates = Rates::new(&node_state);
-        let context = Arc::new(ManagementState {
+    pub(crate) fn listeners(&self) -> &[Listener] {
+        &self.listeners
+    }
+
+    /// Says what a member is doing while it cannot serve, as in "the node is `activity`".
+    pub(crate) fn report_wait(&self, activity: String) {
+        self.stage.send_replace(Stage::Waiting(activity.into()));
+    }
+
+    pub(crate) fn serve(&self, node_state: Arc<NodeState>) {
+        let _entered = self.runtime.enter();
+        let state = Arc::new(ManagementState {
+            direct_client: DirectClient::start(node_state.clone()),
+            rates: Rates::new(&node_state),
             node_state,
-            direct_client,
-            rates,
             listings: Default::default(),
             diagnostics: Default::default(),
         });
-        rpc::serve(&context);
-        let api = api::router(&context);
-        let management = middleware::for_management_port(
-            api.clone().merge(console::router(&context)),
-            &context.config().api,
-        );
-        let prometheus =
-            prometheus::router(context.node_state.clone(), context.direct_client.clone());
-        for (sockets, app) in [(self.management, management), (self.prometheus, prometheus)] {
-            for BoundSocket { socket, listener } in sockets {
-                tokio::spawn(server::serve(
-                    socket.try_into()?,
-                    listener.certificates,
-                    app.clone(),
-                ));
-            }
-        }
-        tokio::spawn(server::serve_control(
-            self.control.try_into()?,
-            middleware::with_lenient_paths(api),
-        ));
-        tokio::spawn(diagnostics::keep_sampling(context.clone()));
-        tokio::spawn(sample_rates(context));
-        Ok(())
+        rpc::serve(&state);
+        let api = api::router(&state);
+        let with_console = api.clone().merge(console::router(&state));
+        self.stage.send_replace(Stage::Serving(Routers {
+            management: middleware::for_management_port(with_console, &state.config().api),
+            prometheus: prometheus::router(state.node_state.clone(), state.direct_client.clone()),
+            control: middleware::with_lenient_paths(api),
+        }));
+        tokio::spawn(diagnostics::keep_sampling(state.clone()));
+        tokio::spawn(sample_rates(state));
     }
-}
 
-impl Running {
     /// Drops the requests that are under way, which gives back any messages that they hold.
     pub(crate) fn stop(self) {
         drop(self.stop);
@@ -176,6 +178,7 @@ fn bind(
         protocol,
         address: socket.local_addr()?,
         certificates,
+        client_port: None,
     };
     Ok(BoundSocket { socket, listener })
 }

@@ -11,7 +11,7 @@ use crate::catalog::{BindingDef, Command, Destination, Exchange, Outcome, Vhost}
 use crate::definitions::commands;
 use crate::definitions::json::Object;
 use crate::management::access::rule::{Admitted, Leased, Management};
-use crate::management::documents::binding::{BindingInVhost, properties_key};
+use crate::management::documents::binding::{BindingInVhost, properties_key, split_properties_key};
 use crate::management::{Error, RequestContext, Result};
 
 /// The two ends of a binding. Several bindings can have the same ends.
@@ -87,11 +87,12 @@ pub(crate) fn between(context: &RequestContext, ends: &Ends) -> Result<Vec<Bindi
     Ok(bindings)
 }
 
-/// The binding whose [`properties_key`] is `key`.
+/// The binding whose [`properties_key`] is `key`, however much of that is escaped.
 pub(crate) fn find(context: &RequestContext, ends: &Ends, key: &str) -> Result<BindingInVhost> {
+    let wanted = split_properties_key(key);
     between(context, ends)?
         .into_iter()
-        .find(|found| properties_key(&found.binding) == key)
+        .find(|found| split_properties_key(&properties_key(&found.binding)) == wanted)
         .ok_or_else(Error::not_found)
 }
 

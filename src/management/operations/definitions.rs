@@ -2,7 +2,7 @@
 
 use crate::catalog::Command;
 use crate::client::RABBITMQ_VERSION;
-use crate::definitions::{self, ExportScope, Import, OnRefusal, Plan, parameters};
+use crate::definitions::{self, ExportScope, Import, Plan, parameters};
 use crate::management::access::rule::{Admin, Admitted, Leased};
 use crate::management::{Error, Result};
 
@@ -11,6 +11,14 @@ pub(crate) enum ImportMode {
     Apply,
     /// Reports what would change, and changes nothing.
     DryRun,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OnFault {
+    /// Nothing is imported.
+    Fail,
+    /// The faulty entry is left out, with a warning.
+    Skip,
 }
 
 /// What an import did, or what a dry run would do, in words.
@@ -36,12 +44,13 @@ pub(crate) fn export(
     Ok(definitions::export(scope, RABBITMQ_VERSION))
 }
 
-/// Imports a file into one vhost or into the whole cluster, all or nothing.
+/// Imports a file into one vhost or into the whole cluster, as one change.
 pub(crate) async fn import(
     context: &Admitted<Leased<Admin>>,
     file: &[u8],
     vhost: Option<&str>,
     mode: ImportMode,
+    on_fault: OnFault,
 ) -> Result<ImportReport> {
     if let Some(name) = vhost {
         context.vhost(name)?;
@@ -50,24 +59,25 @@ pub(crate) async fn import(
     let importer = context.caller.user().map(|user| user.name.clone());
     let mut import = Import::new(&context.catalog, &config.vhost_defaults, vhost, importer);
     import.read(file)?;
-    let (entries, mut warnings) = import.finish();
 
-    let rules = config.declares.into();
-    let mut plan = Plan::new(&context.catalog, entries, rules, OnRefusal::Fail)?;
-    warnings.append(&mut plan.warnings);
+    let mut plan = Plan::new(&context.catalog, import.finish(), config.declares.into());
+    match on_fault {
+        OnFault::Fail => plan.check()?,
+        OnFault::Skip => plan.skip_faults(),
+    }
     if plan.changes_operator_policies {
         context.require_operator_policy_changes()?;
     }
     if mode == ImportMode::Apply {
         let command = Command::Import(plan.entries);
         context.run(command).await.map_err(blame_file)?;
-        for warning in &warnings {
+        for warning in &plan.warnings {
             tracing::warn!(?warning, "imported definitions");
         }
     }
     Ok(ImportReport {
         changes: plan.changes,
-        warnings,
+        warnings: plan.warnings,
     })
 }
 

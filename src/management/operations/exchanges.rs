@@ -105,7 +105,7 @@ pub(crate) fn explain(
         properties: &outgoing.properties,
         ..Message::default()
     };
-    message.hide_bcc(&mut without_bcc)?;
+    message.rewrite_headers(&mut without_bcc)?;
     let mut routing_keys = SmallVec::new();
     message.add_routing_keys(&properties, &mut routing_keys)?;
     let explanation = vhost.explain(exchange, &routing_keys, &properties);

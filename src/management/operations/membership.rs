@@ -13,6 +13,7 @@ use crate::management::cluster::leadership::replicated_queues;
 use crate::management::cluster::nodes::Nodes;
 use crate::management::{Caller, Error, RequestContext, Result};
 use crate::message::is_majority;
+use crate::shard::NodeState;
 
 /// A stop drops the requests that are under way, so it waits this long for the response to leave.
 const STOP_DELAY: Duration = Duration::from_millis(100);
@@ -43,10 +44,9 @@ pub(crate) async fn join(context: &Admitted<Admin>, fields: &Object) -> Result<J
     if !must_restart {
         return Ok(Joined::AlreadyMember);
     }
-    let node_state = context.node_state().clone();
     tokio::spawn(async move {
         tokio::time::sleep(STOP_DELAY).await;
-        node_state.request_stop()
+        NodeState::request_stop()
     });
     Ok(Joined::Restarting)
 }

@@ -4,11 +4,12 @@
 
 use super::connections;
 use crate::cluster::Member;
-use crate::config::{DiskLimit, MemoryWatermark};
+use crate::config::{DiskLimit, MemoryWatermark, logger};
 use crate::management::access::rule::{Admin, Admitted, Monitoring};
 use crate::management::cluster::leadership;
 use crate::management::documents::node::Overview;
 use crate::management::{Caller, Error, RequestContext, Result, UserTag};
+use crate::shard::NodeState;
 
 /// A monitor's overview counts all connections, and any other user's counts only its own.
 pub(crate) async fn overview(context: &RequestContext) -> Result<Overview> {
@@ -70,13 +71,39 @@ pub(crate) fn set_disk_limit(context: &Admitted<Admin>, limit: DiskLimit) {
 
 /// Puts this node under maintenance, and waits a while for other nodes to lead its queues.
 pub(crate) async fn drain(context: &Admitted<Admin>) {
+    context.node_state().close_client_ports();
     context.node_state().set_drained(true);
     leadership::transfer_all_from_this_node(context).await;
 }
 
 /// Ends the maintenance of this node.
-pub(crate) fn revive(context: &Admitted<Admin>) {
+pub(crate) fn revive(context: &Admitted<Admin>) -> Result<()> {
     context.node_state().set_drained(false);
+    resume_listeners(context)
+}
+
+/// Refuses new clients, and keeps those that are connected.
+pub(crate) fn suspend_listeners(context: &Admitted<Admin>) {
+    context.node_state().close_client_ports();
+}
+
+pub(crate) fn resume_listeners(context: &Admitted<Admin>) -> Result<()> {
+    if context.node_state().is_drained() {
+        return Err(Error::bad_request(
+            "the node is under maintenance: revive it",
+        ));
+    }
+    let opened = context.node_state().open_client_ports();
+    opened.map_err(|error| Error::unavailable(error.to_string()))
+}
+
+pub(crate) fn set_log_level(_: &Admitted<Admin>, level: &str) -> Result<()> {
+    logger::set_level(level)
+        .map_err(|expected| Error::bad_request(format!("'level' must be {expected}")))
+}
+
+pub(crate) fn reopen_log(_: &Admitted<Admin>) -> Result<()> {
+    logger::reopen_file().map_err(|error| Error::unavailable(error.to_string()))
 }
 
 pub(crate) fn stop(context: &Admitted<Admin>) -> Result<()> {
@@ -85,8 +112,5 @@ pub(crate) fn stop(context: &Admitted<Admin>) -> Result<()> {
             "only the control socket can stop the broker: run lepus ctl on its host",
         ));
     }
-    context
-        .node_state()
-        .request_stop()
-        .map_err(|error| Error::unavailable(error.to_string()))
+    NodeState::request_stop().map_err(|error| Error::unavailable(error.to_string()))
 }

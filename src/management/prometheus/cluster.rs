@@ -2,12 +2,55 @@
 
 use std::sync::Arc;
 
-use super::page::{Page, gauge};
+use super::page::{Metric, Page, gauge};
 use super::scrape::Scrape;
+use crate::base::Gauge;
 use crate::catalog::Placement;
 use crate::cluster::links::LinkReport;
 use crate::management::access::lease::has_lease;
 use crate::management::cluster::nodes::Availability;
+use crate::message::RaftMetrics;
+
+type ReadGauge = fn(&RaftMetrics) -> &Gauge;
+
+const RAFT: [(Metric, ReadGauge); 6] = [
+    (
+        gauge("rabbitmq_raft_term", "The term, which each election raises"),
+        |raft| &raft.term,
+    ),
+    (
+        gauge("rabbitmq_raft_last_index", "The last entry"),
+        |raft| &raft.last,
+    ),
+    (
+        gauge(
+            "rabbitmq_raft_last_written_index",
+            "The last entry that is synced",
+        ),
+        |raft| &raft.synced,
+    ),
+    (
+        gauge(
+            "rabbitmq_raft_commit_index",
+            "The last entry known to be committed",
+        ),
+        |raft| &raft.committed,
+    ),
+    (
+        gauge(
+            "rabbitmq_raft_last_applied",
+            "The last entry that is applied",
+        ),
+        |raft| &raft.applied,
+    ),
+    (
+        gauge(
+            "rabbitmq_raft_snapshot_index",
+            "The last entry in a checkpoint",
+        ),
+        |raft| &raft.checkpointed,
+    ),
+];
 
 pub(crate) fn all(scrape: &Scrape, page: &mut Page) {
     let nodes = &scrape.nodes;
@@ -68,6 +111,22 @@ fn replicas(scrape: &Scrape, page: &mut Page) {
         &queues,
         move |queue| Some(nodes.online_holders(queue).count()),
     );
+}
+
+/// How far each replica on this node has got, under the names that RabbitMQ's Raft dashboard reads.
+pub(crate) fn raft(scrape: &Scrape, page: &mut Page) {
+    let held = scrape
+        .all_queues()
+        .filter(|queue| scrape.nodes.is_held_here(queue));
+    let queues: Arc<[_]> = held
+        .filter(|queue| queue.metrics.raft.get().is_some())
+        .cloned()
+        .collect();
+    for (metric, read) in RAFT {
+        page.per_object(metric, &queues, move |queue| {
+            Some(read(queue.metrics.raft.get()?).get())
+        });
+    }
 }
 
 fn links(links: &[LinkReport], page: &mut Page) {

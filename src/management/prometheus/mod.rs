@@ -53,6 +53,7 @@ const FROM_COUNTERS: &[Family] = &[
         queues::arrivals_from_channels,
     ),
     ("exchange_metrics", exchanges::publishes),
+    ("ra_metrics", cluster::raft),
     ("lepus_queue_metrics", queues::waits_and_dead_letters),
     ("lepus_exchange_metrics", exchanges::delayed),
     ("lepus_cluster_metrics", cluster::all),
@@ -152,6 +153,12 @@ async fn write_page(
     } else {
         None
     };
+    if selection.endpoint != Endpoint::Aggregated && selection.includes("queue_metrics") {
+        let queues = Scrape::new(node_state, None, &selection.vhosts)
+            .queues()
+            .clone();
+        direct_client.read_head_timestamps(queues.iter()).await;
+    }
     let scrape = Scrape::new(node_state, connections, &selection.vhosts);
     let mut page = Page::new(selection.endpoint);
     node::identity(&scrape, &mut page);

@@ -151,10 +151,10 @@ pub(crate) fn contents(scrape: &Scrape, page: &mut Page) {
     page.levels(scrape.queues(), &BYTES);
     let head = gauge(
         "rabbitmq_queue_head_message_timestamp",
-        "When the oldest ready message came, in Unix seconds",
+        "The timestamp property of the next message to be delivered",
     );
     page.per_object(head, scrape.queues(), |queue| {
-        Some(oldest_enqueued_at(queue)?.0 / 1000)
+        queue.metrics.head_timestamp()
     });
 }
 

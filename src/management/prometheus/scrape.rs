@@ -142,8 +142,8 @@ impl Clients {
             connections.push(Connection {
                 name,
                 vhost,
-                received_bytes: connection.received_bytes,
-                sent_bytes: connection.sent_bytes,
+                received_bytes: connection.traffic.received_bytes,
+                sent_bytes: connection.traffic.sent_bytes,
                 channel_count,
             });
         }

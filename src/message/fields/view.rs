@@ -55,6 +55,13 @@ impl<'a> TableView<'a> {
         })
     }
 
+    /// Whether any value, at any depth, has the type `L`. Some clients write it for a 64-bit
+    /// integer, and others cannot read it.
+    #[inline]
+    pub(crate) fn has_capital_l_type(self) -> bool {
+        self.0.contains(&b'L') && has_capital_l_type(self.0, true)
+    }
+
     pub(crate) fn to_table(self) -> Table {
         self.iter()
             .map(|(name, value)| (name, value.to_value()))
@@ -232,4 +239,22 @@ fn validate(entries: &[u8], has_names: bool, depth_left: usize) -> Result<(), Fa
         }
     }
     Ok(())
+}
+
+/// Takes well-formed entries, as [`validate`] walks them.
+fn has_capital_l_type(entries: &[u8], has_names: bool) -> bool {
+    let mut reader = Reader::new(entries);
+    while !has_names || reader.shortstr().is_ok() {
+        let is_found = reader.rest.first() == Some(&b'L')
+            || match ValueView::read(&mut reader) {
+                Ok(ValueView::Table(table)) => has_capital_l_type(table.0, true),
+                Ok(ValueView::Array(array)) => has_capital_l_type(array.0, false),
+                Ok(_) => false,
+                Err(_) => break,
+            };
+        if is_found {
+            return true;
+        }
+    }
+    false
 }

@@ -93,6 +93,7 @@ pub(crate) fn route(
         let death = DeathRecord {
             queue: &source.name,
             reason: dead.reason,
+            queue_kind: source.settings.kind,
             time: context.now.wall,
             route: settings,
         };

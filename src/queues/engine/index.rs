@@ -14,6 +14,7 @@ use super::latecomers::Latecomers;
 use super::levels::{Position, PriorityLevels};
 use super::rules::Rules;
 use super::stored_block::StoredBlock;
+use super::transient::Transient;
 use crate::base::{BlockView, Deadline, Now, Seq, SeqMap, SeqSet, SteadyTime, Timestamp};
 use crate::message::{Meta, QueueSettings};
 
@@ -30,6 +31,7 @@ pub(super) struct MessageIndex {
     ready_count: u64,
     ready_bytes: u64,
     latecomers: Latecomers,
+    transient: Transient,
     /// The extremes of the priority levels that messages have ever come in at.
     lowest_level_seen: u8,
     highest_level_seen: u8,
@@ -65,6 +67,7 @@ impl MessageIndex {
             ready_count: 0,
             ready_bytes: 0,
             latecomers: Latecomers::NONE,
+            transient: Transient::default(),
             lowest_level_seen: u8::MAX,
             highest_level_seen: 0,
             deadlines: Deadlines::default(),
@@ -102,6 +105,14 @@ impl MessageIndex {
         self.latecomers.remove(seq, self.meta(seq));
         self.latecomers.start = self.latecomers.start.max(seq.next());
         true
+    }
+
+    pub(super) fn transient(&self) -> Transient {
+        self.transient
+    }
+
+    pub(super) fn is_reindexing(&self) -> bool {
+        !self.outdated.is_empty()
     }
 
     pub(super) fn delayed_count(&self) -> u64 {
@@ -165,6 +176,7 @@ impl MessageIndex {
     pub(super) fn add(&mut self, seq: Seq, meta: Meta, now: Now) {
         self.record_level(meta);
         self.record_arrival(seq, meta, now);
+        self.transient.add(meta);
         self.metas.insert(seq, meta);
     }
 
@@ -179,6 +191,7 @@ impl MessageIndex {
         for (seq, meta) in (seqs.start.0..seqs.end.0).map(Seq).zip(metas.clone()) {
             self.record_level(meta);
             self.record_arrival(seq, meta, now);
+            self.transient.add(meta);
         }
         let next_meta = |_| metas.next().expect("each number has a message");
         self.metas.insert_range(seqs, next_meta);
@@ -231,15 +244,19 @@ impl MessageIndex {
 
     /// Drops a message that is checked out.
     pub(super) fn forget(&mut self, seq: Seq) -> Meta {
-        self.metas.remove(seq).expect("a message is forgotten once")
+        let meta = self.metas.remove(seq).expect("a message is forgotten once");
+        self.transient.remove(meta);
+        meta
     }
 
     /// Drops messages that are checked out, and returns the size of their bodies.
     #[inline]
     pub(super) fn forget_range(&mut self, seqs: Range<Seq>) -> u64 {
         let mut body_bytes = 0;
-        self.metas
-            .remove_range(seqs, |_, meta| body_bytes += meta.body_bytes());
+        self.metas.remove_range(seqs, |_, meta| {
+            body_bytes += meta.body_bytes();
+            self.transient.remove(meta);
+        });
         body_bytes
     }
 

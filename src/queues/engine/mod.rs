@@ -39,6 +39,7 @@ mod states;
 mod stored_block;
 #[cfg(test)]
 mod tests;
+mod transient;
 mod x_death;
 
 use std::collections::VecDeque;

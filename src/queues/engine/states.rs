@@ -290,6 +290,12 @@ impl MessageStates {
     /// to do.
     #[inline]
     pub(super) fn drop_overflow(&mut self, effects: &mut Effects) -> bool {
+        self.drop_one_over_limit(effects) || self.index.admit_latecomer()
+    }
+
+    /// Returns whether a message was dropped.
+    #[inline]
+    fn drop_one_over_limit(&mut self, effects: &mut Effects) -> bool {
         if self.is_over_limit()
             && let Some(seq) = self.next_to_drop()
         {
@@ -297,7 +303,7 @@ impl MessageStates {
             self.dead_letter(seq, meta, Reason::Maxlen, effects);
             return true;
         }
-        self.index.admit_latecomer()
+        false
     }
 
     /// Takes one step of the search for expired messages, and dead-letters the one that it finds.
@@ -373,6 +379,10 @@ impl MessageStates {
         metrics.unacked.set(self.unacked_count);
         metrics.unacked_bytes.set(self.unacked_bytes);
         metrics.delayed.set(delayed);
+        metrics.transient.set(self.index.transient().count);
+        metrics
+            .transient_bytes
+            .set(self.index.transient().body_bytes);
         metrics
             .mixes_priorities
             .set(self.index.mixes_priorities().into());
@@ -436,6 +446,11 @@ impl MessageStates {
         }
         self.delivery_states.insert(seq, state);
         effects.push_back(Effect::SaveDeliveryState(seq, state));
+        // As in RabbitMQ, a classic queue makes room before a consumer can take the message again.
+        // A quorum queue delivers first.
+        if self.settings.kind == QueueKind::Classic && !self.index.is_reindexing() {
+            self.drop_one_over_limit(effects);
+        }
     }
 
     fn retry_delay(&self, settlement: Settlement, requeue_count: u32) -> Duration {

@@ -4,7 +4,8 @@
 use super::Reason;
 use crate::base::Timestamp;
 use crate::message::{
-    DeadLetter, MAX_SHORT_STRING_BYTES, Message, Properties, Table, Value, header_keys,
+    DELIVERY_COUNT, DeadLetter, MAX_SHORT_STRING_BYTES, Message, Properties, QueueKind, Table,
+    Value, header_keys,
 };
 
 /// One message's death in one queue.
@@ -12,6 +13,7 @@ use crate::message::{
 pub(crate) struct DeathRecord<'a> {
     pub(crate) queue: &'a str,
     pub(crate) reason: Reason,
+    pub(crate) queue_kind: QueueKind,
     pub(crate) time: Timestamp,
     pub(crate) route: &'a DeadLetter,
 }
@@ -47,6 +49,17 @@ impl<'a> DeathRecord<'a> {
         headers.insert("x-last-death-reason", self.reason.name().into());
         headers.insert("x-last-death-queue", self.queue.into());
         headers.insert("x-last-death-exchange", message.exchange.into());
+        // A consumer that gives up by this header would otherwise go round a retry loop for ever.
+        if self.queue_kind == QueueKind::Quorum && self.reason == Reason::Rejected {
+            let earlier = headers
+                .get(DELIVERY_COUNT)
+                .filter(|_| message.is_dead_lettered);
+            let count = earlier
+                .and_then(Value::as_i64)
+                .unwrap_or(0)
+                .saturating_add(1);
+            headers.insert(DELIVERY_COUNT, Value::I64(count));
+        }
 
         let mut letter = Message {
             exchange: &self.route.exchange,

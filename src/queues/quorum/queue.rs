@@ -464,6 +464,7 @@ impl QuorumQueue {
             return;
         };
         metrics.in_sync.set(replica.in_sync_count(context) as u64);
+        replica.report_progress(metrics.raft.get_or_init(Box::default));
 
         // A leader on another node reports the members itself. This replica may be behind it.
         let is_served_elsewhere = server.is_some_and(|node| node != context.peers.me());

@@ -3,6 +3,7 @@
 mod link_listener;
 mod resource_monitor;
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -17,6 +18,7 @@ use crate::client::Server;
 use crate::cluster::Cluster;
 use crate::config::{Certificates, Config};
 use crate::message::{QueueKind, ShardCounters};
+use crate::runtime::Port;
 use crate::storage::LogMetrics;
 
 /// It is built once at start-up, and every thread holds it in an `Arc`.
@@ -64,6 +66,14 @@ pub(crate) struct Listener {
     pub(crate) protocol: &'static str,
     pub(crate) address: SocketAddr,
     pub(crate) certificates: Option<Certificates>,
+    /// `None` for HTTP, which stays open so that an operator can still reach the node.
+    pub(crate) client_port: Option<Arc<Port>>,
+}
+
+impl Listener {
+    pub(crate) fn is_open(&self) -> bool {
+        self.client_port.as_ref().is_none_or(|port| port.is_open())
+    }
 }
 
 impl NodeState {
@@ -173,8 +183,29 @@ impl NodeState {
         }
     }
 
+    pub(crate) fn open_client_ports(&self) -> io::Result<()> {
+        for port in self.client_ports() {
+            port.open().map_err(|error| {
+                io::Error::other(format!("cannot listen on {}: {error}", port.address()))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// New clients are refused, and those that are connected stay.
+    pub(crate) fn close_client_ports(&self) {
+        for port in self.client_ports() {
+            port.close();
+        }
+    }
+
+    fn client_ports(&self) -> impl Iterator<Item = &Arc<Port>> {
+        let listeners = self.listeners.get().into_iter().flatten();
+        listeners.filter_map(|listener| listener.client_port.as_ref())
+    }
+
     /// Starts a clean stop, just as a service manager would.
-    pub(crate) fn request_stop(&self) -> std::io::Result<()> {
+    pub(crate) fn request_stop() -> io::Result<()> {
         signal_hook::low_level::raise(signal_hook::consts::SIGTERM)
     }
 }

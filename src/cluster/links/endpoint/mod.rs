@@ -81,10 +81,11 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn new(config: EndpointConfig, now: Now) -> (Self, Links) {
         let (links, commands) = Links::new(config.protocols);
+        let dialer = Dialer::new(config.own.name.clone(), config.seeds);
         let peers = PeerTable::new(config.own, config.protocols, links.clone(), config.on_event);
         let mut endpoint = Self {
             peers,
-            dialer: Dialer::new(config.seeds),
+            dialer,
             connections: BTreeMap::new(),
             commands,
             actions: VecDeque::new(),
@@ -223,6 +224,7 @@ impl Endpoint {
             }
             LinkCommand::SendMetadata(to, message) => self.send(to, Lane::Metadata, message),
             LinkCommand::SetMembership(membership) => self.set_membership(membership),
+            LinkCommand::SetCandidates(names) => self.dialer.set_candidates(names),
             LinkCommand::Open(listener, catalog) => {
                 self.peers.open(listener, &catalog);
                 self.announce();
@@ -249,8 +251,7 @@ impl Endpoint {
     }
 
     fn set_membership(&mut self, membership: MembershipView) {
-        self.dialer
-            .set_members(&membership.members, &self.peers.own().name);
+        self.dialer.set_members(&membership.members);
         self.peers.set_membership(membership);
         self.announce();
     }

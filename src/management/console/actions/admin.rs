@@ -11,7 +11,7 @@ use crate::management::console::action::Next::{GoTo, ShowAnswer};
 use crate::management::console::action::{Action, Answer};
 use crate::management::console::form::{Form, PREVIEWED_FILE};
 use crate::management::http::body;
-use crate::management::operations::definitions::{self, ImportMode, ImportReport};
+use crate::management::operations::definitions::{self, ImportMode, ImportReport, OnFault};
 use crate::management::operations::policies::{self, Kind, Operator, Ordinary};
 use crate::management::operations::{users, vhosts};
 use crate::management::{Error, RequestContext, Result, UserTag};
@@ -330,7 +330,11 @@ async fn import_file(
 ) -> Result<ImportReport> {
     let admitted = context.admit().await?;
     body::check_size(file, context.config().api.max_body_bytes)?;
-    definitions::import(&admitted, file, form.optional("into"), mode).await
+    let on_fault = match form.get("faults") {
+        "skip" => OnFault::Skip,
+        _ => OnFault::Fail,
+    };
+    definitions::import(&admitted, file, form.optional("into"), mode, on_fault).await
 }
 
 /// For an action that reads the catalog before it calls its operation. The tag is checked first, so

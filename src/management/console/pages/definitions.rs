@@ -37,12 +37,14 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
             .whole { button.primary { "Download" } }
         }
     };
+    let faults = [("", "import nothing"), ("skip", "skip them")];
+    let faults = Field::labelled_choice("faults", "If entries are faulty", faults);
     let upload = html! {
         p {
             "An import adds and updates, and never removes. "
             "You see what it would change before anything does."
         }
-        (request.form(&PREVIEW_IMPORT, &[Field::file("File"), scope("into", "Into")]))
+        (request.form(&PREVIEW_IMPORT, &[Field::file("File"), scope("into", "Into"), faults]))
     };
     let mut dry_run = Markup::default();
     if let Some(submission) = request.submission(&PREVIEW_IMPORT)
@@ -72,6 +74,7 @@ fn preview(request: &PageRequest, form: &Form, report: &ImportReport) -> Markup 
     let fields = [
         Field::hidden(PREVIEWED_FILE, &BASE64_STANDARD.encode(&form.file)),
         Field::hidden("into", form.get("into")),
+        Field::hidden("faults", form.get("faults")),
     ];
     let body = html! {
         @for warning in warnings.iter().take(MAX_LINES_SHOWN) { p.notice.warn { (warning) } }

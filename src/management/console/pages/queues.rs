@@ -217,7 +217,7 @@ fn settings(request: &PageRequest, queue: &Value) -> Markup {
             shown
         }
     };
-    let oldest = queue["head_message_timestamp"]
+    let oldest = queue["oldest_message_enqueued_at"]
         .as_u64()
         .map(|seconds| date_time(seconds.saturating_mul(1000)));
     facts(&[

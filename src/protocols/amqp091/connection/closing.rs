@@ -35,7 +35,7 @@ impl Connection {
     /// connection is already closing.
     #[cold]
     pub(super) fn close_with_error(&mut self, error: MethodError, context: &mut ShardContext) {
-        let has_sent_header = self.received_bytes >= PROTOCOL_HEADER.len() as u64;
+        let has_sent_header = self.traffic.counts.received_bytes >= PROTOCOL_HEADER.len() as u64;
         match &self.phase {
             Phase::Closing { .. } | Phase::Closed { .. } => return,
             // A client that has not yet named its protocol may not understand a frame.

@@ -13,7 +13,7 @@ use super::open_connection::OpenConnection;
 use super::output::Output;
 use crate::auth::Reply;
 use crate::base::{ChannelId, ConnectionId, Error, SteadyTime};
-use crate::client::{ConnectionReport, Peer, ShardContext, TlsInfo};
+use crate::client::{ConnectionReport, Peer, ShardContext, TlsInfo, Traffic};
 use crate::message::{EventGroup, EventRun};
 use crate::net::{CloseReason, Protocol, Status};
 
@@ -30,8 +30,7 @@ pub struct Connection {
     has_backlog: bool,
     output: Output,
     heartbeat: Heartbeat,
-    received_bytes: u64,
-    sent_bytes: u64,
+    traffic: Traffic,
 }
 
 /// A connection passes through these in order, and may skip any but the first and the last.
@@ -78,8 +77,7 @@ impl Connection {
             has_backlog: false,
             output: Output::default(),
             heartbeat: Heartbeat::new(now),
-            received_bytes: 0,
-            sent_bytes: 0,
+            traffic: Traffic::default(),
         }
     }
 
@@ -151,19 +149,19 @@ impl Connection {
 
 impl Protocol for Connection {
     fn handle_proxied_addresses(&mut self, remote: SocketAddr, local: SocketAddr) {
-        debug_assert_eq!(self.received_bytes, 0);
+        debug_assert_eq!(self.traffic.counts.received_bytes, 0);
         self.peer.remote = remote;
         self.peer.local = local;
     }
 
     fn handle_tls_established(&mut self, info: TlsInfo) {
-        debug_assert_eq!(self.received_bytes, 0);
+        debug_assert_eq!(self.traffic.counts.received_bytes, 0);
         self.peer.tls = Some(Box::new(info));
     }
 
     fn handle_input(&mut self, input: &[u8], context: &mut ShardContext) {
         self.heartbeat.mark_client_alive(context.now.steady);
-        self.received_bytes += input.len() as u64;
+        self.traffic.count_read(input.len());
         self.parse_input(input, context);
     }
 
@@ -249,7 +247,7 @@ impl Protocol for Connection {
             self.heartbeat.mark_client_alive(now);
         }
         self.heartbeat.mark_sent(now);
-        self.sent_bytes += bytes as u64;
+        self.traffic.count_write(bytes);
         self.output.advance(bytes);
         if let Phase::Open(open) = &mut self.phase
             && self.output.pending().is_empty()
@@ -296,6 +294,12 @@ impl Protocol for Connection {
             self.end_input_if_exhausted();
         }
         self.if_open(context, OpenConnection::flush);
+        if let Phase::Open(open) = &self.phase {
+            self.traffic.share(context.now.steady, || {
+                let vhost = context.catalog.vhost(open.session().vhost())?;
+                Some(vhost.metrics.clone())
+            });
+        }
         if self.as_open().is_some_and(OpenConnection::is_over) {
             self.finish_client_close(context);
         }
@@ -364,8 +368,7 @@ impl Protocol for Connection {
             login: open.login().clone(),
             connected_at: open.session().connected_at,
             state,
-            received_bytes: self.received_bytes,
-            sent_bytes: self.sent_bytes,
+            traffic: self.traffic.counts,
             unsent_bytes: self.output.unsent_bytes(),
             channels,
         })

@@ -35,7 +35,7 @@ use super::snapshot_sender::SnapshotSender;
 use super::ticker::Ticker;
 use super::{Applied, Loader, ReplicaContext, ReplicaState};
 use crate::base::{NodeId, QueueId, Seq, SteadyTime};
-use crate::message::GroupMembers;
+use crate::message::{GroupMembers, RaftMetrics};
 use crate::raft::{ElectionBackoff, GroupConfig, Message, Replication, SyncMode};
 use crate::runtime::disk::Disk;
 use crate::storage::{Lsn, Recovered, Store};
@@ -249,6 +249,17 @@ impl Replica {
         }
         // A voter that has yet to be removed still raises the majority.
         in_sync_count.saturating_sub(unwanted_count)
+    }
+
+    pub(crate) fn report_progress(&self, metrics: &RaftMetrics) {
+        metrics.term.set(self.raft.term());
+        metrics.last.set(self.raft.last_index());
+        metrics.synced.set(self.raft.synced_index());
+        metrics.committed.set(self.raft.commit_index());
+        metrics.applied.set(self.state.applied.index);
+        metrics
+            .checkpointed
+            .set(self.raft.log().applied_state().index);
     }
 
     pub(crate) fn check_invariants(&self) {

@@ -3,16 +3,23 @@
 //! A rate runs from an earlier sample until the moment it is asked for, so it is as current as the
 //! counts beside it. An object that has never counted anything must take no room in a sample.
 
-use std::sync::Arc;
+mod history;
+mod sampling;
+
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
+use smallvec::SmallVec;
 
+use self::history::History;
+pub(crate) use self::sampling::SampleRanges;
 use super::documents::projection::{Fields, rated};
-use crate::base::{Counter, LocalCounters, QueueId, SharedCounters};
+use crate::base::{Counter, LocalCounters, QueueId, SharedCounters, Timestamp};
 use crate::catalog::{Exchange, QueueDef, Vhost};
 use crate::config::Config;
 use crate::shard::NodeState;
+use crate::storage::LogMetrics;
 
 /// The time between samples. A rate covers between one and two of these, so never more than the
 /// configured interval.
@@ -82,12 +89,39 @@ impl Reading {
     }
 }
 
+/// Tells one object's readings from all others. A vhost or an exchange has no id, so the address of
+/// its counters stands for it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Queue(QueueId),
+    Exchange(usize),
+    Vhost(usize),
+}
+
+impl Key {
+    fn of_exchange(exchange: &Exchange) -> Self {
+        Self::Exchange(Arc::as_ptr(&exchange.metrics).addr())
+    }
+
+    fn of_vhost(vhost: &Vhost) -> Self {
+        Self::Vhost(Arc::as_ptr(&vhost.metrics).addr())
+    }
+}
+
 /// Two readings of one object, `elapsed` apart.
-#[derive(Clone, Copy, Debug)]
 pub(crate) struct Trend {
     pub(crate) now: Reading,
     pub(crate) before: Reading,
     pub(crate) elapsed: Duration,
+    /// `None` for an object whose earlier readings are not kept.
+    pub(crate) past: Option<Past>,
+}
+
+/// Where to find the earlier readings of an object, or of several that are summed.
+pub(crate) struct Past {
+    history: Arc<Mutex<History>>,
+    /// Each with its present reading.
+    objects: SmallVec<[(Key, Reading); 1]>,
 }
 
 impl Trend {
@@ -97,15 +131,15 @@ impl Trend {
     }
 
     pub(crate) fn describe_depths(&self, fields: &mut Fields) {
-        fields.put_rated(rated!("messages"), self.now.messages(), || {
-            self.rate(Reading::messages)
-        });
-        fields.put_rated(rated!("messages_ready"), self.now.ready, || {
-            self.rate(|reading| reading.ready)
-        });
-        fields.put_rated(rated!("messages_unacknowledged"), self.now.unacked, || {
-            self.rate(|reading| reading.unacked)
-        });
+        self.put(rated!("messages"), Reading::messages, fields);
+        self.put(rated!("messages_ready"), |it| it.ready, fields);
+        self.put(rated!("messages_unacknowledged"), |it| it.unacked, fields);
+    }
+
+    pub(crate) fn describe(&self, stats: &[Stat], fields: &mut Fields) {
+        for &(names, counters) in stats {
+            self.put(names, |reading| reading.sum(counters), fields);
+        }
     }
 
     /// Writes `message_stats`, with the fields of each group, unless the request disables
@@ -115,11 +149,22 @@ impl Trend {
             return;
         }
         fields.nest("message_stats", |fields| {
-            for &(names, counters) in groups.iter().copied().flatten() {
-                let rate = || self.rate(|reading| reading.sum(counters));
-                fields.put_rated(names, self.now.sum(counters), rate);
+            for stats in groups {
+                self.describe(stats, fields);
             }
         });
+    }
+
+    fn put(&self, names: [&str; 2], measure: impl Fn(&Reading) -> u64, fields: &mut Fields) {
+        let value_at = |at| {
+            let past = self.past.as_ref()?;
+            let history = past.history.lock().expect("a panic ends the process");
+            let objects = past.objects.iter();
+            objects
+                .map(|&(key, now)| Some(measure(&history.reading_at(key, now, at)?)))
+                .sum()
+        };
+        fields.put_sampled(names, measure(&self.now), || self.rate(&measure), value_at);
     }
 }
 
@@ -168,9 +213,17 @@ pub(crate) const EXCHANGE_STATS: &[Stat] = &[
     (rated!("return_unroutable"), &[Counter::UnroutableReturned]),
 ];
 
-/// The last two samples. A task calls [`sample`](Self::sample) once each [`sample_period`], and
-/// requests read trends at any time.
-pub(crate) struct Rates(ArcSwap<Samples>);
+pub(crate) const TRAFFIC_STATS: &[Stat] = &[
+    (rated!("recv_oct"), &[Counter::ReceivedBytes]),
+    (rated!("send_oct"), &[Counter::SentBytes]),
+];
+
+/// The last two samples, and the history before them. A task calls [`sample`](Self::sample) once
+/// each [`sample_period`], and requests read trends at any time.
+pub(crate) struct Rates {
+    samples: ArcSwap<Samples>,
+    history: Arc<Mutex<History>>,
+}
 
 struct Samples {
     /// Rates start here, because the newer sample may be only a moment old.
@@ -182,73 +235,85 @@ struct Sample {
     taken_at: Instant,
     /// In the order of [`churn`].
     churn: [u64; 7],
-    queues: foldhash::HashMap<QueueId, Reading>,
-    /// Vhosts and exchanges have no id, so the key is the address of their counters.
-    vhosts_and_exchanges: foldhash::HashMap<usize, PinnedReading>,
-}
-
-struct PinnedReading {
-    /// Holding the counters keeps their address from being reused.
-    _counters: Arc<SharedCounters>,
-    reading: Reading,
+    /// In the order of [`usage`].
+    usage: [u64; 5],
+    readings: foldhash::HashMap<Key, Reading>,
+    /// Holding the counters keeps the addresses in the keys from being reused.
+    pinned: Vec<Arc<SharedCounters>>,
 }
 
 impl Rates {
     pub(crate) fn new(node_state: &NodeState) -> Self {
         let first = Arc::new(Sample::of(node_state));
-        Self(ArcSwap::from_pointee(Samples {
-            older: first.clone(),
-            newer: first,
-        }))
+        Self {
+            samples: ArcSwap::from_pointee(Samples {
+                older: first.clone(),
+                newer: first,
+            }),
+            history: Arc::new(Mutex::new(History::new(node_state.now().wall))),
+        }
     }
 
     pub(crate) fn sample(&self, node_state: &NodeState) {
-        let older = self.0.load().newer.clone();
+        let older = self.samples.load().newer.clone();
         let newer = Arc::new(Sample::of(node_state));
-        self.0.store(Arc::new(Samples { older, newer }));
+        self.extend_history(&older, &newer, node_state.now().wall);
+        self.samples.store(Arc::new(Samples { older, newer }));
+    }
+
+    fn extend_history(&self, older: &Sample, newer: &Sample, now: Timestamp) {
+        let mut history = self.history.lock().expect("a panic ends the process");
+        // An object that is in no sample has been deleted, or has never counted anything.
+        history.retain(|key| newer.readings.contains_key(key), now);
+        for (&key, &reading) in &newer.readings {
+            let before = older.reading_of(key);
+            if reading != before {
+                history.record(key, before, reading, now);
+            }
+        }
     }
 
     pub(crate) fn of_queue(&self, queue: &QueueDef) -> Trend {
-        self.trend(Reading::of_queue(queue), |sample| {
-            sample.queues.get(&queue.queue.id).copied()
-        })
+        self.trend([(Key::Queue(queue.queue.id), Reading::of_queue(queue))])
     }
 
     pub(crate) fn of_exchange(&self, exchange: &Exchange) -> Trend {
-        self.trend(Reading::of_counters(&exchange.metrics), |sample| {
-            sample.reading_of(&exchange.metrics)
-        })
+        let reading = Reading::of_counters(&exchange.metrics);
+        self.trend([(Key::of_exchange(exchange), reading)])
     }
 
     /// The sum of some vhosts. This reads every queue in them.
     pub(crate) fn of_vhosts<'a>(&self, vhosts: impl IntoIterator<Item = &'a Vhost>) -> Trend {
-        let mut sum = self.trend(Reading::default(), |_| None);
-        for vhost in vhosts {
-            let trend = self.trend(Reading::of_vhost(vhost), |sample| {
-                sample.reading_of(&vhost.metrics)
-            });
-            sum.now.absorb(&trend.now);
-            sum.before.absorb(&trend.before);
-        }
-        sum
+        let vhosts = vhosts.into_iter();
+        self.trend(vhosts.map(|vhost| (Key::of_vhost(vhost), Reading::of_vhost(vhost))))
     }
 
     pub(crate) fn describe_churn(&self, node_state: &NodeState, fields: &mut Fields) {
-        let older = &self.0.load().older;
-        for ((names, now), before) in churn(node_state).into_iter().zip(older.churn) {
-            fields.put_rated(names, now, || {
-                per_second(before, now, older.taken_at.elapsed())
-            });
-        }
+        let older = &self.samples.load().older;
+        older.describe_since(&older.churn, &churn(node_state), fields);
     }
 
-    /// `find` looks the object up in a sample. An object that is not there had counted nothing.
-    fn trend(&self, now: Reading, find: impl FnOnce(&Sample) -> Option<Reading>) -> Trend {
-        let older = &self.0.load().older;
+    pub(crate) fn describe_usage(&self, node_state: &NodeState, fields: &mut Fields) {
+        let older = &self.samples.load().older;
+        older.describe_since(&older.usage, &usage(node_state), fields);
+    }
+
+    /// The sum of the objects, each of which is given with its present reading.
+    fn trend(&self, objects: impl IntoIterator<Item = (Key, Reading)>) -> Trend {
+        let older = &self.samples.load().older;
+        let objects = SmallVec::from_iter(objects);
+        let mut now = Reading::default();
+        let mut before = Reading::default();
+        for (key, reading) in &objects {
+            now.absorb(reading);
+            before.absorb(&older.reading_of(*key));
+        }
+        let history = self.history.clone();
         Trend {
             now,
-            before: find(older).unwrap_or_default(),
+            before,
             elapsed: older.taken_at.elapsed(),
+            past: Some(Past { history, objects }),
         }
     }
 }
@@ -259,44 +324,74 @@ impl Sample {
         let mut sample = Self {
             taken_at: Instant::now(),
             churn: churn(node_state).map(|(_, count)| count),
-            queues: Default::default(),
-            vhosts_and_exchanges: Default::default(),
+            usage: usage(node_state).map(|(_, count)| count),
+            readings: Default::default(),
+            pinned: Vec::new(),
         };
         for vhost in catalog.vhosts() {
             for queue in vhost.queues() {
                 let reading = Reading::of_queue(queue);
                 if !reading.is_zero() {
-                    sample.queues.insert(queue.queue.id, reading);
+                    sample.readings.insert(Key::Queue(queue.queue.id), reading);
                 }
             }
             for exchange in vhost.exchanges() {
-                sample.record(&exchange.metrics, Reading::of_counters(&exchange.metrics));
+                let reading = Reading::of_counters(&exchange.metrics);
+                sample.record(Key::of_exchange(exchange), &exchange.metrics, reading);
             }
-            sample.record(&vhost.metrics, Reading::of_vhost(vhost));
+            sample.record(
+                Key::of_vhost(vhost),
+                &vhost.metrics,
+                Reading::of_vhost(vhost),
+            );
         }
         sample
     }
 
-    fn record(&mut self, counters: &Arc<SharedCounters>, reading: Reading) {
-        if reading.is_zero() {
-            return;
+    fn record(&mut self, key: Key, counters: &Arc<SharedCounters>, reading: Reading) {
+        if !reading.is_zero() {
+            self.pinned.push(counters.clone());
+            self.readings.insert(key, reading);
         }
-        let address = Arc::as_ptr(counters).addr();
-        let pinned = PinnedReading {
-            _counters: counters.clone(),
-            reading,
-        };
-        self.vhosts_and_exchanges.insert(address, pinned);
     }
 
-    fn reading_of(&self, counters: &Arc<SharedCounters>) -> Option<Reading> {
-        let address = Arc::as_ptr(counters).addr();
-        Some(self.vhosts_and_exchanges.get(&address)?.reading)
+    /// An object that is not in the sample had counted nothing.
+    fn reading_of(&self, key: Key) -> Reading {
+        self.readings.get(&key).copied().unwrap_or_default()
+    }
+
+    /// `counts` are those that were `before` in this sample.
+    fn describe_since(&self, before: &[u64], counts: &[NamedCount], fields: &mut Fields) {
+        for (&(names, now), &before) in counts.iter().zip(before) {
+            fields.put_rated(names, now, || {
+                per_second(before, now, self.taken_at.elapsed())
+            });
+        }
     }
 }
 
+/// The names of a count and of its rate, and its present value.
+type NamedCount = ([&'static str; 2], u64);
+
+/// What this node uses of its machine.
+fn usage(node_state: &NodeState) -> [NamedCount; 5] {
+    let resources = &node_state.resources;
+    let of_logs =
+        |read: fn(&LogMetrics) -> u64| node_state.log_metrics.iter().map(|log| read(log)).sum();
+    [
+        (rated!("mem_used"), resources.memory_used_bytes.get()),
+        (rated!("disk_free"), resources.disk_free_bytes.get()),
+        (rated!("io_read_bytes"), of_logs(|log| log.read_bytes.get())),
+        (
+            rated!("io_write_bytes"),
+            of_logs(|log| log.written_bytes.get()),
+        ),
+        (rated!("io_sync_count"), of_logs(|log| log.syncs.get())),
+    ]
+}
+
 /// The fields of `churn_rates`, each with its present count.
-fn churn(node_state: &NodeState) -> [([&'static str; 2], u64); 7] {
+fn churn(node_state: &NodeState) -> [NamedCount; 7] {
     let churn = &node_state.server.churn;
     [
         (rated!("connection_created"), churn.connections_opened.get()),
