@@ -233,6 +233,14 @@ impl QueueDef {
         self.settings.kind == QueueKind::Delay || self.is_draining()
     }
 
+    /// Whether its arguments ask for delayed retries in a way that makes no sense. RabbitMQ 4.2
+    /// accepts that, so the declare is not refused.
+    pub(crate) fn has_ignored_retry_arguments(&self) -> bool {
+        let kind = self.arguments.get("x-delayed-retry-type");
+        kind.is_some_and(|kind| kind.as_str() != Some("disabled"))
+            && self.settings.delayed_retry.is_none()
+    }
+
     /// The kind of queue, for a message to an operator. The name alone is ambiguous, because a
     /// hidden queue may share it with a visible one.
     pub(crate) fn kind_label(&self) -> &'static str {

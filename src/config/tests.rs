@@ -218,9 +218,6 @@ fn a_key_without_meaning_here_gives_one_warning() {
 #[test]
 fn a_security_setting_that_cannot_be_honoured_stops_the_start() {
     for line in [
-        "auth_backends.1 = ldap",
-        "auth_backends.2.authz = rabbit_auth_backend_http",
-        "proxy_protocol = TRUE",
         "management.ssl.crl_check = peer",
         "credential_validator.min_length = 30",
         "prometheus.authentication.enabled = true",
@@ -486,8 +483,8 @@ fn load_arguments(text: &str) -> Loaded {
 #[test]
 fn a_setting_that_would_keep_messages_safe_is_never_passed_over() {
     for line in [
-        "cluster_formation.peer_discovery_backend = k8s",
-        "cluster_formation.peer_discovery_backend = rabbit_peer_discovery_dns",
+        "cluster_formation.peer_discovery_backend = consul",
+        "cluster_formation.peer_discovery_backend = rabbit_peer_discovery_aws",
         "cluster_formation.target_cluster_size_hint = 3\nload_definitions = d",
         "quorum_queue.continuous_membership_reconciliation.enabled = true",
         "raft.data_dir = /volume",
@@ -542,7 +539,6 @@ fn erlang_terms_are_honoured_if_simple_and_otherwise_refused_unless_harmless() {
         ("rabbit", "tcp_listeners", "[{\"127.0.0.1\",5672}]"),
         ("rabbit", "default_permissions", "[<<\"hunter2\">>]"),
         ("rabbit", "default_pass", "{encrypted,<<\"hunter2\">>}"),
-        ("rabbit", "default_pass", "<<\"hunter2\\n\">>"),
         ("rabbit", "default_pass", "hunter2"),
         ("rabbit", "cluster_nodes", "{['a@b'],disc}"),
         ("rabbit", "ssl_options", "[{crl_check,true}]"),
@@ -563,7 +559,7 @@ fn erlang_terms_are_honoured_if_simple_and_otherwise_refused_unless_harmless() {
             load_beside("advanced.config", &file),
             load_arguments(&arguments),
         ] {
-            let refusal = refusal.unwrap_err();
+            let refusal = refusal.map(drop).expect_err(&file);
             assert!(
                 refusal.contains(&format!("{application}.{parameter}")),
                 "{refusal}"

@@ -272,6 +272,7 @@ impl ReplicatedCatalog {
         unreached.retain(|name| {
             **name != *self.config.node_name && peers.iter().all(|peer| peer.name != *name)
         });
+        unreached.sort();
         if unreached.is_empty() {
             return String::new();
         }

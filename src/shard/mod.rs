@@ -297,7 +297,8 @@ impl<R: Runtime> Shard<R> {
                     .connections
                     .add(socket, tls, AnyProtocol::amqp091, context);
                 if let Err(error) = added {
-                    tracing::info!(
+                    // A load balancer's health check does this every few seconds.
+                    tracing::debug!(
                         target: "connection",
                         "a new connection was lost at once: {error}"
                     );

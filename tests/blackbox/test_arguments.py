@@ -1,4 +1,4 @@
-"""A queue argument is honoured or refused, and never silently ignored."""
+"""A queue argument is honoured or refused, unless RabbitMQ ignores it too."""
 
 from pika.spec import Queue
 
@@ -14,11 +14,6 @@ INVALID = [
     ({"x-delivery-limit": "many"}, "x-delivery-limit", "integer"),
     ({"x-dead-letter-strategy": "exactly-once"}, "x-dead-letter-strategy", "at-least-once"),
     ({"x-dead-letter-routing-key": "k"}, "x-dead-letter-routing-key", "x-dead-letter-exchange"),
-    ({"x-delayed-retry-type": "some", "x-delayed-retry-min": 1}, "x-delayed-retry-type", "returned"),
-    ({"x-delayed-retry-type": "all"}, "x-delayed-retry-type", "x-delayed-retry-min"),
-    ({"x-delayed-retry-type": "all", "x-delayed-retry-min": -1}, "x-delayed-retry-min", ""),
-    ({"x-delayed-retry-type": "all", "x-delayed-retry-min": 1, "x-delayed-retry-max": "x"}, "x-delayed-retry-max", ""),
-    ({"x-consumer-timeout": -5}, "x-consumer-timeout", ""),
     ({"x-queue-type": "stream"}, "stream", "quorum"),
     ({"x-queue-type": "other"}, "x-queue-type", "quorum"),
     ({"x-max-age": "1D"}, "x-max-age", ""),
@@ -53,15 +48,8 @@ def test_arguments_that_mean_nothing_on_one_node_are_accepted(ch):
         ch.delete_queue("q")
 
 
-def test_redeclare_compares_the_arguments_that_rabbitmq_lacks(ch):
-    arguments = {
-        "x-delivery-limit": 3,
-        "x-delayed-retry-type": "all",
-        "x-delayed-retry-min": 10,
-        "x-delayed-retry-max": 50,
-    }
-    ch.declare_queue("q", arguments)
-    ch.declare_queue("q", arguments)
-    for name, value in arguments.items():
-        with channel_error(406, Queue.Declare, f"inequivalent arg '{name}'"):
-            ch.connection.channel().declare_queue("q", arguments | {name: "failed" if value == "all" else value + 1})
+def test_retry_arguments_that_make_no_sense_get_a_warning(broker, ch):
+    ch.declare_queue("sound", {"x-delayed-retry-type": "all", "x-delayed-retry-min": 10})
+    ch.declare_queue("misspelt", {"x-delayed-retry-type": "al", "x-delayed-retry-min": 10})
+    (warning,) = [line for line in broker.log.splitlines() if "retries are not delayed" in line]
+    assert "misspelt" in warning

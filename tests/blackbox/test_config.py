@@ -89,8 +89,8 @@ def test_check_config_hides_secrets(check):
     ("text", "cause"),
     [
         ("# A comment\nchanel_max = 5", "line 2: unknown key chanel_max; did you mean channel_max?"),
-        ("auth_backends.1 = ldap", "line 1: auth_backends.1 cannot be honoured"),
-        ("proxy_protocol = true", "line 1: proxy_protocol cannot be honoured"),
+        ("auth_backends.1 = ldap", "needs auth_ldap.servers.1"),
+        ("raft.data_dir = /volume", "line 1: raft.data_dir cannot be honoured"),
         ("heartbeat = $(UNSET_BEAT)", "UNSET_BEAT, which is unset"),
         ("listeners.ssl.1 = 127.0.0.1:0\nssl_options.certfile = /absent.pem", "/absent.pem: cannot read"),
         ("load_definitions = /absent.json", "/absent.json"),

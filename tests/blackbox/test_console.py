@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -10,7 +11,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness.api import fetch, segment
-from harness.patience import DEADLINE
+from harness.login_servers import Issuer
+from harness.patience import DEADLINE, wait_for
 from wire import ConnectionClosed
 
 HTML = """<img src=x onerror="document.title='owned'"><b id=bold>'&amp;"""
@@ -346,3 +348,49 @@ def test_cluster_shows_its_nodes_and_each_queues_replicas(cluster, new_console):
     expect(console.main).to_contain_text(re.compile(f"running 2 of 3.*leader.*{c.name} down"))
     b.kill()
     expect(console.main).to_contain_text("No majority")
+
+
+def test_sign_in_goes_through_the_provider_and_lasts_while_it_refreshes_the_token(new_broker, authority, new_console):
+    with closing(Issuer(authority)) as issuer:
+        settings = "management.oauth_enabled = true\nmanagement.oauth_client_id = console\n"
+        broker = new_broker(issuer.config + settings).start()
+        console = new_console(broker.management_url, ignore_https_errors=True)
+        page = console.page
+
+        def sign_in():
+            console.open("queues")
+            page.locator("a[href^='sign-in']").click()
+            expect(page.get_by_role("heading", name="Queues")).to_be_visible()
+            expect(page.get_by_text("clerk")).to_be_visible()
+
+        sign_in()
+        console.press("Log out")
+        wait_for(lambda: page.wait_for_timeout(20) or "/end_session_endpoint" in issuer.paths, "the provider's logout")
+        expect(page.locator("a[href^='sign-in']")).to_be_visible()
+
+        def is_signed_in():
+            console.open("queues")
+            return page.get_by_role("heading", name="Queues").is_visible()
+
+        issuer.lifetime_seconds = 2
+        sign_in()
+        wait_for(lambda: is_signed_in() and issuer.paths.count("/token_endpoint") > 2, "a refresh")
+        issuer.refreshes = False
+        wait_for(lambda: not is_signed_in(), "the session to end")
+
+        # A code that another browser asked for must not sign this one in.
+        console.open("js/oidc-oauth/login-callback.html", code="stolen", state="guessed")
+        expect(page.get_by_text("was not started here")).to_be_visible()
+
+
+def test_portal_signs_a_browser_in_by_posting_a_token(new_broker, authority):
+    with closing(Issuer(authority)) as issuer:
+        settings = "management.oauth_enabled = true\nmanagement.oauth_initiated_logon_type = idp_initiated\n"
+        broker = new_broker(f"{issuer.config}{settings}management.oauth_provider_url = {issuer.url}\n").start()
+
+        def post(token):
+            headers = {"Origin": issuer.url}
+            return fetch("POST", f"{broker.management_url}/login", data={"access_token": token}, headers=headers).text
+
+        assert "clerk" in post(issuer.token())
+        assert "clerk" not in post(issuer.token(aud="another"))

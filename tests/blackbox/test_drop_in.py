@@ -95,9 +95,9 @@ def test_interceptors_stamp_the_time_and_the_node(new_broker, overwrites):
     *plain, own = read_all(channel, "q")
     node = broker.api.get("overview")["node"]
     for message in plain:
-        assert message.headers["timestamp_in_ms"] // 1000 == message.properties.timestamp >= before
+        assert message.headers["timestamp_in_ms"] // 1000 == message.props.timestamp >= before
         assert message.headers["x-routed-by"] == node
-    assert (own.properties.timestamp >= before, own.headers["x-routed-by"] == node) == (overwrites, overwrites)
+    assert (own.props.timestamp >= before, own.headers["x-routed-by"] == node) == (overwrites, overwrites)
 
 
 def test_policy_and_permission_take_pcre_syntax_and_keys_for_streams(broker, ch, reboot):

@@ -90,7 +90,7 @@ def test_statefulset_loses_nothing_through_a_rolling_restart_a_new_address_and_a
         wait_for(lambda: all(seed.api.send("GET", "nodes").ok for _ in range(3)), "HAProxy to notice")
         load.audit()
     # HAProxy has checked each port every second.
-    assert "handshake" not in second.log
+    assert not any(word in second.log for word in ("handshake", "lost at once", "PROXY"))
 
 
 def test_pods_that_start_one_at_a_time_never_wait_for_each_other(new_pods, tmp_path):

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from harness.api import fetch, segment
 from harness.broker import DIE_WITH_PARENT, HOST, REPOSITORY
 from harness.patience import wait_for
-from support import dead_letter_to
+from support import QUORUM, dead_letter_to
 from traffic import Stopwatch, declare_spread, declare_with_dead_letters, store
 from wire import eventually
 
@@ -45,8 +46,8 @@ def promtool(*arguments, **options):
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
 
 
-@pytest.fixture
-def prometheus(broker, tmp_path):
+@contextmanager
+def watching(broker, tmp_path):
     """Calls the API of a Prometheus that has the shipped configuration, but for its target and its pace."""
     config = (MONITORING / "prometheus.yml").read_text().replace("15s", "1s")
     config, count = re.subn(r"targets: \[.*\]", f'targets: ["{HOST}:{broker.ports["http/prometheus"]}"]', config)
@@ -72,6 +73,12 @@ def prometheus(broker, tmp_path):
         process.wait()
 
 
+@pytest.fixture
+def prometheus(broker, tmp_path):
+    with watching(broker, tmp_path) as call:
+        yield call
+
+
 def dashboard_queries():
     dashboard = json.loads((MONITORING / "dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
@@ -87,7 +94,7 @@ def test_prometheus_answers_every_query_of_the_dashboard_and_the_alerts(broker, 
     # A declare would strip line breaks from a name.
     broker.api.post("definitions", {"queues": [{"vhost": "/", "name": name, "durable": True} for name in ODD_NAMES]})
     declare_with_dead_letters(ch)
-    unanswered = dashboard_queries()
+    unanswered = [text for text in dashboard_queries() if "_raft_" not in text]
     assert len(unanswered) > 50
 
     def all_answered():
@@ -109,6 +116,15 @@ def test_prometheus_answers_every_query_of_the_dashboard_and_the_alerts(broker, 
     assert read and [name for name in read if not query(name)] == []
     assert broker.ctl("set_vm_memory_high_watermark", "absolute", "1MB").returncode == 0
     wait_for(lambda: query('ALERTS{alertname="LepusMemoryAlarm", alertstate="firing"}'), "the alert")
+
+
+def test_replication_panels_have_data_in_a_cluster(cluster, tmp_path):
+    node = cluster.nodes[0]
+    node.channel().declare_queue("q", QUORUM)
+    queries = [text for text in dashboard_queries() if "_raft_" in text]
+    assert len(queries) == 3
+    with watching(node, tmp_path) as prometheus:
+        wait_for(lambda: all(prometheus("query", query=text)["result"] for text in queries), "data in those panels")
 
 
 def test_alert_rules_fire_when_they_should_and_only_then():

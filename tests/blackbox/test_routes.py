@@ -44,9 +44,15 @@ ROUTES = {
         GET health/checks/local-alarms
         GET health/checks/virtual-hosts
         GET health/checks/node-is-quorum-critical
-        GET health/checks/is-in-service
         GET health/checks/below-node-connection-limit
-        GET health/checks/ready-to-serve-clients
+        GET health/checks/quorum-queues-without-elected-leaders/all-vhosts
+        GET health/checks/quorum-queues-without-elected-leaders/all-vhosts/pattern/q
+        GET health/checks/quorum-queues-without-elected-leaders/vhost/shop
+        GET health/checks/quorum-queues-without-elected-leaders/vhost/shop/pattern/q
+        GET health/checks/metadata-store/initialized/with-data
+        GET healthchecks/node/{node}
+        GET auth/hash_password/pw
+        GET queues/quorum/shop/replicated/status
         GET health/checks/port-listener/1
         GET health/checks/metadata-store/initialized
         GET healthchecks/node
@@ -93,6 +99,7 @@ ROUTES = {
         GET nodes
         GET nodes/{node}
         GET nodes/{node}/memory
+        GET nodes/{node}/memory/relative
         GET auth/attempts/{node}
         GET connections/{connection}
         GET connections/{connection}/channels
@@ -104,7 +111,11 @@ ROUTES = {
         PUT node/memory-watermark
         PUT node/disk-limit
         PUT,DELETE node/maintenance
+        PUT,DELETE node/listeners
+        PUT node/log-level
+        POST node/reopen-log
         POST node/stop
+        GET,POST all-configuration
         PUT feature-flags/quorum_queue/enable
         POST rebalance/queues
         GET,POST recovery/queues
@@ -139,7 +150,7 @@ ROUTES = {
         GET,PUT,DELETE permissions/shop/owner
         GET topic-permissions
         GET,PUT,DELETE topic-permissions/shop/owner
-        DELETE topic-permissions/shop/owner/amq.topic
+        GET,DELETE topic-permissions/shop/owner/amq.topic
     """,
 }
 
@@ -177,6 +188,7 @@ def furnish(broker):
     ch.bind("q", "x", "key")
     ch.bind_exchange("amq.direct", "x", "key")
     ch.put("q", "a")
+    ch.declare_queue("replicated", {"x-queue-type": "quorum"})
     ch.declare_queue("consumed")
     ch.consume("consumed")
     name = "{}:{} -> {}:{}".format(*ch.connection.sock.getsockname(), *ch.connection.sock.getpeername())
@@ -260,6 +272,14 @@ def test_these_tests_know_every_route_that_the_broker_has():
         return any(method == known and re.fullmatch(pattern, example) for known, example in routes(*ROUTES))
 
     assert [route for route in served if not is_tested(*route)] == []
+
+
+def test_only_the_probes_need_no_login(shop):
+    table = (REPOSITORY / "src/management/api/mod.rs").read_text()
+    public = {path: shop.api.call("GET", path, auth=()) for path in re.findall(r'add_public\("(.*?)"', table)}
+    checks = ("is-in-service", "ready-to-serve-clients", "reached-target-cluster-size")
+    passed = {f"health/checks/{check}": {"status": "ok"} for check in checks}
+    assert public == passed | {"version": "4.2.5", "node/startup": {"is_booting": False}}
 
 
 def test_refusal_that_leaves_a_body_unread_says_that_the_connection_ends(shop):

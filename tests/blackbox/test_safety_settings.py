@@ -31,11 +31,12 @@ UNBOUND = {"vhosts": [{"name": "/"}], "queues": [{"name": "q", "vhost": "elsewhe
 @pytest.mark.parametrize(
     ("config", "beside", "env", "cause"),
     [
-        ("cluster_formation.peer_discovery_backend = k8s", {}, {}, "classic_config.nodes"),
+        ("cluster_formation.peer_discovery_backend = etcd", {}, {}, "classic_config.nodes"),
+        ("cluster_formation.peer_discovery_backend = k8s", {}, {"RABBITMQ_NODENAME": "a@b"}, "StatefulSet"),
         ("#", {"advanced.config": "[{rabbitmq_management, [{tcp_config, []}]}]."}, {}, "tcp_config"),
         ("#", {}, {"RABBITMQ_SERVER_START_ARGS": "-rabbit tcp_listeners []"}, "rabbit.tcp_listeners"),
         ("#", {}, {"RABBITMQ_SERVER_START_ARGS": "-env RABBITMQ_NODE_IP_ADDRESS 127.0.0.1"}, "-env"),
-        ("message_interceptors.incoming.set_header_timestamp.overwrite = true", {}, {}, "does not stamp"),
+        ("message_interceptors.outgoing.timestamp.enabled = true", {}, {}, "does not stamp"),
         ("#", {}, {"LEPUS_NODE_NAME": "a@b:0"}, "NAME@HOST"),
         ("default_policies.operator.a.expires = 0", {}, {}, "default_policies.operator.a"),
         ("default_policies.operator.a.expires = 1\ndefault_policies.operator.a.apply_to = queus", {}, {}, "queus"),

@@ -182,3 +182,16 @@ def test_health_check_warns_of_a_certificate_that_ends_soon(new_broker, authorit
     assert reply.status_code == 503
     (expiring,) = reply.json()["expired"]
     assert (expiring["port"], expiring["certfile"]) == (broker.ports["amqp/ssl"], str(server.certificate))
+
+
+@pytest.mark.parametrize(
+    "user",
+    [r"2.5.4.46=q,2.5.4.9=Main,SERIALNUMBER=7,CN=a\7Eb", "DNQUALIFIER=q,STREET=Main,2.5.4.5=7,CN=a~b"],
+    ids=["as RabbitMQ spells it", "as the first release did"],
+)
+def test_subject_logs_in_under_either_spelling(new_broker, authority, user):
+    broker = new_broker(authority.broker_config()).start()
+    broker.api.add_user(user)
+    identity = authority.issue("odd", "/CN=a~b/serialNumber=7/street=Main/dnQualifier=q")
+    with connect(broker, authority.client_context(identity), EXTERNAL) as connection:
+        round_trip(connection)

@@ -7,6 +7,7 @@ DNS, and this module does what the kubelet would.
 import os
 import re
 import shutil
+import signal
 import subprocess
 from typing import Any
 
@@ -64,7 +65,9 @@ class StatefulSet(NamespaceCluster):
         return variables
 
     def _publish_names(self) -> None:
-        lines = [f"{pod.host} lepus-{at}.{self.service} lepus-{at} {self.service}\n" for at, pod in enumerate(self.nodes)]
+        lines = [
+            f"{pod.host} lepus-{at}.{self.service} lepus-{at} {self.service}\n" for at, pod in enumerate(self.nodes)
+        ]
         # The file is written in place, since the pods have it mounted.
         self._hosts.write_text("127.0.0.1 localhost\n" + "".join(lines))
 
@@ -90,7 +93,8 @@ class StatefulSet(NamespaceCluster):
         assert (hook.returncode, hook.stderr) == (0, "")
         assert not self.passes(pod, "readinessProbe")
         assert self.passes(pod, "livenessProbe")
-        pod.stop()
+        pod.signal(signal.SIGTERM)
+        assert pod.await_exit() == 0
 
     def give_new_address(self, pod: Node) -> None:
         """The old one then leads nowhere."""

@@ -12,9 +12,10 @@ scrape_configs:
     static_configs: &brokers
       - targets: ["localhost:15692"]
 
-  # Ten series a queue. To watch only some vhosts, add `vhost: [NAME, ...]` to `params`.
+  # Ten series a queue, and six for each replica in a cluster.
+  # To watch only some vhosts, add `vhost: [NAME, ...]` to `params`.
   - job_name: lepus-queues
     metrics_path: /metrics/detailed
     params:
-      family: [queue_coarse_metrics, queue_consumer_count, lepus_queue_metrics]
+      family: [queue_coarse_metrics, queue_consumer_count, lepus_queue_metrics, ra_metrics]
     static_configs: *brokers

@@ -18,8 +18,6 @@ fn an_invalid_argument_is_named_and_makes_nothing() {
         table! {"x-overflow": "drop-tail"},
         table! {"x-single-active-consumer": "true"},
         table! {"x-dead-letter-routing-key": "alone"},
-        table! {"x-delayed-retry-type": "all"},
-        table! {"x-delayed-retry-max": 1, "x-delayed-retry-min": 2},
         table! {"x-queue-type": "stream"},
         table! {"x-max-age": "1D"},
         table! {"x-queue-mode": "lazy", "x-queue-type": "quorum"},

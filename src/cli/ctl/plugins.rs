@@ -177,9 +177,9 @@ fn file(session: &Session) -> Result<PathBuf> {
     Ok(Environment::new(std::env::vars_os()).plugins_file(data_dir))
 }
 
-/// Through a URL the file is out of reach, and counts as naming all that is built in.
+/// A file that does not exist, or is on another host, counts as naming all that is built in.
 fn read(session: &Session) -> Result<Vec<String>> {
-    let Ok(path) = file(session) else {
+    let Some(path) = file(session).ok().filter(|path| path.exists()) else {
         return Ok(BUILT_IN.iter().map(|&name| name.into()).collect());
     };
     plugins::read(&path).map_err(|error| {

@@ -169,3 +169,63 @@ fn encode_snapshot(
 ) -> Vec<u8> {
     postcard::to_stdvec(&(catalog, last_proposals)).expect("a snapshot has known lengths")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::BootEpoch;
+    use crate::catalog::Defaults;
+    use crate::message::{Table, Value};
+
+    fn declare(name: &str, arguments: Table) -> Command {
+        Command::DeclareQueue {
+            vhost: "/".into(),
+            name: name.into(),
+            durable: true,
+            auto_delete: false,
+            owner: None,
+            server_named: false,
+            arguments,
+        }
+    }
+
+    #[test]
+    fn command_that_the_first_release_refused_is_refused_again_at_a_replay() {
+        let me = NodeId(1);
+        let lone = Catalog::new(BootEpoch(1), 1, Defaults::default());
+        let founded = lone.to_snapshot_as(me, Members::new([(me, "a".into())]));
+        let odd = Table::from([("x-max-in-memory-length", Value::I32(1))]);
+        let proposal = Proposal {
+            origin: Origin {
+                node: me,
+                up: [me].into(),
+                drained: Default::default(),
+            },
+            id: ProposalId {
+                incarnation: Incarnation {
+                    epoch: BootEpoch(1),
+                    nonce: 0,
+                },
+                serial: 1,
+            },
+            commands: vec![
+                Command::ensure_vhost("/".into()),
+                declare("odd", odd),
+                declare("plain", Table::default()),
+            ],
+        };
+        let queue_count_after = |entry: Vec<u8>| {
+            let mut state = CatalogState::new(me, lone.clone());
+            state
+                .install(&founding_snapshot(&founded, vec![me]))
+                .unwrap();
+            state.apply(&entry).unwrap();
+            state.catalog.vhost("/").unwrap().queues().len()
+        };
+        assert_eq!(
+            queue_count_after(postcard::to_stdvec(&proposal).unwrap()),
+            1
+        );
+        assert_eq!(queue_count_after(proposal.encode()), 2);
+    }
+}

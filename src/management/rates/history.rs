@@ -53,10 +53,10 @@ impl History {
         self.known_since = self.known_since.max(oldest_kept);
     }
 
-    /// What an object that reads `current` now read at an earlier time, if that is known.
-    pub(super) fn reading_at(&self, key: Key, current: Reading, at: Timestamp) -> Option<Reading> {
+    /// What an object read at an earlier time, if that is known. `latest` is its last sample.
+    pub(super) fn reading_at(&self, key: Key, latest: Reading, at: Timestamp) -> Option<Reading> {
         let Some(series) = self.series.get(&key) else {
-            return (at >= self.known_since).then_some(current);
+            return (at >= self.known_since).then_some(latest);
         };
         let count = series.partition_point(|(time, _)| *time <= at);
         Some(series[count.checked_sub(1)?].1)

@@ -120,8 +120,8 @@ pub(crate) struct Trend {
 /// Where to find the earlier readings of an object, or of several that are summed.
 pub(crate) struct Past {
     history: Arc<Mutex<History>>,
-    /// Each with its present reading.
-    objects: SmallVec<[(Key, Reading); 1]>,
+    /// Each object with its reading in the newest sample.
+    sampled: SmallVec<[(Key, Reading); 1]>,
 }
 
 impl Trend {
@@ -159,9 +159,9 @@ impl Trend {
         let value_at = |at| {
             let past = self.past.as_ref()?;
             let history = past.history.lock().expect("a panic ends the process");
-            let objects = past.objects.iter();
+            let objects = past.sampled.iter();
             objects
-                .map(|&(key, now)| Some(measure(&history.reading_at(key, now, at)?)))
+                .map(|&(key, latest)| Some(measure(&history.reading_at(key, latest, at)?)))
                 .sum()
         };
         fields.put_sampled(names, measure(&self.now), || self.rate(&measure), value_at);
@@ -300,20 +300,21 @@ impl Rates {
 
     /// The sum of the objects, each of which is given with its present reading.
     fn trend(&self, objects: impl IntoIterator<Item = (Key, Reading)>) -> Trend {
-        let older = &self.samples.load().older;
-        let objects = SmallVec::from_iter(objects);
+        let Samples { older, newer } = &**self.samples.load();
         let mut now = Reading::default();
         let mut before = Reading::default();
-        for (key, reading) in &objects {
-            now.absorb(reading);
-            before.absorb(&older.reading_of(*key));
+        let mut sampled = SmallVec::new();
+        for (key, reading) in objects {
+            now.absorb(&reading);
+            before.absorb(&older.reading_of(key));
+            sampled.push((key, newer.reading_of(key)));
         }
         let history = self.history.clone();
         Trend {
             now,
             before,
             elapsed: older.taken_at.elapsed(),
-            past: Some(Past { history, objects }),
+            past: Some(Past { history, sampled }),
         }
     }
 }

@@ -128,6 +128,14 @@ impl NodeState {
                 .broadcast(|| ShardMessage::CatalogChange(change.clone()));
             return;
         };
+        if matches!(change, CatalogChange::QueueCreated(_)) && def.has_ignored_retry_arguments() {
+            tracing::warn!(
+                vhost = &*def.vhost,
+                queue = &*def.name,
+                "retries are not delayed: x-delayed-retry-type must be all, failed or returned, \
+                 and needs x-delayed-retry-min in milliseconds"
+            );
+        }
         // The broker's internal queues are hidden from operators, and so are not counted.
         if matches!(def.settings.kind, QueueKind::Classic | QueueKind::Quorum) {
             match change {

@@ -178,6 +178,9 @@ impl Model {
                     state: until.map_or(State::Ready, State::Delayed),
                     ..*self.entry(seq)
                 };
+                if self.settings.kind == QueueKind::Classic {
+                    self.drop_one_over_limit();
+                }
             }
         }
     }
@@ -193,18 +196,24 @@ impl Model {
         while let Some(head) = self.ready().first().filter(|_| self.consumer_has_room()) {
             self.deliver(head.seq, CONSUMER);
         }
-        while self.would_exceed_limits(0, 0) {
-            let victim = match self.settings.overflow {
-                Overflow::DropHead => self.ready()[0],
-                Overflow::DropLowestPriority => self
-                    .ready()
-                    .into_iter()
-                    .min_by_key(|entry| (self.level(entry), entry.seq))
-                    .unwrap(),
-                Overflow::RejectPublish | Overflow::RejectPublishDlx => break,
-            };
-            self.remove(victim.seq, Some(Reason::Maxlen));
+        while self.drop_one_over_limit() {}
+    }
+
+    fn drop_one_over_limit(&mut self) -> bool {
+        if !self.would_exceed_limits(0, 0) {
+            return false;
         }
+        let victim = match self.settings.overflow {
+            Overflow::DropHead => self.ready()[0],
+            Overflow::DropLowestPriority => self
+                .ready()
+                .into_iter()
+                .min_by_key(|entry| (self.level(entry), entry.seq))
+                .unwrap(),
+            Overflow::RejectPublish | Overflow::RejectPublishDlx => return false,
+        };
+        self.remove(victim.seq, Some(Reason::Maxlen));
+        true
     }
 }
 
