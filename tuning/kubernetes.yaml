@@ -121,7 +121,7 @@ spec:
                 command:
                   - sh
                   - -c
-                  - lepus ctl await_online_quorum_plus_one --timeout 120; lepus ctl drain
+                  - lepus ctl check_running || exit 0; lepus ctl await_online_quorum_plus_one --timeout 120; lepus ctl drain
           volumeMounts:
             - { name: data, mountPath: /var/lib/rabbitmq }
             - { name: config, mountPath: /etc/rabbitmq/conf.d }

@@ -113,10 +113,12 @@ impl Principal {
     }
 
     pub(crate) fn may_connect_from(&self, address: IpAddr, auth: &Auth) -> bool {
-        let is_loopback_only = auth
-            .loopback_users
-            .iter()
-            .any(|name| **name == **self.name());
+        // A directory takes a name in any case.
+        let is_same = |name: &str| {
+            name == &**self.name()
+                || (self.rests_on_backend() && name.to_lowercase() == self.name().to_lowercase())
+        };
+        let is_loopback_only = auth.loopback_users.iter().any(|name| is_same(name));
         address.is_loopback() || !is_loopback_only
     }
 

@@ -5,6 +5,9 @@ use std::fmt::Write;
 
 use fancy_regex::Regex;
 
+/// Spelling a property out is slow, so any beyond this many are left as they are.
+const MAX_PROPERTIES: u32 = 32;
+
 const HORIZONTAL_SPACE: &str = r"\t\x20\xA0";
 const VERTICAL_SPACE: &str = r"\x0A-\x0D\x85";
 
@@ -44,6 +47,8 @@ struct Translator<'a> {
     is_unicode: bool,
     /// How many capturing groups have begun.
     group_count: u32,
+    /// How many classes have been spelt out for `\p` and `\P`.
+    property_count: u32,
 }
 
 /// What an escape stands for, or one item of a character class.
@@ -59,6 +64,7 @@ pub(crate) fn translate(pattern: &str) -> Translated {
         rest: pattern,
         is_unicode: false,
         group_count: 0,
+        property_count: 0,
     };
     loop {
         if translator.skip_any(UNICODE_OPTIONS) {
@@ -253,6 +259,10 @@ impl<'a> Translator<'a> {
             'P'
         };
         let property = format!(r"\{letter}{{{}}}", name.trim_start_matches('^'));
+        self.property_count += 1;
+        if self.property_count > MAX_PROPERTIES {
+            return Item::Set(property);
+        }
         let regex = match Regex::new(&property) {
             Ok(regex) if !self.is_unicode => regex,
             _ => return Item::Set(property),

@@ -5,7 +5,7 @@
 //!
 //! A cluster stores commands in its Raft log and replays them at each start. So never reorder a
 //! variant, change its fields, or change what it does: add a variant at the end. Even to accept
-//! what was refused is a change: see `first_rules`.
+//! what was refused is a change: see `format_1_rules`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

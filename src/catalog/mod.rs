@@ -21,7 +21,7 @@ mod command;
 mod declare_error;
 mod draining;
 mod exchange;
-mod first_rules;
+mod format_1_rules;
 mod generation;
 mod handle;
 mod members;

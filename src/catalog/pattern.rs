@@ -62,10 +62,15 @@ impl Pattern {
 
     /// A search that backtracks past the limit finds nothing, so it never grants a permission.
     pub(crate) fn matches(&self, text: &[u8]) -> bool {
+        self.try_match(text) == Some(true)
+    }
+
+    /// `None` if the search backtracks past the limit.
+    pub(crate) fn try_match(&self, text: &[u8]) -> Option<bool> {
         match &self.matcher {
-            Matcher::Always => true,
-            Matcher::OnlyEmpty => text.is_empty(),
-            Matcher::Regex(regex) => regex.is_match(text).unwrap_or(false),
+            Matcher::Always => Some(true),
+            Matcher::OnlyEmpty => Some(text.is_empty()),
+            Matcher::Regex(regex) => regex.is_match(text).ok(),
         }
     }
 

@@ -35,19 +35,19 @@ pub enum Discovery {
         seed: NodeName,
         /// The first few pods. A seed that has lost its volume finds its cluster through them.
         siblings: Vec<NodeName>,
-        patience: Patience,
+        founder_wait: FounderWait,
     },
     /// The hosts that have the addresses of `hostname`.
     Dns {
         hostname: String,
-        patience: Patience,
+        founder_wait: FounderWait,
     },
 }
 
 /// How long a node that could found a cluster waits for more nodes, any of which may know of an
 /// existing one.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct FounderWait {
     /// It waits until there are this many, itself included.
     pub(crate) node_count: u16,
     /// `None` means for ever.
@@ -85,8 +85,8 @@ impl Discovery {
         match backend {
             Backend::List => Self::Listed(settings.list(MEMBERS, Vec::new())),
             Backend::Kubernetes => {
-                let patience = Patience::read(settings, size_hint);
-                read_kubernetes(settings, own_name, patience)
+                let founder_wait = FounderWait::read(settings, size_hint);
+                read_kubernetes(settings, own_name, founder_wait)
             }
             Backend::Dns => {
                 let hostname = settings.optional_bare(DNS_HOSTNAME);
@@ -95,7 +95,7 @@ impl Discovery {
                 }
                 Self::Dns {
                     hostname: hostname.unwrap_or_default(),
-                    patience: Patience::read(settings, size_hint),
+                    founder_wait: FounderWait::read(settings, size_hint),
                 }
             }
         }
@@ -107,7 +107,11 @@ impl Discovery {
     }
 }
 
-fn read_kubernetes(settings: &mut Settings, own_name: &NodeName, patience: Patience) -> Discovery {
+fn read_kubernetes(
+    settings: &mut Settings,
+    own_name: &NodeName,
+    founder_wait: FounderWait,
+) -> Discovery {
     let first: u32 = settings.get("cluster_formation.k8s.ordinal_start", 0);
     let named_seed = settings.optional("cluster_formation.k8s.seed_node");
     let seed = named_seed.or_else(|| own_name.with_ordinal(first));
@@ -119,20 +123,20 @@ fn read_kubernetes(settings: &mut Settings, own_name: &NodeName, patience: Patie
         );
         settings.fail(BACKEND, text);
     }
-    let count = patience.node_count.min(MAX_SIBLINGS);
+    let count = founder_wait.node_count.min(MAX_SIBLINGS);
     let ordinals = first..first.saturating_add(count.into());
     Discovery::Kubernetes {
         seed: seed.unwrap_or_else(|| own_name.clone()),
         siblings: ordinals.filter_map(|n| own_name.with_ordinal(n)).collect(),
-        patience,
+        founder_wait,
     }
 }
 
-impl Patience {
+impl FounderWait {
     fn read(settings: &mut Settings, size_hint: Option<u16>) -> Self {
         let interval = settings.duration("cluster_formation.discovery_retry_interval", 1000);
         let is_unlimited = settings.take_word(RETRY_LIMIT, "unlimited");
-        let retries = (!is_unlimited).then(|| settings.get(RETRY_LIMIT, 10_u32));
+        let retries = (!is_unlimited).then(|| settings.get(RETRY_LIMIT, 30_u32));
         Self {
             node_count: size_hint.unwrap_or(USUAL_SIZE),
             timeout: retries.map(|retries| interval.saturating_mul(retries)),

@@ -119,7 +119,11 @@ impl Parser<'_> {
             {
                 return Some(terms);
             }
-            terms.push(self.term(depth)?);
+            match (terms.last_mut(), self.term(depth)?) {
+                // Erlang joins strings that stand side by side.
+                (Some(Term::String(first)), Term::String(second)) => first.push_str(&second),
+                (_, term) => terms.push(term),
+            }
         }
     }
 

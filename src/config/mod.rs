@@ -64,7 +64,7 @@ pub use self::certificates::crypto_provider;
 pub(crate) use self::client_tls::ClientTls;
 pub use self::cluster::Clustering;
 pub use self::declares::DeclareLimits;
-pub use self::discovery::{Discovery, Patience};
+pub use self::discovery::{Discovery, FounderWait};
 pub(crate) use self::environment::Environment;
 pub use self::http::{Api, Http, Metrics};
 pub use self::log::Log;
@@ -97,6 +97,7 @@ const BUSY_POLL: &str = "busy_poll_us";
 #[derive(Clone, Debug)]
 pub struct Config {
     pub data_dir: PathBuf,
+    pub(crate) plugins_file: PathBuf,
     /// `None` asks for one shard for each CPU.
     pub shards: Option<u16>,
     /// `None` asks for io_uring where it works, and for epoll elsewhere.
@@ -165,6 +166,7 @@ impl Config {
         let main_file = file::main_file(flag, &env);
         let plugins_file = plugins::file(&env, main_file.as_deref(), &config.data_dir);
         plugins::check(&plugins_file, &mut settings);
+        config.plugins_file = std::path::absolute(&plugins_file).unwrap_or(plugins_file);
         config.files = files;
         unsupported_keys::check_unread(&mut settings);
         let (effective, warnings) = settings.finish()?;
@@ -205,6 +207,7 @@ impl Config {
             seed: DefaultAccount::read(settings),
             log: Log::read(settings, &data_dir),
             files: Vec::new(),
+            plugins_file: PathBuf::new(),
             effective: BTreeMap::new(),
             amqp,
             auth,

@@ -1,6 +1,8 @@
 //! RabbitMQ's `enabled_plugins` file. Lepus has no plugins, but does the work of some, whether or
 //! not the file names them.
 
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -9,7 +11,7 @@ use super::erlang_term::Term;
 use super::problem::Origin;
 use super::settings::Settings;
 
-const FILE_NAME: &str = "enabled_plugins";
+pub(crate) const FILE_NAME: &str = "enabled_plugins";
 
 /// The plugins whose work is built in, in the order of their names.
 pub(crate) const BUILT_IN: &[&str] = &[
@@ -60,8 +62,15 @@ pub(crate) fn read(path: &Path) -> io::Result<Vec<String>> {
     })
 }
 
+/// Refuses a symbolic link: root may run this in a directory that the broker's user can write.
 pub(crate) fn write(path: &Path, names: &[String]) -> io::Result<()> {
-    fs::write(path, format!("[{}].\n", names.join(",")))
+    let mut file = fs::OpenOptions::new()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .custom_flags(libc::O_NOFOLLOW)
+        .open(path)?;
+    writeln!(file, "[{}].", names.join(","))
 }
 
 /// Warns of each plugin that the file names and Lepus lacks.

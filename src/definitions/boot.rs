@@ -160,7 +160,7 @@ fn load_definitions(
     } else {
         // The users are needed now, because a probe may have to pass before the next node starts.
         entries.retain(|entry| !is_topology(&entry.command));
-        tracing::info!(
+        tracing::warn!(
             "the queues, exchanges and bindings of the definitions wait until the cluster has \
              target_cluster_size_hint members"
         );

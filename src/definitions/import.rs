@@ -164,14 +164,14 @@ impl<'a> Import<'a> {
             Object::parse(raw.get().as_bytes()).map_err(|error| error.within(&position()))?;
         let label = self.label(section, &fields).unwrap_or_else(position);
         match section {
-            Section::Users => oddities::tidy_user(&mut fields),
+            Section::Users => oddities::normalise_user(&mut fields),
             Section::Vhosts => {
-                let warning = oddities::tidy_vhost(&mut fields);
+                let warning = oddities::normalise_vhost(&mut fields);
                 self.warnings
                     .extend(warning.map(|text| format!("{label}: {text}")));
             }
-            Section::Exchanges => oddities::tidy_exchange(&mut fields),
-            Section::Queues => oddities::tidy_queue(&mut fields),
+            Section::Exchanges => oddities::normalise_exchange(&mut fields),
+            Section::Queues => oddities::normalise_queue(&mut fields),
             _ => {}
         }
         let commands = self

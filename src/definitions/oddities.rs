@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::json::Object;
 
-pub(super) fn tidy_user(fields: &mut Object) {
+pub(super) fn normalise_user(fields: &mut Object) {
     // Before users had tags, an export said only whether one was an administrator.
     let is_administrator = fields.get("administrator") == Some(&Value::Bool(true));
     let default_tags = json!(if is_administrator {
@@ -19,7 +19,7 @@ pub(super) fn tidy_user(fields: &mut Object) {
 }
 
 /// Returns a warning if something is given up.
-pub(super) fn tidy_vhost(fields: &mut Object) -> Option<&'static str> {
+pub(super) fn normalise_vhost(fields: &mut Object) -> Option<&'static str> {
     if let Some(description) = fields.0.get_mut("description") {
         number_to_text(description);
     }
@@ -29,11 +29,11 @@ pub(super) fn tidy_vhost(fields: &mut Object) -> Option<&'static str> {
     traces.then_some("tracing stays off, as Lepus has none")
 }
 
-pub(super) fn tidy_exchange(fields: &mut Object) {
+pub(super) fn normalise_exchange(fields: &mut Object) {
     numbers_to_flags(fields);
 }
 
-pub(super) fn tidy_queue(fields: &mut Object) {
+pub(super) fn normalise_queue(fields: &mut Object) {
     numbers_to_flags(fields);
     remove_unknown_queue_type(fields, "type");
 }

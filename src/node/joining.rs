@@ -135,7 +135,7 @@ impl Joining {
             lone,
             own,
             expected,
-            awaited: Awaited::List,
+            awaited: Awaited::Discovery,
             peers: Arc::default(),
             output: CatalogOutput::new(links, snapshots, now),
             events,
@@ -159,21 +159,26 @@ impl Joining {
         let nodes = names(nodes);
         self.output.links.set_candidates(nodes.clone());
         if self.storage.identity().seed_node.is_none() {
-            self.expected = Expected::listed(nodes, self.expected.patience);
+            self.expected = Expected::listed(nodes, self.expected.founder_wait);
+            self.expected.is_from_dns = true;
         }
     }
 
     pub(super) fn wait_reason(&self) -> WaitReason {
         WaitReason::ordinary(match &self.awaited {
             Awaited::Nodes(missing) => {
-                format!("waiting to reach {} to form a cluster", missing.join(", "))
+                format!(
+                    "waiting to reach {} to form a cluster (if a node answers and is refused, \
+                     the log says why)",
+                    missing.join(", ")
+                )
             }
             Awaited::MoreNodes(count) => format!(
                 "waiting for {count} more of the cluster's nodes before founding it, since they \
                  may belong to one"
             ),
             Awaited::Founder(name) => format!("waiting for {name} to found the cluster"),
-            Awaited::List => "waiting for peer discovery to name a node".into(),
+            Awaited::Discovery => "waiting for peer discovery to name a node".into(),
         })
     }
 
@@ -249,10 +254,10 @@ fn expected_at_start(discovery: &Discovery, own_name: &Name) -> Expected {
             Expected::listed(vec![own_name.clone()], None)
         }
         Discovery::Listed(nodes) => Expected::listed(names(nodes), None),
-        Discovery::Kubernetes { seed, patience, .. } => {
-            Expected::listed(names([seed]), Some(*patience))
-        }
-        Discovery::Dns { patience, .. } => Expected::listed(Vec::new(), Some(*patience)),
+        Discovery::Kubernetes {
+            seed, founder_wait, ..
+        } => Expected::listed(names([seed]), Some(*founder_wait)),
+        Discovery::Dns { founder_wait, .. } => Expected::listed(Vec::new(), Some(*founder_wait)),
     }
 }
 

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from pika.spec import Connection, Queue
 
-from harness.broker import HOST
+from harness.broker import HOST, lepus
 from harness.login_servers import BASE, Directory, Issuer, WebService
 from harness.patience import DEADLINE, wait_for
 from support import channel_error
@@ -164,3 +164,57 @@ def test_proxy_header_comes_before_tls(new_broker, authority):
     (shown,) = broker.api.get("connections")
     assert (shown["peer_host"], shown["ssl"]) == ("192.0.2.7", True)
     connection.drop()
+
+
+def http_config(service, chain="internal http"):
+    links = [f"auth_backends.{number} = {name}\n" for number, name in enumerate(chain.split(), 1)]
+    paths = [f"auth_http.{check}_path = {service.url}/{check}\n" for check in ("user", "vhost", "resource", "topic")]
+    return "".join(links + paths)
+
+
+def test_closing_client_loses_no_publish_however_many_verdicts_they_need(new_broker):
+    def answer(path, _):
+        time.sleep(1 if path == "/topic" else 0)
+        return "allow"
+
+    with closing(WebService(answer)) as service:
+        broker = new_broker(http_config(service)).start()
+        reader = broker.channel()
+        reader.declare_queue("q")
+        reader.call(Queue.Bind(queue="q", exchange="amq.topic", routing_key="#"))
+        channel = broker.channel("clerk", "pw")
+        for number in range(17):
+            channel.publish("amq.topic", str(number))
+        channel.connection.drop()
+        wait_for(lambda: broker.api.get("queues/%2F/q")["messages"] == 17, "all the messages", 60)
+
+
+def test_hung_first_backend_is_logged_and_the_next_lets_the_user_in(new_broker, directory):
+    config = ldap_config(directory.port).replace("auth_backends.1", "auth_backends.3") + "auth_ldap.timeout = 200\n"
+    broker = new_broker(config).start()
+    directory.process.send_signal(signal.SIGSTOP)
+    assert logs_in(broker, "guest", "guest")
+    assert "a login backend is unavailable" in broker.log
+
+
+def test_negated_group_with_a_misspelt_attribute_lets_nobody_in(new_broker, directory):
+    query = f"""auth_ldap.queries.vhost_access = {{'not', {{in_group, "cn=clerks,{BASE}", "ATTRIBUTE"}}}}\n"""
+    right = new_broker(ldap_config(directory.port) + query.replace("ATTRIBUTE", "member")).start()
+    assert logs_in(right, ODD_NAME)
+    assert not logs_in(right, "ada")
+    assert not logs_in(new_broker(ldap_config(directory.port) + query.replace("ATTRIBUTE", "owner")).start(), "ada")
+
+
+def test_misspelt_variable_stops_the_start(tmp_path):
+    file = tmp_path / "rabbitmq.conf"
+    file.write_text(ldap_config(389) + """auth_ldap.queries.vhost_access = {'not', {equals, "${user}", "eve"}}\n""")
+    outcome = lepus("check-config", "--config", file)
+    assert outcome.returncode != 0
+    assert "one of the variables" in outcome.stderr
+
+
+def test_authenticate_user_asks_the_chain(new_broker, directory):
+    broker = new_broker(ldap_config(directory.port)).start()
+    assert broker.api.post("users/ada/authenticate", {"password": "pw"}) == {"authenticated": True}
+    assert broker.api.post("users/ada/authenticate", {"password": "wrong"}) == {"authenticated": False}
+    assert not logs_in(broker, "ada ")

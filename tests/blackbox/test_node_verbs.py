@@ -101,3 +101,20 @@ def test_raft_metrics_show_an_election_and_a_replica_that_has_caught_up(cluster)
     wait_for(lambda: read(follower, "term") > term, "an election")
     rows = follower.api.get("queues/quorum/%2F/q/status")
     assert [row["Node Name"] for row in rows if row["Term"]] == [follower.name]
+
+
+def test_plugins_are_not_written_through_a_symbolic_link(tmp_path):
+    other = tmp_path / "other"
+    other.write_text("[].\n")
+    link = tmp_path / "enabled_plugins"
+    link.symlink_to(other)
+    variables = {"RABBITMQ_ENABLED_PLUGINS_FILE": str(link)}
+    outcome = lepus("ctl", "plugins", "enable", "--offline", "rabbitmq_prometheus", env=variables)
+    assert "cannot write" in outcome.stderr
+    assert other.read_text() == "[].\n"
+
+
+def test_closed_listener_is_not_reported(new_broker):
+    broker = new_broker().start()
+    broker.api.delete("node/listeners")
+    assert "amqp" not in [listener["protocol"] for listener in broker.api.get("overview")["listeners"]]

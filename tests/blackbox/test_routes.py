@@ -108,6 +108,8 @@ ROUTES = {
     """,
     "administrator": """
         PUT cluster-name
+        POST users/owner/authenticate
+        DELETE node/auth-cache
         PUT node/memory-watermark
         PUT node/disk-limit
         PUT,DELETE node/maintenance

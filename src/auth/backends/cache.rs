@@ -50,6 +50,12 @@ impl<K: Clone + Eq + Hash, V: Clone> Cache<K, V> {
         }
     }
 
+    pub(super) fn clear(&self) {
+        let mut entries = self.current_entries();
+        entries.values.clear();
+        entries.order.clear();
+    }
+
     fn current_entries(&self) -> MutexGuard<'_, Entries<K, V>> {
         let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
         let Entries { values, order } = &mut *entries;

@@ -1,6 +1,7 @@
 //! Takes a login through the links of a chain, until one accepts it.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use ring::hmac;
 
@@ -11,13 +12,15 @@ use crate::base::Name;
 use crate::catalog::Catalog;
 use crate::config::{Backend, BackendKind, ChainLink};
 
-/// A cached login is found by a keyed hash of its password, so another password never finds it.
+/// The failure of a backend that a later one covers for is logged at most this often.
+const WARNING_INTERVAL: Duration = Duration::from_secs(5);
+
+/// A cached login is found by a keyed hash of its name and password. So another password never
+/// finds it, and a long name takes no more memory than a short one.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct LoginKey {
     backend: BackendKind,
-    user: Name,
-    /// `None` for a certificate.
-    password_hash: Option<Vec<u8>>,
+    hash: Vec<u8>,
 }
 
 impl Backends {
@@ -46,6 +49,9 @@ impl Backends {
     ) -> Result<Identity, String> {
         let blame = |backend: Backend, reason: String| format!("{}: {reason}", backend.kind.name());
         let identified = self.identify(attempt, authn, catalog).await;
+        if let Err(Failure::Unavailable(reason)) = &identified {
+            self.warn_of_outage(authn, reason);
+        }
         let mut identity = identified.map_err(|failure| blame(authn, failure.to_string()))?;
         if authz.kind == authn.kind {
             return Ok(identity);
@@ -76,6 +82,19 @@ impl Backends {
             identity.tags.extend(second.tags);
         }
         Ok(identity)
+    }
+
+    /// A login that a later link accepts leaves no other trace of this.
+    fn warn_of_outage(&self, backend: Backend, reason: &str) {
+        let mut warned_at = self
+            .warned_at
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        if warned_at.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) {
+            *warned_at = Some(Instant::now());
+            let backend = backend.kind.name();
+            tracing::warn!(backend, ?reason, "a login backend is unavailable");
+        }
     }
 
     /// What one backend makes of the attempt. The catalog and a token's signature need no cache.
@@ -126,6 +145,10 @@ impl Backends {
         backend: Backend,
     ) -> Result<Identity, Failure> {
         let (tags, source) = match (backend.kind, &self.ldap, &self.http) {
+            // A directory ignores such spaces, so one user could log in under many names.
+            (BackendKind::Ldap, ..) if name.trim() != &**name => {
+                return Err(Failure::refused("the name begins or ends with a space"));
+            }
             (BackendKind::Ldap, Some(ldap), _) => {
                 let (user, tags) = ldap.log_in(name, password).await?;
                 (tags, Source::Ldap(ldap.clone(), user))
@@ -165,11 +188,17 @@ impl LoginKey {
             let key = hmac::Key::generate(hmac::HMAC_SHA256, &ring::rand::SystemRandom::new());
             key.expect("the kernel gives random bytes")
         });
-        let hash = |password: &str| hmac::sign(&SECRET, password.as_bytes()).as_ref().to_vec();
+        let mut hash = hmac::Context::with_key(&SECRET);
+        hash.update(&user.len().to_le_bytes());
+        hash.update(user.as_bytes());
+        // A login with a certificate has no password, which is not the same as an empty one.
+        if let Some(password) = password {
+            hash.update(b":");
+            hash.update(password.as_bytes());
+        }
         Self {
             backend,
-            user: user.clone(),
-            password_hash: password.map(hash),
+            hash: hash.sign().as_ref().to_vec(),
         }
     }
 }

@@ -11,7 +11,8 @@ mod ldap;
 pub(crate) mod oauth;
 mod service;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use self::cache::Cache;
 use self::http::HttpBackend;
@@ -42,6 +43,8 @@ pub(crate) struct Backends {
     http: Option<Arc<HttpBackend>>,
     logins: Cache<chain::LoginKey, Result<Identity, Failure>>,
     verdicts: Cache<(Subject, Question), bool>,
+    /// When the log last said that a backend is unavailable.
+    warned_at: Mutex<Option<Instant>>,
 }
 
 /// The backend that keeps one user's permissions, and what it must be told about that user.
@@ -84,6 +87,7 @@ impl Backends {
             http: http.map(Arc::new),
             logins: Cache::new(settings.cache),
             verdicts: Cache::new(settings.cache),
+            warned_at: Mutex::default(),
         })
     }
 

@@ -10,9 +10,10 @@ use super::Backends;
 use crate::auth::request::RequestKind;
 use crate::auth::{Inquiry, LoginAttempt, Principal, Reply, Request};
 use crate::catalog::Catalog;
-use crate::config::Auth;
+use crate::config::{Auth, ChainLink};
 
-/// A request outlives a client that hangs up. Beyond this many, new ones are refused at once.
+/// A request outlives a client that hangs up. Beyond this many logins, or as many checks of
+/// permissions, new ones are refused at once.
 const MAX_PENDING: usize = 16_384;
 const OVERLOADED: &str = "too many logins and checks are waiting for their backends";
 
@@ -21,7 +22,9 @@ const OVERLOADED: &str = "too many logins and checks are waiting for their backe
 pub struct BackendService {
     backends: Arc<Backends>,
     runtime: Handle,
-    pending: Arc<Semaphore>,
+    pending_logins: Arc<Semaphore>,
+    /// Anybody can start logins, so they must not take the room of those who have logged in.
+    pending_checks: Arc<Semaphore>,
 }
 
 impl BackendService {
@@ -37,7 +40,8 @@ impl BackendService {
         let service = Self {
             backends,
             runtime: runtime.handle().clone(),
-            pending: Arc::new(Semaphore::new(MAX_PENDING)),
+            pending_logins: Arc::new(Semaphore::new(MAX_PENDING)),
+            pending_checks: Arc::new(Semaphore::new(MAX_PENDING)),
         };
         let thread = thread::Builder::new().name("auth-backends".into());
         thread.spawn(move || runtime.block_on(future::pending::<()>()))?;
@@ -51,10 +55,17 @@ impl BackendService {
         catalog: Arc<Catalog>,
         reply: impl FnOnce(Reply) + Send + 'static,
     ) {
-        let Ok(permit) = self.pending.clone().try_acquire_owned() else {
+        let pending = match request.0 {
+            RequestKind::LogIn(_) => &self.pending_logins,
+            RequestKind::Ask(_) => &self.pending_checks,
+        };
+        let Ok(permit) = pending.clone().try_acquire_owned() else {
             return reply(match request.0 {
                 RequestKind::LogIn(_) => Reply::Login(Err(OVERLOADED.into())),
-                RequestKind::Ask(_) => Reply::Verdict(false),
+                RequestKind::Ask(_) => {
+                    tracing::warn!(reason = OVERLOADED, "a permission could not be checked");
+                    Reply::Verdict(false)
+                }
             });
         };
         let backends = self.backends.clone();
@@ -73,17 +84,20 @@ impl BackendService {
         });
     }
 
-    /// Takes a login through the chain of the API and the console.
-    pub(crate) async fn log_in_to_api(
+    pub(crate) async fn log_in(
         &self,
         attempt: LoginAttempt,
+        chain: Vec<ChainLink>,
         catalog: Arc<Catalog>,
     ) -> Result<Principal, String> {
-        self.run(|backends| async move {
-            let chain = &backends.auth.backends.api_chain;
-            backends.log_in(&attempt, chain, &catalog).await
-        })
-        .await
+        self.run(|backends| async move { backends.log_in(&attempt, &chain, &catalog).await })
+            .await
+    }
+
+    /// Forgets what the cache backend has remembered.
+    pub(crate) fn clear_cache(&self) {
+        self.backends.logins.clear();
+        self.backends.verdicts.clear();
     }
 
     /// Fails if the backend gives no answer.
@@ -99,7 +113,7 @@ impl BackendService {
         T: Send + 'static,
         F: Future<Output = Result<T, String>> + Send + 'static,
     {
-        let permit = self.pending.clone().try_acquire_owned();
+        let permit = self.pending_logins.clone().try_acquire_owned();
         let permit = permit.map_err(|_| OVERLOADED)?;
         let work = work(self.backends.clone());
         let task = self.runtime.spawn(async move {

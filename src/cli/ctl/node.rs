@@ -70,6 +70,13 @@ pub(crate) enum Verb {
     },
     /// Open the log file again, after another program has renamed it
     RotateLogs,
+    /// Forget the logins and permissions that this node's cache backend has remembered
+    ClearAuthBackendCache,
+    /// List the features that RabbitMQ has deprecated, and whether Lepus permits them
+    ListDeprecatedFeatures,
+    /// Succeed, since nothing that a client uses is about to be removed from Lepus
+    #[command(hide = true)]
+    CheckIfAnyDeprecatedFeaturesAreUsed,
     /// Print the path of the log file
     LogLocation,
     /// Rename the cluster
@@ -143,6 +150,24 @@ impl Verb {
                 session.banner("Opening the log file again");
                 session.post(&["node", "reopen-log"], json!({}))?;
                 Ok(Output::Nothing)
+            }
+            Verb::ClearAuthBackendCache => {
+                session.delete(&["node", "auth-cache"])?;
+                Ok(Output::Nothing)
+            }
+            Verb::ListDeprecatedFeatures => {
+                session.banner("Listing deprecated features");
+                let columns = ["name", "deprecation_phase"].map(super::output::column);
+                Ok(Output::table(
+                    &session.get(&["deprecated-features"])?,
+                    &columns,
+                ))
+            }
+            Verb::CheckIfAnyDeprecatedFeaturesAreUsed => {
+                session.get(&["deprecated-features", "used"])?;
+                Ok(Output::sentence(
+                    "Cluster reported no deprecated features in use",
+                ))
             }
             Verb::LogLocation => Ok(Output::sentence(text(&session.node()?["log_files"][0]))),
             Verb::SetClusterName { name } => {

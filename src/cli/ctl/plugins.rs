@@ -57,7 +57,7 @@ pub(crate) struct Names {
     mode: Mode,
 }
 
-// The running broker has no part in any of this.
+// The verbs do the same whether or not the broker runs.
 #[derive(clap::Args)]
 pub(crate) struct Mode {
     #[arg(long, alias = "online", hide = true)]
@@ -170,11 +170,16 @@ fn list<'a>(
     Output::Report { lines, json }
 }
 
+/// The file that the running broker has read, or else the one that a start would read.
 fn file(session: &Session) -> Result<PathBuf> {
     let Client::Local { data_dir } = &session.client else {
         return Err(Status::Usage.because("enabled_plugins is a file on the broker's own host"));
     };
-    Ok(Environment::new(std::env::vars_os()).plugins_file(data_dir))
+    let node = session.node().unwrap_or_default();
+    // Root may run this, so the broker must not be able to name just any file.
+    let reported = node["enabled_plugins_file"].as_str().map(PathBuf::from);
+    let reported = reported.filter(|path| path.ends_with(plugins::FILE_NAME));
+    Ok(reported.unwrap_or_else(|| Environment::new(std::env::vars_os()).plugins_file(data_dir)))
 }
 
 /// A file that does not exist, or is on another host, counts as naming all that is built in.

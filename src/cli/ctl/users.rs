@@ -278,20 +278,13 @@ fn set_tags(session: &Session, user: &str, tags: Vec<String>) -> Result<Output> 
 /// Checked here against the stored hash, since a user without tags cannot log in to the API.
 fn authenticate(session: &Session, user: &str, password: &str) -> Result<Output> {
     session.banner(format!("Authenticating user \"{user}\""));
-    let existing = session.get(&["users", user]).optional()?;
-    let stored = existing.as_ref().and_then(stored_password);
-    if stored.is_some_and(|stored| stored.matches(password.as_bytes())) {
+    let body = json!({ "password": password });
+    if session.post(&["users", user, "authenticate"], body)?["authenticated"] == true {
         return Ok(Output::sentence("Success"));
     }
     Err(Status::BadData.because(format!(
         "failed to authenticate user \"{user}\": invalid credentials"
     )))
-}
-
-fn stored_password(user: &Value) -> Option<Password> {
-    let hashing = Hashing::from_name(text(&user["hashing_algorithm"]))?;
-    let hash = BASE64.decode(text(&user["password_hash"])).ok()?;
-    Some(Password { hashing, hash })
 }
 
 impl PermissionKind {

@@ -2,21 +2,21 @@
 //! and tracks its confirm or holds it for a commit.
 
 mod exchange_cache;
-mod lease;
 mod routing;
 mod sliced;
 mod transaction;
+mod waiting;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
 
 pub(super) use self::exchange_cache::ExchangeCache;
-use self::lease::WaitingPublish;
 pub(crate) use self::routing::DirectPublisher;
 use self::routing::{PublishContext, ReplyTo, Scratch};
 use self::sliced::SlicedPublish;
 pub(super) use self::transaction::Transaction;
+use self::waiting::WaitingPublish;
 use super::client_context::NO_CONSUMER_SERIAL;
 use super::{ClientContext, Sink};
 use crate::auth::Verdicts;
@@ -37,7 +37,7 @@ pub(super) fn is_reply_queue(name: &str) -> bool {
 /// A protocol calls [`publish`](Self::publish) for each message. In confirm mode it also calls
 /// [`pop_confirm`](Self::pop_confirm) at the end of each batch, until that returns `None`.
 ///
-/// While it [`awaits_lease`](Self::awaits_lease), call [`end_lease_wait`](Self::end_lease_wait) as
+/// While it [`has_waiting`](Self::has_waiting), call [`resume_waiting`](Self::resume_waiting) as
 /// soon as the context says that the wait is over. While it [`is_routing`](Self::is_routing), call
 /// [`resume_routing`](Self::resume_routing) in each turn instead, and give it no other publish.
 #[derive(Debug)]
@@ -118,7 +118,7 @@ impl Publisher {
         sink: &mut impl Sink,
     ) -> Result<(), Error> {
         // `|` and not `||`, so that this is a single branch.
-        if !context.can_publish_at_once | self.awaits_lease() {
+        if !context.can_publish_at_once | self.has_waiting() {
             // The rare path gets a copy, so that the usual one can keep the message in registers.
             let copy = Message { ..message };
             return self.send_or_wait(&copy, if_unroutable, context, sink);

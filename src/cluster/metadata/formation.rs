@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::base::Name;
 use crate::cluster::links::{ClusterId, NodeStatus};
-use crate::config::Patience;
+use crate::config::FounderWait;
 
 /// How long a node with data looks for an existing cluster before it founds one.
 const DISCOVERY_TIME: Duration = Duration::from_secs(1);
@@ -20,7 +20,8 @@ pub(crate) struct Expected {
     /// The one blank node that may found the cluster. `None` while that is not known.
     pub(crate) founder: Option<Name>,
     /// `None` if `listed` is all that there is to wait for.
-    pub(crate) patience: Option<Patience>,
+    pub(crate) founder_wait: Option<FounderWait>,
+    pub(crate) is_from_dns: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -42,16 +43,17 @@ pub(crate) enum Awaited {
     /// This node, to found the cluster.
     Founder(Name),
     /// To learn which node is to found the cluster.
-    List,
+    Discovery,
 }
 
 impl Expected {
     /// Of the listed nodes, the one whose name sorts first is the founder.
-    pub(crate) fn listed(listed: Vec<Name>, patience: Option<Patience>) -> Self {
+    pub(crate) fn listed(listed: Vec<Name>, founder_wait: Option<FounderWait>) -> Self {
         Self {
             founder: listed.iter().min().cloned(),
             listed,
-            patience,
+            founder_wait,
+            is_from_dns: false,
         }
     }
 }
@@ -88,14 +90,21 @@ pub(crate) fn next_step(
         .map(|node| &node.name)
         .or(expected.founder.as_ref())
     else {
-        return Step::Wait(Awaited::List);
+        return Step::Wait(Awaited::Discovery);
     };
     if *founder != own.name {
         return Step::Wait(Awaited::Founder(founder.clone()));
     }
-    if let Some(patience) = expected.patience {
-        let lacking = usize::from(patience.node_count).saturating_sub(peers.len() + 1);
-        if lacking > 0 && patience.timeout.is_none_or(|timeout| waited < timeout) {
+    // Two nodes may have had different answers from DNS, each with its own name first.
+    if expected.is_from_dns
+        && with_data.is_none()
+        && let Some(earlier) = peers.iter().find(|peer| peer.name < own.name)
+    {
+        return Step::Wait(Awaited::Founder(earlier.name.clone()));
+    }
+    if let Some(founder_wait) = expected.founder_wait {
+        let lacking = usize::from(founder_wait.node_count).saturating_sub(peers.len() + 1);
+        if lacking > 0 && founder_wait.timeout.is_none_or(|timeout| waited < timeout) {
             return Step::Wait(Awaited::MoreNodes(lacking));
         }
     }
@@ -176,11 +185,11 @@ mod tests {
 
     #[test]
     fn seed_waits_a_while_for_the_others_and_they_wait_for_it_for_ever() {
-        let patience = Patience {
+        let founder_wait = FounderWait {
             node_count: 3,
             timeout: Some(Duration::from_secs(10)),
         };
-        let expected = Expected::listed(vec!["seed".into()], Some(patience));
+        let expected = Expected::listed(vec!["seed".into()], Some(founder_wait));
         let step = |own, peers: &[NodeStatus], seconds| {
             next_step(&blank(own), &expected, peers, Duration::from_secs(seconds))
         };

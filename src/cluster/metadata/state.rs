@@ -102,7 +102,7 @@ impl CatalogState {
         } = proposal;
         // Whoever proposed such an entry has stopped since, so nobody waits for its outcomes.
         if rules.is_empty() {
-            commands.retain(|command| !command.breaks_first_rules());
+            commands.retain(|command| !command.breaks_format_1_rules());
         }
         // A proposal that is not after the last is a repeat, or one that its node has given up on.
         let last = self.last_proposals.get(&origin.node);

@@ -83,6 +83,11 @@ fn of_backend(family: &str, parameter: &str, value: &Term) -> Option<Lines> {
             let scopes: Option<Vec<_>> = scopes.iter().map(Term::as_text).collect();
             Some(vec![(labelled(&key, alias.as_text()?), scopes?.join(" "))])
         }),
+        // This option asks Erlang to accept wildcard certificates, which Lepus always does.
+        ("ssl_options", _) => concat(value.as_properties()?, |(name, value)| match name {
+            "customize_hostname_check" => Some(Vec::new()),
+            _ => nested(&format!("{key}.{name}"), value),
+        }),
         _ => nested(&key, value),
     }
 }

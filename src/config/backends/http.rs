@@ -31,10 +31,16 @@ keywords!(HttpMethod { Get = "get", Post = "post" });
 
 impl HttpBackend {
     pub(super) fn read(settings: &mut Settings) -> Self {
+        let has_user_path = settings.has("auth_http.user_path");
         let mut url = |check: &str| {
+            let key = format!("auth_http.{check}_path");
+            if has_user_path && !settings.has(&key) {
+                let text = format!("{key} is not set, so localhost:8000 is asked");
+                settings.warn("auth_http.user_path", text);
+            }
             let default = Url::parse(&format!("http://localhost:8000/auth/{check}"));
             let default = default.expect("the default is a URL");
-            settings.get(&format!("auth_http.{check}_path"), default)
+            settings.get(&key, default)
         };
         Self {
             user_url: url("user"),
@@ -42,8 +48,8 @@ impl HttpBackend {
             resource_url: url("resource"),
             topic_url: url("topic"),
             method: settings.get("auth_http.http_method", HttpMethod::Get),
-            request_timeout: settings.duration("auth_http.request_timeout", 15_000),
-            connection_timeout: settings.duration("auth_http.connection_timeout", 15_000),
+            request_timeout: settings.duration("auth_http.request_timeout", 5_000),
+            connection_timeout: settings.duration("auth_http.connection_timeout", 5_000),
             tls: ClientTls::read(settings, "auth_http.ssl_options"),
         }
     }

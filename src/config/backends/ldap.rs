@@ -12,7 +12,8 @@ const TIMEOUT: &str = "auth_ldap.timeout";
 const POOL_SIZE: &str = "auth_ldap.connection_pool_size";
 const LOOKUP_ATTRIBUTE: &str = "auth_ldap.dn_lookup_attribute";
 const LOOKUP_BASE: &str = "auth_ldap.dn_lookup_base";
-const DEFAULT_TIMEOUT_MS: u64 = 15_000;
+/// It leaves a client time to be let in by a later link of the chain.
+const DEFAULT_TIMEOUT_MS: u64 = 5_000;
 
 /// A pattern may have variables such as `${username}`.
 #[derive(Clone, Debug)]
@@ -72,8 +73,11 @@ impl Ldap {
         let servers = settings.list::<String>(SERVERS, Vec::new());
         if servers.is_empty() {
             settings.fail(SERVERS, format!("the LDAP backend needs {SERVERS}.1"));
-        } else if servers.iter().any(|server| server.contains('/')) {
-            let text = format!("{SERVERS}.* must be host names, and not URLs");
+        } else if servers.iter().any(|server| !is_host(bare(server))) {
+            let text = format!(
+                "each of {SERVERS}.* must be one host name or address, and not a URL. \
+                 The port is auth_ldap.port"
+            );
             settings.fail(SERVERS, text);
         }
         let pool_size = settings.get(POOL_SIZE, 64_u16);
@@ -117,17 +121,29 @@ impl Ldap {
     }
 }
 
+fn is_host(text: &str) -> bool {
+    text.parse::<std::net::IpAddr>().is_ok() || !text.contains(['/', ':', ',', ' '])
+}
+
 /// A pattern, a DN or an attribute. None can start with a quote, and `none` stands for no value.
 fn read_text(settings: &mut Settings, key: &str) -> Option<String> {
     if settings.take_word(key, "none") {
         return None;
     }
-    settings.optional_bare(key)
+    let text = settings.optional_bare(key)?;
+    if let Err(expected) = super::ldap_query::check_variables(&text) {
+        settings.fail(key, format!("{key} must have {expected}"));
+    }
+    Some(text)
 }
 
 fn read_security(settings: &mut Settings) -> LdapSecurity {
     let uses_tls = settings.get("auth_ldap.use_ssl", false);
     let uses_start_tls = settings.get("auth_ldap.use_starttls", false);
+    if uses_tls && uses_start_tls {
+        let text = "auth_ldap.use_starttls has no effect beside auth_ldap.use_ssl";
+        settings.warn("auth_ldap.use_starttls", text.to_owned());
+    }
     match (uses_tls, uses_start_tls) {
         (true, _) => LdapSecurity::Tls,
         (false, true) => LdapSecurity::StartTls,

@@ -4,6 +4,18 @@
 use crate::config::erlang_term::Term;
 use crate::config::value::Value;
 
+const VARIABLES: &[&str] = &[
+    "username",
+    "user_dn",
+    "ad_domain",
+    "ad_user",
+    "vhost",
+    "resource",
+    "name",
+    "permission",
+    "routing_key",
+];
+
 /// Each string in it is a pattern, with variables such as `${vhost}`, unless it names an attribute.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum LdapQuery {
@@ -132,6 +144,7 @@ impl FromTerm for Case {
         let Some((variable, [value, query])) = named_tuple(term) else {
             return Err(expected("{VARIABLE, VALUE, QUERY}", term));
         };
+        check_variable(variable)?;
         Ok(Self {
             variable: variable.to_owned(),
             value: value
@@ -185,7 +198,25 @@ fn list<T: FromTerm>(term: &Term) -> Result<Vec<T>, String> {
 
 fn text(term: &Term) -> Result<String, String> {
     let text = term.as_text().ok_or_else(|| expected("a string", term))?;
+    check_variables(text)?;
     Ok(text.to_owned())
+}
+
+/// A misspelt variable would never match, and so would grant everything under `not`.
+pub(super) fn check_variables(pattern: &str) -> Result<(), String> {
+    let references = pattern.split("${").skip(1);
+    let mut names = references.filter_map(|rest| rest.split_once('}'));
+    names.try_for_each(|(name, _)| check_variable(name))
+}
+
+fn check_variable(name: &str) -> Result<(), String> {
+    if VARIABLES.contains(&name) {
+        return Ok(());
+    }
+    let known = VARIABLES.join(", ");
+    Err(format!(
+        "one of the variables {known} where it has {name:.80}"
+    ))
 }
 
 fn member_attribute(term: Option<&Term>) -> Result<String, String> {

@@ -193,6 +193,13 @@ impl Provider {
         let issuer = read_https_url(settings, &key("issuer"));
         let mut issuers = read_names(settings, &key("accepted_issuers"));
         issuers.extend(issuer.as_ref().map(Url::to_string));
+        if issuers.is_empty() && settings.has(&key("jwks_uri")) {
+            let text = format!(
+                "a token's iss is not checked: set {} if these keys also sign for other issuers",
+                key("accepted_issuers.1")
+            );
+            settings.warn(&key("jwks_uri"), text);
+        }
         let path = settings.optional_bare(&key("discovery_endpoint_path"));
         let parameters = settings.labelled::<String>(&key("discovery_endpoint_params"));
         let discovery_url = issuer.map(|issuer| discovery_url(issuer, path, parameters));

@@ -9,8 +9,10 @@ use super::{Caller, UserTag};
 use crate::auth::{Inquiry, LoginAttempt, Principal, Proof};
 use crate::base::Name;
 use crate::catalog::Catalog;
+use crate::config::ChainLink;
 use crate::management::http::server::Peer;
 use crate::management::{Error, ManagementState, Result};
+use tokio::task::JoinSet;
 
 impl ManagementState {
     /// Identifies the caller by the socket that the request came through, or else by its
@@ -47,15 +49,8 @@ impl ManagementState {
         catalog: &Arc<Catalog>,
     ) -> Result<Arc<Principal>> {
         let auth = &self.config().auth;
-        let result = match attempt.check_locally(&auth.backends.api_chain, auth, catalog) {
-            Some(result) => result,
-            None => {
-                let backends = self.node_state.backends();
-                backends
-                    .log_in_to_api(attempt.clone(), catalog.clone())
-                    .await
-            }
-        };
+        let chain = &auth.backends.api_chain;
+        let result = self.authenticate(&attempt, chain, catalog).await;
         let principal = result.map_err(|reason| {
             // An unknown name is not logged: it may be a password typed into the wrong field.
             let user = catalog.user(&attempt.user).map(|user| &*user.name);
@@ -67,11 +62,36 @@ impl ManagementState {
         // An administrator views every vhost, and is asked about one when it changes it.
         if !caller.is(UserTag::Administrator) {
             let wanted = |name: &str| only.is_none_or(|only| only == name);
+            let mut questions = JoinSet::new();
             for vhost in catalog.vhosts().filter(|vhost| wanted(&vhost.name)) {
-                self.ask_about_vhost(&mut principal, &vhost.name).await?;
+                if let Some(inquiry) = principal.vhost_inquiry(&vhost.name) {
+                    let backends = self.node_state.backends().clone();
+                    let vhost = vhost.name.clone();
+                    questions.spawn(async move { (vhost, backends.ask(inquiry).await) });
+                }
+            }
+            for (vhost, verdict) in questions.join_all().await {
+                let is_allowed = verdict.map_err(|_| unchecked())?;
+                Arc::make_mut(&mut principal).record_vhost_verdict(vhost, is_allowed);
             }
         }
         Ok(principal)
+    }
+
+    /// The error is the reason for a refusal, and is for the log.
+    pub(crate) async fn authenticate(
+        &self,
+        attempt: &LoginAttempt,
+        chain: &[ChainLink],
+        catalog: &Arc<Catalog>,
+    ) -> std::result::Result<Principal, String> {
+        if let Some(result) = attempt.check_locally(chain, &self.config().auth, catalog) {
+            return result;
+        }
+        let backends = self.node_state.backends();
+        backends
+            .log_in(attempt.clone(), chain.to_vec(), catalog.clone())
+            .await
     }
 
     /// Does nothing unless a backend keeps the principal's permissions, and has not been asked.
@@ -89,8 +109,12 @@ impl ManagementState {
 
     pub(super) async fn ask(&self, inquiry: Inquiry) -> Result<bool> {
         let verdict = self.node_state.backends().ask(inquiry).await;
-        verdict.map_err(|_| Error::unavailable("the permission could not be checked: see the log"))
+        verdict.map_err(|_| unchecked())
     }
+}
+
+fn unchecked() -> Error {
+    Error::unavailable("the permission could not be checked: see the log")
 }
 
 /// The user and its proof, from HTTP Basic credentials or a bearer token.

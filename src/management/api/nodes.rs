@@ -114,6 +114,11 @@ pub(super) async fn reopen_log(request: ApiRequest<Admin>) -> Reply {
     response::no_content()
 }
 
+pub(super) async fn clear_auth_cache(request: ApiRequest<Admin>) -> Reply {
+    nodes::clear_auth_cache(&request);
+    response::no_content()
+}
+
 pub(super) async fn stop(request: ApiRequest<Admin>) -> Reply {
     nodes::stop(&request)?;
     response::no_content()

@@ -129,3 +129,10 @@ fn filter(request: &ApiRequest<Admin>) -> Filter<'_> {
         user: request.optional_param("user"),
     }
 }
+
+pub(super) async fn authenticate(request: ApiRequest<Admin>) -> Reply {
+    let fields = request.fields()?;
+    let password = fields.required_text("password")?;
+    let is_accepted = users::authenticate(&request, request.param("user"), password).await;
+    response::json(json!({ "authenticated": is_accepted }))
+}

@@ -183,7 +183,7 @@ impl Console {
             address: peer.address(),
         };
         let login = Login::check(attempt, None, &self.state).await?;
-        self.sessions.open(login, peer, &head.headers)
+        self.sessions.open(login, head)
     }
 
     /// `here` is the page that a login would lead to.

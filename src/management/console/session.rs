@@ -13,13 +13,14 @@ use axum::http::{HeaderMap, header};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use subtle::ConstantTimeEq;
 
-use super::sign_in::ProviderSession;
+use super::sign_in::{ProviderSession, secure_attribute};
 use crate::auth::{LoginAttempt, Principal, Proof};
 use crate::base::Name;
 use crate::catalog::Catalog;
 use crate::config;
 use crate::management::http::server::Peer;
 use crate::management::{Caller, Error, ManagementState, Result};
+use axum::http::request::Parts;
 
 /// How long a backend's word holds for a session.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
@@ -116,7 +117,7 @@ impl Sessions {
     }
 
     /// Starts a session. Returns the value of `Set-Cookie`.
-    pub(super) fn open(&self, login: Login, peer: Peer, headers: &HeaderMap) -> Result<String> {
+    pub(super) fn open(&self, login: Login, head: &Parts) -> Result<String> {
         let id = random_secret()?;
         let session = Session {
             user: login.principal.name().clone(),
@@ -128,11 +129,7 @@ impl Sessions {
         self.make_room_for(&session.user);
         lock(&self.open).insert(id.clone(), Arc::new(session));
 
-        let mut cookie = self.cookie(headers, &id, self.lifetime);
-        if matches!(peer, Peer::Network { tls: true, .. }) {
-            cookie += "; Secure";
-        }
-        Ok(cookie)
+        Ok(self.cookie(&head.headers, &id, self.lifetime) + secure_attribute(head))
     }
 
     /// Drops all expired sessions, and the user's oldest if the user has too many.
@@ -154,12 +151,18 @@ impl Sessions {
         &self,
         headers: &HeaderMap,
         peer: Peer,
-        state: &ManagementState,
-        catalog: &Catalog,
+        state: &Arc<ManagementState>,
+        catalog: &Arc<Catalog>,
     ) -> Option<(Arc<Session>, Caller)> {
         let id = cookie_value(headers, &cookie_name(headers))?;
         let session = lock(&self.open).get(id)?.clone();
-        let principal = session.login.lock().await.current(state, catalog).await;
+        // In a task of its own, a renewal ends even if the browser gives the request up.
+        let renewal = session
+            .clone()
+            .current_principal(state.clone(), catalog.clone());
+        let principal = tokio::spawn(renewal)
+            .await
+            .expect("a panic ends the process");
         let Some(principal) = principal.filter(|_| !self.has_expired(&session)) else {
             lock(&self.open).remove(id);
             return None;
@@ -189,6 +192,14 @@ impl Sessions {
 }
 
 impl Session {
+    async fn current_principal(
+        self: Arc<Self>,
+        state: Arc<ManagementState>,
+        catalog: Arc<Catalog>,
+    ) -> Option<Arc<Principal>> {
+        self.login.lock().await.current(&state, &catalog).await
+    }
+
     pub(super) async fn provider(&self) -> Option<ProviderSession> {
         self.login.lock().await.provider.clone()
     }

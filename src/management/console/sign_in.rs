@@ -63,7 +63,7 @@ impl Console {
             .append_pair("verifier", &authorization.verifier)
             .finish();
         let url = client.authorization_url(authorization, &self.state).await?;
-        let cookie = self.sign_in_cookie(&head.headers, &remembered, SIGN_IN_SECONDS);
+        let cookie = self.sign_in_cookie(head, &remembered, SIGN_IN_SECONDS);
         Ok(([(header::SET_COOKIE, cookie)], Redirect::to(url.as_str())).into_response())
     }
 
@@ -97,7 +97,7 @@ impl Console {
         let session = self
             .open_with_token(&tokens.access_token, Some(provider), head)
             .await?;
-        let cookies = [session, self.sign_in_cookie(&head.headers, "", 0)];
+        let cookies = [session, self.sign_in_cookie(head, "", 0)];
         let cookies = AppendHeaders(cookies.map(|cookie| (header::SET_COOKIE, cookie)));
         Ok((cookies, self.redirect(&own_page(remembered.get("to")))).into_response())
     }
@@ -124,7 +124,7 @@ impl Console {
             address: peer.address(),
         };
         let login = Login::check(attempt, provider, &self.state).await?;
-        self.sessions.open(login, peer, &head.headers)
+        self.sessions.open(login, head)
     }
 
     fn client(&self, position: &str, head: &Parts) -> Result<Client> {
@@ -151,10 +151,11 @@ impl Console {
         }
     }
 
-    fn sign_in_cookie(&self, headers: &HeaderMap, value: &str, seconds: u32) -> String {
-        let name = sign_in_cookie_name(headers);
+    fn sign_in_cookie(&self, head: &Parts, value: &str, seconds: u32) -> String {
+        let name = sign_in_cookie_name(&head.headers);
+        let secure = secure_attribute(head);
         let path = format!("{}/{CALLBACK}", self.prefix());
-        format!("{name}={value}; Path={path}; Max-Age={seconds}; HttpOnly; SameSite=Lax")
+        format!("{name}={value}; Path={path}; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}")
     }
 }
 
@@ -227,15 +228,24 @@ where
 /// A false host harms only the browser that sent it, since a provider redirects to registered
 /// addresses alone.
 fn origin(head: &Parts) -> String {
-    let first_of = |name: &str| {
-        let values = head.headers.get(name)?.to_str().ok()?;
-        values.split(',').next().map(str::trim)
-    };
-    let is_tls = matches!(peer_of(head), Peer::Network { tls: true, .. });
-    let is_https = is_tls || first_of("x-forwarded-proto") == Some("https");
-    let scheme = if is_https { "https" } else { "http" };
-    let host = first_of("x-forwarded-host").or(first_of("host"));
+    let scheme = if is_https(head) { "https" } else { "http" };
+    let host = first_value(head, "x-forwarded-host").or(first_value(head, "host"));
     format!("{scheme}://{}", host.unwrap_or_default())
+}
+
+/// What keeps a cookie off plain HTTP, if the browser has come over HTTPS.
+pub(super) fn secure_attribute(head: &Parts) -> &'static str {
+    if is_https(head) { "; Secure" } else { "" }
+}
+
+fn is_https(head: &Parts) -> bool {
+    matches!(peer_of(head), Peer::Network { tls: true, .. })
+        || first_value(head, "x-forwarded-proto") == Some("https")
+}
+
+fn first_value<'a>(head: &'a Parts, header: &str) -> Option<&'a str> {
+    let values = head.headers.get(header)?.to_str().ok()?;
+    values.split(',').next().map(str::trim)
 }
 
 /// `link` if it leads to a page of the console, and otherwise the overview.

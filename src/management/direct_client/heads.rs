@@ -1,5 +1,5 @@
 //! Reads the `timestamp` property of each queue's next message. That takes its body, which may be
-//! on the disk, so it is done only on request, and not again while the queue stands still.
+//! on the disk, so it is done only when the API lists queues, and not again while the queue stands still.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,7 +36,10 @@ impl DirectClient {
             let Ok(peeked) = timeout_at(deadline, self.peek(queue, 0, 1)).await else {
                 return;
             };
-            let head = peeked.unwrap_or_default().pop();
+            let Ok(mut messages) = peeked else {
+                continue;
+            };
+            let head = messages.pop();
             let timestamp = head.and_then(|head| head.message().decoded_properties().timestamp);
             let reading = HeadReading { marker, timestamp };
             queue.metrics.head.store(Some(Arc::new(reading)));

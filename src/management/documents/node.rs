@@ -108,7 +108,8 @@ fn listeners(context: &RequestContext) -> Vec<Value> {
     if !context.caller.is(UserTag::Monitoring) {
         return Vec::new();
     }
-    let listeners = context.state.listeners().iter().map(|listener| {
+    let open = context.state.listeners().iter().filter(|it| it.is_open());
+    let listeners = open.map(|listener| {
         json!({
             "node": context.config().node_name,
             "protocol": listener.protocol,
@@ -228,6 +229,10 @@ fn describe_this_node(context: &RequestContext, fields: &mut Fields) {
     };
     let console = config.log.console.map(|_| stream.to_owned());
     fields.put("log_files", Value::from_iter(log_file.chain(console)));
+    fields.put(
+        "enabled_plugins_file",
+        config.plugins_file.to_string_lossy(),
+    );
     fields.put_with("contexts", || http_contexts(context));
     fields.put_with("auth_mechanisms", || {
         enabled(config.auth.mechanisms.iter().map(|it| it.name()))

@@ -106,6 +106,12 @@ pub(crate) fn reopen_log(_: &Admitted<Admin>) -> Result<()> {
     logger::reopen_file().map_err(|error| Error::unavailable(error.to_string()))
 }
 
+pub(crate) fn clear_auth_cache(context: &Admitted<Admin>) {
+    if let Some(backends) = &context.node_state().backends {
+        backends.clear_cache();
+    }
+}
+
 pub(crate) fn stop(context: &Admitted<Admin>) -> Result<()> {
     if !matches!(context.caller, Caller::Owner) {
         return Err(Error::forbidden(

@@ -2,6 +2,8 @@
 //!
 //! Even reading needs an administrator, since a user's entry has its password hash.
 
+use crate::auth::{LoginAttempt, Proof};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -36,6 +38,20 @@ pub(crate) fn without_permissions(context: &Admitted<Admin>) -> Vec<Value> {
 
 pub(crate) fn find(context: &Admitted<Admin>, name: &str) -> Result<Value> {
     Ok(definition_json::user(user_named(context, name)?))
+}
+
+/// Whether an AMQP client on this host could log in with this name and password.
+pub(crate) async fn authenticate(context: &Admitted<Admin>, name: &str, password: &str) -> bool {
+    let attempt = LoginAttempt {
+        user: name.into(),
+        proof: Proof::Password(password.as_bytes().into()),
+        address: Ipv4Addr::LOCALHOST.into(),
+    };
+    let chain = &context.config().auth.backends.chain;
+    let login = context
+        .state
+        .authenticate(&attempt, chain, &context.catalog);
+    login.await.is_ok()
 }
 
 /// Adds or replaces a user.

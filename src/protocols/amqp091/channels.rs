@@ -156,6 +156,15 @@ impl Channels {
         }
     }
 
+    /// Gives a channel that is leaving more time, because what it waited for has come.
+    pub(super) fn note_progress(&mut self, id: ChannelId, now: SteadyTime) {
+        if let Some(slot) = self.open.get_mut(&id.number)
+            && let Some(departure) = &mut slot.departure
+        {
+            departure.note_progress(now);
+        }
+    }
+
     /// Closes the channels that have nothing more to do, without telling the client. Call it only
     /// when no more frames will come.
     pub(super) fn close_finished(&mut self, context: &mut ChannelContext) {

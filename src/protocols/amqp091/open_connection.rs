@@ -233,6 +233,8 @@ impl OpenConnection {
     ) -> Result<(), MethodError> {
         match reply {
             Reply::Verdict(is_allowed) => {
+                self.extend_departure(context);
+                self.channels.note_progress(to, context.now.steady);
                 if let Some(channel) = self.channels.get_mut(to) {
                     let channel_context = &mut ChannelContext::new(
                         &mut self.session,

@@ -75,7 +75,7 @@ impl Connection {
         let LdapOp::BindResponse(response) = self.receive().await? else {
             bail!("the server has answered a bind with something else");
         };
-        self.is_settled = true;
+        self.is_settled = is_at_work(&response.res);
         match response.res.code {
             LdapResultCode::Success => Ok(true),
             LdapResultCode::InvalidCredentials
@@ -121,7 +121,7 @@ impl Connection {
                 _ => bail!("the server has answered a search with something else"),
             }
         };
-        self.is_settled = true;
+        self.is_settled = is_at_work(&result);
         match result.code {
             LdapResultCode::Success => Ok(Some(entries)),
             LdapResultCode::NoSuchObject
@@ -182,6 +182,14 @@ impl Connection {
             }
         }
     }
+}
+
+/// If not, another server is to be tried.
+fn is_at_work(result: &LdapResult) -> bool {
+    !matches!(
+        result.code,
+        LdapResultCode::Busy | LdapResultCode::Unavailable
+    )
 }
 
 fn failure(operation: &str, result: &LdapResult) -> anyhow::Error {

@@ -40,14 +40,7 @@ impl Evaluation<'_> {
         match query {
             LdapQuery::Constant(answer) => Ok(Some(*answer)),
             LdapQuery::Exists(dn) => Ok(Some(self.read(dn, None).await?.is_some())),
-            LdapQuery::InGroup { group, attribute } => {
-                let group = self.variables.fill_dn(group);
-                let filter = LdapFilter::Equality(attribute.clone(), self.user_dn.to_owned());
-                let search = self
-                    .connection
-                    .search(&group, SearchScope::Base, filter, None);
-                Ok(search.await?.map(|entries| !entries.is_empty()))
-            }
+            LdapQuery::InGroup { group, attribute } => self.is_in_group(group, attribute).await,
             LdapQuery::InNestedGroup {
                 group,
                 attribute,
@@ -74,6 +67,13 @@ impl Evaluation<'_> {
                 let patterns = self.values(pattern, Variables::fill_regex).await?;
                 let patterns = patterns.iter().map(|pattern| Pattern::new(pattern));
                 let patterns = patterns.collect::<Result<Vec<_>, _>>()?;
+                let mut pairs = patterns.iter().flat_map(|pattern| {
+                    let subjects = subjects.iter();
+                    subjects.map(|subject| pattern.try_match(subject.as_bytes()))
+                });
+                if pairs.any(|result| result.is_none()) {
+                    bail!("a regular expression has backtracked too often");
+                }
                 Ok(any_pair(&subjects, &patterns, |subject, pattern| {
                     pattern.matches(subject.as_bytes())
                 }))
@@ -92,6 +92,30 @@ impl Evaluation<'_> {
             }
         }
         Ok(result)
+    }
+
+    /// Unknown if the group cannot be seen, or shows no such attribute at all.
+    async fn is_in_group(&mut self, group: &str, attribute: &str) -> Outcome {
+        let group = self.variables.fill_dn(group);
+        let has_user = LdapFilter::Equality(attribute.to_owned(), self.user_dn.to_owned());
+        if self.entry_matches(&group, has_user).await? {
+            return Ok(Some(true));
+        }
+        let has_members = LdapFilter::Present(attribute.to_owned());
+        if self.entry_matches(&group, has_members).await? {
+            return Ok(Some(false));
+        }
+        tracing::info!(
+            ?group,
+            attribute,
+            "an LDAP group is missing, or shows no members"
+        );
+        Ok(None)
+    }
+
+    async fn entry_matches(&mut self, dn: &str, filter: LdapFilter) -> anyhow::Result<bool> {
+        let search = self.connection.search(dn, SearchScope::Base, filter, None);
+        Ok(search.await?.is_some_and(|entries| !entries.is_empty()))
     }
 
     /// Walks from the user up through the groups that have it, or have one of its groups.

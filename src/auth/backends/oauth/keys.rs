@@ -106,6 +106,7 @@ impl WebKey {
                 SHARED,
             ),
             "MAC" => (shared_secret(self.value.as_bytes())?, SHARED),
+            "" => bail!("it has no kty. Of a key set, each key needs a file of its own"),
             _ => bail!("kty must be RSA, EC, OKP, oct or MAC"),
         };
         let mut algorithms = algorithms.to_vec();

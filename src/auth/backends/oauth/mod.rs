@@ -49,8 +49,13 @@ impl OAuthBackend {
         let now = Now::read(&SystemClock);
         let expiry = check_times(&token, now.wall)?;
         let (scopes, tags) = claims::scopes_and_tags(&token, server)?;
+        let name = claims::user_name(&token, server);
+        if scopes.is_empty() && tags.is_empty() {
+            let prefix = &server.scope_prefix;
+            tracing::warn!(user = name, ?prefix, "a token has no scope with the prefix");
+        }
         Ok(Identity {
-            name: claims::user_name(&token, server).into(),
+            name: name.into(),
             tags,
             grants: Grants::Scopes(scopes.into()),
             is_catalog_user: false,

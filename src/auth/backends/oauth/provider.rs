@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -20,12 +19,13 @@ use crate::auth::backends::http_client::{HttpClient, HttpRequest, shown};
 use crate::config;
 
 /// For all that one login asks of the issuer.
-const TIMEOUT: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Anybody can present a token with a new key id, so fetches are at least this far apart.
 const FETCH_INTERVAL: Duration = Duration::from_secs(1);
-/// A login that finds the keys older than this has them fetched again, so that withdrawn ones stop
-/// working.
+/// A login that finds the keys older than this waits for new ones, so that a withdrawn key fails.
 const MAX_KEY_AGE: Duration = Duration::from_secs(300);
+/// While the issuer cannot be reached, the old keys serve, and a login tries it again this often.
+const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(super) struct Provider {
     pub(super) settings: config::Provider,
@@ -34,13 +34,19 @@ pub(super) struct Provider {
     fetched_keys: ArcSwapOption<FetchedKeys>,
     /// It is held during a fetch, so that the logins that wait share the next one.
     last_fetch: Mutex<Option<Fetch>>,
-    is_refreshing: AtomicBool,
     metadata: ArcSwapOption<Metadata>,
 }
 
 struct FetchedKeys {
-    by_id: HashMap<String, SigningKey>,
-    fetched_at: Instant,
+    by_id: Arc<HashMap<String, SigningKey>>,
+    refresh_at: Instant,
+}
+
+#[derive(PartialEq)]
+enum Signature {
+    Valid,
+    Invalid,
+    UnknownKey,
 }
 
 struct Fetch {
@@ -75,15 +81,11 @@ impl Provider {
             configured_keys,
             fetched_keys: ArcSwapOption::empty(),
             last_fetch: Mutex::default(),
-            is_refreshing: AtomicBool::new(false),
             metadata: ArcSwapOption::empty(),
         }))
     }
 
-    pub(super) async fn verify_signature(
-        self: &Arc<Self>,
-        token: &Token<'_>,
-    ) -> Result<(), Failure> {
+    pub(super) async fn verify_signature(&self, token: &Token<'_>) -> Result<(), Failure> {
         let algorithms = &self.settings.algorithms;
         if !algorithms.is_empty() && !algorithms.contains(&token.header.alg) {
             return Err(Failure::refused(
@@ -95,17 +97,16 @@ impl Provider {
             .kid
             .as_ref()
             .unwrap_or(&self.settings.default_key);
-        let mut is_genuine = self.has_key_signed(id, token);
-        if is_genuine.is_none() && self.settings.fetches_keys() {
-            let fetched = timeout(TIMEOUT, self.fetch_keys_anew()).await;
-            fetched.context("the issuer's keys have not come in time")??;
-            is_genuine = self.has_key_signed(id, token);
+        self.refresh_keys_if_old().await;
+        let mut signature = self.check_signature(id, token);
+        if signature == Signature::UnknownKey && self.settings.fetches_keys() {
+            self.fetch_keys_in_time().await?;
+            signature = self.check_signature(id, token);
         }
-        self.refresh_keys_if_old();
-        match is_genuine {
-            Some(true) => Ok(()),
-            Some(false) => Err(Failure::refused("the token's signature is wrong")),
-            None => Err(Failure::refused("the token's signing key is unknown")),
+        match signature {
+            Signature::Valid => Ok(()),
+            Signature::Invalid => Err(Failure::refused("the token's signature is wrong")),
+            Signature::UnknownKey => Err(Failure::refused("the token's signing key is unknown")),
         }
     }
 
@@ -158,26 +159,35 @@ impl Provider {
         serde_json::from_slice(&response.body).with_context(|| shown(url))
     }
 
-    /// `None` if there is no such key.
-    fn has_key_signed(&self, id: &str, token: &Token) -> Option<bool> {
+    fn check_signature(&self, id: &str, token: &Token) -> Signature {
         let fetched = self.fetched_keys.load();
         let key = self.configured_keys.get(id);
-        let key = key.or_else(|| fetched.as_ref()?.by_id.get(id))?;
-        Some(key.has_signed(token))
+        match key.or_else(|| fetched.as_ref()?.by_id.get(id)) {
+            Some(key) if key.has_signed(token) => Signature::Valid,
+            Some(_) => Signature::Invalid,
+            None => Signature::UnknownKey,
+        }
     }
 
-    fn refresh_keys_if_old(self: &Arc<Self>) {
-        let fetched = self.fetched_keys.load();
-        let is_old = |keys: &Arc<FetchedKeys>| keys.fetched_at.elapsed() > MAX_KEY_AGE;
-        if fetched.as_ref().is_some_and(is_old) && !self.is_refreshing.swap(true, Relaxed) {
-            let provider = self.clone();
-            tokio::spawn(async move {
-                if let Err(failure) = provider.fetch_keys_anew().await {
-                    tracing::warn!(reason = ?failure.to_string(), "keeping the issuer's old keys");
-                }
-                provider.is_refreshing.store(false, Relaxed);
+    async fn refresh_keys_if_old(&self) {
+        let fetched = self.fetched_keys.load_full();
+        let Some(old) = fetched.filter(|keys| keys.refresh_at <= Instant::now()) else {
+            return;
+        };
+        if let Err(failure) = self.fetch_keys_in_time().await {
+            tracing::warn!(reason = ?failure.to_string(), "keeping the issuer's old keys");
+            let kept = Arc::new(FetchedKeys {
+                by_id: old.by_id.clone(),
+                refresh_at: Instant::now() + RETRY_INTERVAL,
             });
+            // Another login may have fetched new keys meanwhile.
+            self.fetched_keys.compare_and_swap(&Some(old), Some(kept));
         }
+    }
+
+    async fn fetch_keys_in_time(&self) -> Result<(), Failure> {
+        let fetched = timeout(TIMEOUT, self.fetch_keys_anew()).await;
+        fetched.context("the issuer's keys have not come in time")?
     }
 
     /// Returns the result of a fetch that has started after this call.
@@ -224,8 +234,8 @@ impl Provider {
             Some((id, key.into_key().ok()?))
         });
         self.fetched_keys.store(Some(Arc::new(FetchedKeys {
-            by_id: by_id.collect(),
-            fetched_at: Instant::now(),
+            by_id: Arc::new(by_id.collect()),
+            refresh_at: Instant::now() + MAX_KEY_AGE,
         })));
         Ok(())
     }

@@ -14,7 +14,7 @@ use crate::protocols::amqp091::method_error::{MethodError, parse_method, take_fr
 impl Channel {
     /// What has waited for a verdict counts as waiting for the lease once the verdict has come.
     pub(in crate::protocols::amqp091) fn awaits_lease(&self) -> bool {
-        let has_work_waiting = self.core.publisher.awaits_lease()
+        let has_work_waiting = self.core.publisher.has_waiting()
             || self.core.is_withholding_get()
             || matches!(self.state, State::Holding(_));
         has_work_waiting && !self.core.awaits_verdict()
@@ -35,7 +35,7 @@ impl Channel {
         context: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let publisher = &mut self.core.publisher;
-        if let Err(error) = publisher.end_lease_wait(&mut context.client, &mut context.writer) {
+        if let Err(error) = publisher.resume_waiting(&mut context.client, &mut context.writer) {
             return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), context);
         }
         if self.has_sliced_work() || self.core.awaits_verdict() {
@@ -56,7 +56,7 @@ impl Channel {
         method: Method,
         context: &mut ChannelContext,
     ) -> Result<bool, Error> {
-        if self.core.publisher.awaits_lease() && !may_overtake_publishes(&method) {
+        if self.core.publisher.has_waiting() && !may_overtake_publishes(&method) {
             return Ok(true);
         }
         if context.client.has_lease {
@@ -86,7 +86,7 @@ impl Channel {
     }
 
     fn resume_held_method(&mut self, context: &mut ChannelContext) -> Result<(), MethodError> {
-        debug_assert!(!self.core.publisher.awaits_lease());
+        debug_assert!(!self.core.publisher.has_waiting());
         let State::Holding(bytes) = &mut self.state else {
             return Ok(());
         };

@@ -24,8 +24,8 @@ const REFUSED_POLICY_KEYS: &[&str] = &[
 ];
 
 impl Command {
-    /// Whether the first rules refuse this command on grounds that today's do not.
-    pub(crate) fn breaks_first_rules(&self) -> bool {
+    /// Whether format 1's rules refuse this command on grounds that today's do not.
+    pub(crate) fn breaks_format_1_rules(&self) -> bool {
         match self {
             Self::DeclareQueue { arguments, .. } => are_refused_queue_arguments(arguments),
             Self::DeclareExchange { arguments, .. } => {
@@ -47,7 +47,7 @@ impl Command {
                 ..
             } => exchange.is_empty() || is_refused_pattern(write) || is_refused_pattern(read),
             // The other commands that hold commands are of later releases.
-            Self::Import(entries) => entries.iter().any(|it| it.command.breaks_first_rules()),
+            Self::Import(entries) => entries.iter().any(|it| it.command.breaks_format_1_rules()),
             _ => false,
         }
     }

@@ -1,8 +1,8 @@
-//! Publishing while the node has no lease, when its bindings may be out of date.
+//! Publishes that cannot be routed yet. Later ones wait behind them, to keep their order.
 //!
-//! A publish then waits unrouted, so that no confirm rests on a stale route, unless it names just
-//! one quorum queue through the default exchange. Later publishes wait behind it, to keep their
-//! order. A publish whose permission a backend must decide waits in the same way.
+//! While the node has no lease its bindings may be out of date, so a publish waits, unless it names
+//! just one quorum queue through the default exchange. It also waits while a login backend decides
+//! on its permission.
 
 use std::sync::Arc;
 
@@ -19,6 +19,27 @@ pub(super) struct WaitingPublish {
     if_unroutable: IfUnroutable,
 }
 
+/// What has become of a publish that may have had to wait.
+#[derive(PartialEq)]
+enum Fate {
+    /// It has been sent, or its publisher gets a nack.
+    Handled,
+    /// Its route may be out of date.
+    MustWait,
+    /// It has no known route, and its publisher takes no confirms.
+    Lost,
+}
+
+impl Fate {
+    fn of_stale_route(queue_count: usize) -> Self {
+        if queue_count == 0 {
+            Self::Lost
+        } else {
+            Self::Handled
+        }
+    }
+}
+
 impl WaitingPublish {
     fn cost_bytes(&self) -> u64 {
         (self.message.len() + size_of::<Self>()) as u64
@@ -27,14 +48,14 @@ impl WaitingPublish {
 
 impl Publisher {
     #[inline]
-    pub(crate) fn awaits_lease(&self) -> bool {
+    pub(crate) fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }
 
     /// Routes the publishes that waited, if the lease is back. If it is not, the wait has run out,
     /// and the client is told in the way that its mode allows. If a publish must be routed in
     /// slices or waits for a verdict, those behind it go on waiting.
-    pub(crate) fn end_lease_wait(
+    pub(crate) fn resume_waiting(
         &mut self,
         context: &mut ClientContext,
         sink: &mut impl Sink,
@@ -47,7 +68,7 @@ impl Publisher {
             context.session.return_credit(waiting.cost_bytes());
             self.verdicts.begin_operation(context.now);
             match self.end_wait_of(&waiting, context, sink) {
-                Ok(is_lost) => lost_count += usize::from(is_lost),
+                Ok(fate) => lost_count += usize::from(fate == Fate::Lost),
                 Err(error) if error.is_undecided() => {
                     context.session.in_flight_bytes += waiting.cost_bytes();
                     self.waiting.push_front(waiting);
@@ -63,30 +84,31 @@ impl Publisher {
         Ok(())
     }
 
-    /// Returns whether the message is lost, for lack of a known route.
     fn end_wait_of(
         &mut self,
         waiting: &WaitingPublish,
         context: &mut ClientContext,
         sink: &mut impl Sink,
-    ) -> Result<bool, Error> {
+    ) -> Result<Fate, Error> {
         let message = Message::read(&waiting.message);
         if context.has_lease {
             self.route_and_send(message, waiting.if_unroutable, context, sink)?;
-            return Ok(false);
+            return Ok(Fate::Handled);
         }
         match self.mode {
             Mode::Confirming => {
                 self.refuse_unsent();
-                Ok(false)
+                Ok(Fate::Handled)
             }
             Mode::Transactional(_) => Err(no_lease("the transaction was not committed")),
             // Nothing can make this publisher send it again, so a route that may be out of date is
             // its best chance. It is never returned, since a route may exist elsewhere.
             Mode::Plain => match self.route_and_send(message, IfUnroutable::Drop, context, sink) {
-                Ok(()) if self.is_routing() => Ok(self.finish_routing(context, sink)? == 0),
-                Ok(()) => Ok(context.routes.queues().is_empty()),
-                Err(error) if error.kind == ErrorKind::NotFound => Ok(true),
+                Ok(()) if self.is_routing() => {
+                    self.finish_routing(context, sink).map(Fate::of_stale_route)
+                }
+                Ok(()) => Ok(Fate::of_stale_route(context.routes.queues().len())),
+                Err(error) if error.kind == ErrorKind::NotFound => Ok(Fate::Lost),
                 Err(error) => Err(error),
             },
         }
@@ -106,12 +128,12 @@ impl Publisher {
         let mut result = Ok(());
         while result.is_ok()
             && !self.verdicts.is_awaiting_answer()
-            && (self.is_routing() || self.awaits_lease())
+            && (self.is_routing() || self.has_waiting())
         {
             if self.is_routing() {
                 _ = self.finish_routing(context, sink);
             }
-            result = self.end_lease_wait(context, sink);
+            result = self.resume_waiting(context, sink);
         }
     }
 
@@ -137,11 +159,11 @@ impl Publisher {
             Some(stamps) => stamps.apply(*message, context.wall_time, &mut scratch)?,
             None => *message,
         };
-        if !self.awaits_lease() {
+        if !self.has_waiting() {
             self.verdicts.begin_operation(context.now);
             match self.send_if_route_is_current(message, if_unroutable, context, sink) {
-                Ok(true) => return Ok(()),
-                Ok(false) => {}
+                Ok(Fate::MustWait) => {}
+                Ok(_) => return Ok(()),
                 Err(error) if error.is_undecided() => {
                     context.send_inquiry(self.channel, &mut self.verdicts);
                 }
@@ -161,21 +183,20 @@ impl Publisher {
         Ok(())
     }
 
-    /// Returns whether it was sent.
     fn send_if_route_is_current(
         &mut self,
         message: &Message,
         if_unroutable: IfUnroutable,
         context: &mut ClientContext,
         sink: &mut impl Sink,
-    ) -> Result<bool, Error> {
+    ) -> Result<Fate, Error> {
         if context.has_lease {
             self.route_and_send(*message, if_unroutable, context, sink)?;
-            return Ok(true);
+            return Ok(Fate::Handled);
         }
         let target = sole_quorum_target(message, context.vhost()?);
         let Some(queue) = target.filter(|_| self.transaction().is_none()) else {
-            return Ok(false);
+            return Ok(Fate::MustWait);
         };
         let confirm_number = self.unconfirmed.next_confirm_number();
         self.route_and_send(*message, if_unroutable, context, sink)?;
@@ -184,7 +205,7 @@ impl Publisher {
             self.sent_without_lease
                 .insert(confirm_number, queue.clone());
         }
-        Ok(true)
+        Ok(Fate::Handled)
     }
 
     /// A partition acks a publish to a deleted queue without storing it, as if it had come just
