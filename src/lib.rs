@@ -3,6 +3,7 @@
 //! **This library is internal and may change in any release.** What Lepus offers is its protocols,
 //! flags, settings and data format. `docs/architecture.md` says how the modules fit together.
 
+pub mod audit;
 pub mod auth;
 pub mod base;
 pub mod catalog;

@@ -12,6 +12,7 @@ use super::scopes::VhostScopes;
 use super::verdicts::{Check, ResourceKind};
 use super::{Principal, Verdicts};
 use crate::base::{Error, ErrorKind, Name};
+use crate::catalog::EVENT_EXCHANGE;
 use crate::catalog::{
     Command, Destination, Exchange, Permissions, TopicPermissions, Vhost, access_refused,
 };
@@ -29,6 +30,8 @@ pub(crate) struct Access {
     rules: Rules,
     /// Whether the user may put another user's name in a message's `user_id`.
     may_impersonate: bool,
+    /// Whether its tags let it see what happens in every vhost.
+    may_monitor: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -76,6 +79,7 @@ impl Access {
             vhost: vhost.clone(),
             rules,
             may_impersonate: principal.has_tag("impersonator"),
+            may_monitor: principal.has_tag("monitoring") || principal.has_tag("administrator"),
         })
     }
 
@@ -86,6 +90,7 @@ impl Access {
             vhost,
             rules: Rules::All,
             may_impersonate: true,
+            may_monitor: true,
         }
     }
 
@@ -222,6 +227,29 @@ impl Access {
             String::from_utf8_lossy(routing_key)
         );
         Err(self.refusal(permission, &topic, &exchange.name))
+    }
+
+    /// For a node whose operator has not asked for the event exchange. Its events are about every
+    /// vhost, so a permission to read everything in this one is not enough to bind to it.
+    pub(crate) fn check_event_listener(
+        &self,
+        command: &Command,
+        verdicts: &mut Verdicts,
+    ) -> Result<(), Error> {
+        let is_listening = matches!(command, Command::Bind(it) if *it.source == *EVENT_EXCHANGE);
+        if !is_listening || self.may_monitor {
+            return Ok(());
+        }
+        let any_other = Resource::Exchange("amq.rabbitmq.other");
+        match self.check(Permission::Read, any_other, verdicts) {
+            Err(error) if error.is_undecided() => Err(error),
+            Err(_) => Ok(()),
+            Ok(()) => Err(access_refused(format!(
+                "user '{}' needs the tag 'monitoring' to bind to '{EVENT_EXCHANGE}', or a read \
+                 permission that names it, unless enabled_plugins names rabbitmq_event_exchange",
+                self.user
+            ))),
+        }
     }
 
     /// Checks all that a declare, delete, bind or unbind needs. Any other command is refused, since

@@ -6,7 +6,7 @@ use super::id::{ChannelId, ConnectionId, ConsumerId, LogId, QueueId, ShardId};
 
 /// One of the parties on this node that can use a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Address {
+pub enum Address {
     /// The fields of a [`ConnectionId`]. Nesting that type would make every event 8 bytes larger.
     Connection { shard: ShardId, serial: u64 },
     /// The shard's publisher of dead letters and delayed messages.

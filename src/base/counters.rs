@@ -66,6 +66,21 @@ impl LocalCounters {
         }))
     }
 
+    /// As [`since`](Self::since), for counts that may have started again from zero.
+    #[must_use]
+    pub(crate) fn since_or_anew(&self, earlier: &Self) -> Self {
+        let has_fallen = self
+            .0
+            .iter()
+            .zip(earlier.0)
+            .any(|(&now, before)| now < before);
+        if has_fallen {
+            *self
+        } else {
+            self.since(earlier)
+        }
+    }
+
     pub(crate) fn absorb(&mut self, other: &Self) {
         for (total, count) in self.0.iter_mut().zip(other.0) {
             *total += count;

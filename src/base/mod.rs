@@ -18,8 +18,7 @@ mod short_bytes;
 mod time;
 mod timers;
 
-pub(crate) use self::address::Address;
-pub use self::address::{ChannelAddress, ClientAddress};
+pub use self::address::{Address, ChannelAddress, ClientAddress};
 pub use self::alarm::Alarm;
 pub use self::clock::Clock;
 pub(crate) use self::clock::SystemClock;

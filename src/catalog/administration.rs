@@ -8,6 +8,7 @@ use super::{
     Catalog, CatalogEffects, Command, Limit, Outcome, Password, PolicyKind, PolicySpec, Record,
     check_name, precondition_failed, queue_type_name,
 };
+use super::{EVENT_EXCHANGE, Edit};
 use crate::base::{Error, Name};
 
 /// Edits a catalog for the length of one command.
@@ -161,6 +162,19 @@ impl Administration<'_> {
                 self.catalog.parameter(&name).is_some(),
                 Record::ParameterCleared { name },
             ),
+            Command::SetTracing { vhost, is_on } => {
+                self.catalog.find_vhost(&vhost)?;
+                let current = Record::Tracing {
+                    vhost: vhost.clone(),
+                    is_on: self.catalog.is_traced(&vhost),
+                };
+                self.put(Some(current), Record::Tracing { vhost, is_on })
+            }
+            Command::AddEventExchange { vhost } => {
+                let current = self.catalog.find_vhost(&vhost)?.exchange(EVENT_EXCHANGE);
+                let record = Record::EventExchange { vhost };
+                self.put(current.map(|_| record.clone()), record)
+            }
             _ => unreachable!("not a command about administration"),
         }
     }
@@ -277,7 +291,9 @@ impl Administration<'_> {
     fn put(&mut self, current: Option<Record>, wanted: Record) -> Result<Outcome, Error> {
         match current {
             Some(current) if current == wanted => Ok(Outcome::Unchanged),
-            Some(_) => self.apply_record(wanted).map(|()| Outcome::Updated),
+            Some(_) => self
+                .replace_record(current, wanted)
+                .map(|()| Outcome::Updated),
             None => self.apply_record(wanted).map(|()| Outcome::Created),
         }
     }
@@ -291,6 +307,14 @@ impl Administration<'_> {
     }
 
     fn apply_record(&mut self, record: Record) -> Result<(), Error> {
+        self.replace_record(None, record)
+    }
+
+    fn replace_record(&mut self, old: Option<Record>, record: Record) -> Result<(), Error> {
+        self.effects.edits.push(Edit::Recorded {
+            old: old.map(Box::new),
+            new: Box::new(record.clone()),
+        });
         self.effects.access_changed |= matches!(
             record,
             Record::User(_)

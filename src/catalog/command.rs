@@ -12,13 +12,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Destination;
 use super::administration::Administration;
 use super::exchange::DELAYED;
 use super::topology::Topology;
+use super::{Answer, Edit, RecentHistory};
 use super::{
     Binding, Catalog, DeclareRules, HiddenReplica, MembershipCommand, Password, PolicyChange,
     PolicyKind, PolicySpec, QueueDef, Record,
 };
+use crate::base::NodeId;
 use crate::base::{ConnectionId, Error, Name, QueueId, Timestamp};
 use crate::message::{QueueKind, Table};
 
@@ -163,6 +166,34 @@ pub enum Command {
     /// Without this wrapper that queue is on one node, which is how older logs must still replay.
     ReplicatingDelays(Box<Command>),
     SetHiddenReplica(HiddenReplica),
+    /// Turns a vhost's firehose on or off.
+    SetTracing {
+        vhost: Name,
+        is_on: bool,
+    },
+    /// Gives a vhost the event exchange, which the vhost `/` has from the start.
+    AddEventExchange {
+        vhost: Name,
+    },
+    PauseQueue {
+        vhost: Name,
+        name: Name,
+        is_paused: bool,
+    },
+    /// See [`QueueDef::convert_command`].
+    ConvertQueue {
+        vhost: Name,
+        name: Name,
+        kind: QueueKind,
+        home: Option<NodeId>,
+    },
+    /// The proposer, which serves the queue, is ready for the placement that goes with its type.
+    FinishConversion {
+        vhost: Name,
+        name: Name,
+        id: QueueId,
+        generation: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -203,6 +234,12 @@ pub enum CatalogChange {
     PoliciesChanged(Arc<PolicyChange>),
     /// Connections must look their user, vhost and permissions up again.
     AccessChanged,
+    /// A queue or an exchange has been bound to an exchange whose last messages it is to get.
+    BoundToHistory {
+        history: Arc<RecentHistory>,
+        vhost: Name,
+        destination: Destination,
+    },
 }
 
 /// What the writer must do after applying commands. The `pub(super)` fields are working state, and
@@ -213,11 +250,20 @@ pub struct CatalogEffects {
     /// its Raft log instead. Transient definitions have no records.
     pub(crate) records: Vec<Record>,
     pub changes: Vec<CatalogChange>,
+    pub(super) edits: Vec<Edit>,
     /// The vhosts in which a policy was set or deleted.
     pub(super) policies_changed_in: BTreeSet<Name>,
     pub(super) access_changed: bool,
     /// Set while a [`Command::ReplicatingDelays`] runs.
     pub(super) replicates_delays: bool,
+}
+
+impl CatalogEffects {
+    /// The answer to the command that has just been applied with this result.
+    pub(crate) fn answer(&mut self, result: Result<Outcome, Error>) -> Answer {
+        let edits = std::mem::take(&mut self.edits);
+        Answer { result, edits }
+    }
 }
 
 impl Outcome {
@@ -300,6 +346,9 @@ impl Command {
             | Self::ReleaseOwner(_)
             | Self::Bind(_)
             | Self::Unbind(_)
+            | Self::PauseQueue { .. }
+            | Self::ConvertQueue { .. }
+            | Self::FinishConversion { .. }
             | Self::DeleteVhost { .. } => Topology { catalog, effects }.run(self),
             Self::PutVhost { .. }
             | Self::PutUser { .. }
@@ -311,6 +360,8 @@ impl Command {
             | Self::SetLimit { .. }
             | Self::PutPolicy { .. }
             | Self::DeletePolicy { .. }
+            | Self::SetTracing { .. }
+            | Self::AddEventExchange { .. }
             | Self::SetParameter { .. } => Administration { catalog, effects }.run(self),
         }
     }

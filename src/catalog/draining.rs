@@ -50,7 +50,10 @@ impl CatalogChange {
         match self {
             Self::QueueDeleted(_) => true,
             Self::QueueChanged(def) => def.is_draining(),
-            Self::QueueCreated(_) | Self::PoliciesChanged(_) | Self::AccessChanged => false,
+            Self::QueueCreated(_)
+            | Self::PoliciesChanged(_)
+            | Self::AccessChanged
+            | Self::BoundToHistory { .. } => false,
         }
     }
 }
@@ -129,6 +132,7 @@ impl Topology<'_> {
             metrics: queue.metrics.clone(),
             ..record.define()
         });
+        self.note_queue_deletion(&queue);
         let vhost_state = self.catalog.vhost_mut(vhost)?;
         let sources = vhost_state.remove_queue(name);
         vhost_state.put_queue(draining.clone());

@@ -5,18 +5,29 @@ use std::time::Duration;
 
 use imbl::OrdSet;
 
+use super::RecentHistory;
 use super::declare_error::{DeclareSubject, Shown};
 use super::policies::PolicyMemo;
 use super::{BindingDef, MAX_NAME_BYTES, Placement, QueueDef, precondition_failed};
+use crate::base::LocalCounters;
 use crate::base::{Error, Name, QueueRef, SharedCounters};
 use crate::message::{
     DeadLetter, Properties, QueueKind, QueueSettings, Table, UnroutableKeys, Value,
 };
+use crate::routing::Draws;
 use crate::routing::{HashOn, Matching, Router};
 
 pub(super) const DELAYED: &str = "x-delayed-message";
+pub(crate) const EVENT_EXCHANGE: &str = "amq.rabbitmq.event";
+pub(super) const DEFAULT_EVENT_VHOST: &str = "/";
+pub(crate) const TRACE_EXCHANGE: &str = "amq.rabbitmq.trace";
+pub(super) const LOCAL_RANDOM: &str = "x-local-random";
+pub(super) const RECENT_HISTORY: &str = "x-recent-history";
+const HISTORY_LENGTH: &str = "x-recent-history-length";
+const DEFAULT_HISTORY_LENGTH: usize = 20;
 const ALTERNATE: &str = "alternate-exchange";
-const ROUTING_TYPES: &str = "direct, fanout, topic, headers or x-consistent-hash";
+const ROUTING_TYPES: &str =
+    "direct, fanout, topic, headers, x-consistent-hash, x-modulus-hash or x-random";
 
 /// The name and type of each exchange that every vhost has. The last is internal.
 pub(super) const PREDECLARED: [(&str, &str); 7] = [
@@ -26,7 +37,7 @@ pub(super) const PREDECLARED: [(&str, &str); 7] = [
     ("amq.headers", "headers"),
     ("amq.match", "headers"),
     ("amq.topic", "topic"),
-    ("amq.rabbitmq.trace", "topic"),
+    (TRACE_EXCHANGE, "topic"),
 ];
 
 #[derive(Clone, Debug)]
@@ -44,7 +55,11 @@ pub struct Exchange {
     pub(super) policy_memo: PolicyMemo,
     /// Holds the waiting messages of an `x-delayed-message` exchange.
     pub(crate) delay_queue: Option<Arc<QueueDef>>,
+    /// The last messages of an `x-recent-history` exchange.
+    pub(super) history: Option<Arc<RecentHistory>>,
     pub(crate) metrics: Arc<SharedCounters>,
+    /// What the other nodes have counted, as far as management has heard.
+    pub(crate) remote_metrics: Arc<SharedCounters>,
     pub(crate) unroutable_keys: Arc<UnroutableKeys>,
     pub(crate) matching: Matching,
     /// `bindings`, indexed for matching.
@@ -64,14 +79,25 @@ pub(super) struct ExchangeDeclare<'a> {
 }
 
 impl Exchange {
+    /// The counts of all nodes together.
+    pub(crate) fn cluster_counters(&self) -> LocalCounters {
+        let mut counters = self.metrics.read();
+        counters.absorb(&self.remote_metrics.read());
+        counters
+    }
+
     /// The values of `type` that a declare may give.
-    pub(crate) const TYPES: [&str; 6] = [
+    pub(crate) const TYPES: [&str; 10] = [
         "direct",
         "fanout",
         "headers",
         "topic",
         "x-consistent-hash",
         DELAYED,
+        LOCAL_RANDOM,
+        "x-modulus-hash",
+        "x-random",
+        RECENT_HISTORY,
     ];
 
     /// The bindings whose source this is, by destination and key.
@@ -81,6 +107,10 @@ impl Exchange {
 
     pub(crate) fn is_predeclared(&self) -> bool {
         self.name.is_empty() || self.name.starts_with("amq.")
+    }
+
+    pub(super) fn is_local_random(&self) -> bool {
+        *self.kind == *LOCAL_RANDOM
     }
 
     pub(super) fn is_delayed(&self) -> bool {
@@ -154,7 +184,9 @@ impl ExchangeDeclare<'_> {
             declared_alternate: alternate_in(self.arguments),
             policy_memo: PolicyMemo::default(),
             delay_queue: None,
+            history: self.history()?,
             metrics: Arc::default(),
+            remote_metrics: Arc::default(),
             unroutable_keys: Arc::default(),
             router: Router::new(&matching),
             matching,
@@ -174,14 +206,37 @@ impl ExchangeDeclare<'_> {
             Some("topic") => Ok(Matching::Topic),
             Some("headers") => Ok(Matching::Headers),
             Some("x-consistent-hash") => self.hash_on().map(Matching::ConsistentHash),
+            Some("x-modulus-hash") => Ok(Matching::OneOf(HashOn::RoutingKey)),
+            Some("x-random") => Ok(Matching::OneOf(HashOn::Chance(Draws::default()))),
+            _ if self.kind == LOCAL_RANDOM => Ok(Matching::OneOf(HashOn::Chance(Draws::default()))),
+            _ if self.kind == RECENT_HISTORY => Ok(Matching::Fanout),
             _ if self.kind == DELAYED => Err(self
                 .subject()
                 .invalid("x-delayed-type", format!("expected {ROUTING_TYPES}"))),
             _ => Err(precondition_failed(format!(
-                "unknown exchange type '{}': expected {DELAYED}, {ROUTING_TYPES}",
-                self.kind
+                "unknown exchange type '{}': expected one of {}",
+                self.kind,
+                Exchange::TYPES.join(", ")
             ))),
         }
+    }
+
+    fn history(&self) -> Result<Option<Arc<RecentHistory>>, Error> {
+        if self.kind != RECENT_HISTORY {
+            return Ok(None);
+        }
+        let length = match self.arguments.get(HISTORY_LENGTH) {
+            None => DEFAULT_HISTORY_LENGTH,
+            Some(value) => {
+                let number = value.as_i64().or_else(|| value.as_str()?.parse().ok());
+                let length = number.filter(|&number| number > 0).ok_or_else(|| {
+                    let why = format!("expected a positive integer, not {}", Shown(Some(value)));
+                    self.subject().invalid(HISTORY_LENGTH, why)
+                })?;
+                length as usize
+            }
+        };
+        Ok(Some(Arc::new(RecentHistory::new(length))))
     }
 
     fn hash_on(&self) -> Result<HashOn, Error> {

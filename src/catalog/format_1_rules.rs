@@ -4,6 +4,8 @@
 //! each start. If one succeeded then, it would take the id of the next queue, and with it that
 //! queue's messages. So an entry from that release is held to its rules.
 
+use super::Destination;
+use super::exchange::{DELAYED, EVENT_EXCHANGE, LOCAL_RANDOM, RECENT_HISTORY};
 use super::pattern::compile_untranslated;
 use super::setting::Setting;
 use super::{Command, MAX_NAME_BYTES, PolicyKind, PolicySpec};
@@ -16,6 +18,8 @@ const REFUSED_ARGUMENTS: &[&str] = &[
     "x-max-in-memory-bytes",
 ];
 
+const REFUSED_EXCHANGE_TYPES: &[&str] =
+    &[LOCAL_RANDOM, "x-modulus-hash", "x-random", RECENT_HISTORY];
 const REFUSED_POLICY_KEYS: &[&str] = &[
     "max-age",
     "stream-max-segment-size-bytes",
@@ -28,8 +32,21 @@ impl Command {
     pub(crate) fn breaks_format_1_rules(&self) -> bool {
         match self {
             Self::DeclareQueue { arguments, .. } => are_refused_queue_arguments(arguments),
-            Self::DeclareExchange { arguments, .. } => {
+            Self::DeclareExchange {
+                name,
+                kind,
+                arguments,
+                ..
+            } => {
+                let delayed_kind = arguments.get("x-delayed-type").and_then(Value::as_str);
+                let routing_kind = delayed_kind.filter(|_| kind == DELAYED).unwrap_or(kind);
                 arguments.get("alternate-exchange").is_some_and(is_no_name)
+                    || REFUSED_EXCHANGE_TYPES.contains(&routing_kind)
+                    || **name == *EVENT_EXCHANGE
+            }
+            Self::Bind(binding) => {
+                let destination = Destination::Exchange(EVENT_EXCHANGE.into());
+                *binding.source == *EVENT_EXCHANGE || binding.destination == destination
             }
             Self::PutPolicy { kind, policy, .. } => is_refused_policy(*kind, policy),
             Self::SetPermissions {

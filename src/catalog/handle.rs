@@ -8,14 +8,14 @@ use std::{mem, thread};
 
 use arc_swap::ArcSwap;
 
-use super::{Catalog, Command, Outcome};
+use super::{Answer, Catalog, Command};
 use crate::base::{Error, ErrorKind, SteadyTime};
 
 /// Freeing this many deleted definitions takes about a millisecond.
 const MAX_FREED_IN_PLACE: usize = 1024;
 
 /// Runs on the writer's thread, once the published catalog shows the outcome. It must not block.
-pub type Reply = Box<dyn FnOnce(Result<Outcome, Error>) + Send>;
+pub type Reply = Box<dyn FnOnce(Answer) + Send>;
 
 pub(crate) enum CatalogMessage {
     Command(Command, Reply),
@@ -104,10 +104,7 @@ impl CatalogHandle {
         if let Err(SendError(CatalogMessage::Command(_, reply))) =
             self.writer.send(CatalogMessage::Command(command, reply))
         {
-            reply(Err(Error::new(
-                ErrorKind::Terminated,
-                "the broker is shutting down",
-            )));
+            reply(Error::new(ErrorKind::Terminated, "the broker is shutting down").into());
         }
     }
 

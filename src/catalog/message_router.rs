@@ -76,6 +76,9 @@ impl MessageRouter<'_> {
                 properties,
             };
             let progress = vhost.route_within(exchange, subject, self.routes, self.allowance);
+            for history in &self.routes.histories {
+                history.add(*message, properties);
+            }
             if progress == Progress::Paused {
                 return Ok(Routing::Sliced(Box::new(SlicedRoute {
                     walk: SlicedWalk::new(vhost, exchange, message, properties),
@@ -123,14 +126,15 @@ impl SlicedRoute {
     }
 }
 
-/// Remembering a key takes a lock, so only the first few of a batch are remembered.
+/// Noting a key takes a lock, so one that is known is noted again only early in a batch.
 fn note_unroutable(
     exchange: &Exchange,
     routing_key: &[u8],
     counters: &LocalCounters,
     if_unroutable: IfUnroutable,
 ) {
-    if counters.get(if_unroutable.counter()) <= UnroutableKeys::KEPT as u64 {
+    let is_early = counters.get(if_unroutable.counter()) <= UnroutableKeys::KEPT as u64;
+    if is_early || !exchange.unroutable_keys.contains(routing_key) {
         exchange.unroutable_keys.note(routing_key);
     }
 }

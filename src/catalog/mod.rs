@@ -8,7 +8,7 @@
 //! |---|---|
 //! | What is defined | `vhost`, `exchange`, `queue`, `binding`, `user`, `policy`, `setting` |
 //! | Which policy applies | `policies`, `policy_index`, `policy_change` |
-//! | How it changes | `command`, then `topology`, `administration` and `membership` |
+//! | How it changes | `command`, then `topology`, `administration`, `conversion` and `membership` |
 //! | How a message finds its queues | `route` |
 //! | Which nodes and which log hold a queue | `placement`, `allocator`, `generation` |
 //! | How a lone node stores it | `record`, `replay` |
@@ -18,8 +18,10 @@ mod administration;
 mod allocator;
 mod binding;
 mod command;
+mod conversion;
 mod declare_error;
 mod draining;
+mod edit;
 mod exchange;
 mod format_1_rules;
 mod generation;
@@ -36,6 +38,7 @@ mod policy;
 mod policy_change;
 mod policy_index;
 mod queue;
+mod recent_history;
 mod record;
 mod replay;
 mod route;
@@ -52,15 +55,18 @@ mod vhost;
 
 use std::sync::Arc;
 
-use imbl::OrdMap;
+use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use self::allocator::QueueAllocator;
 pub(crate) use self::binding::BindingDef;
 pub use self::binding::{Binding, Destination};
 pub use self::command::{CatalogChange, CatalogEffects, Command, ImportEntry, Limit, Outcome};
+pub use self::edit::Answer;
+pub(crate) use self::edit::{BindingChange, Edit};
 pub use self::exchange::Exchange;
 pub(crate) use self::exchange::delay_of;
+pub(crate) use self::exchange::{EVENT_EXCHANGE, TRACE_EXCHANGE};
 pub use self::generation::Generation;
 pub use self::handle::{CatalogHandle, Reply};
 pub(crate) use self::handle::{CatalogMessage, SnapshotWriter};
@@ -81,7 +87,9 @@ pub use self::policy_change::PolicyChange;
 pub(crate) use self::policy_change::PolicySweep;
 pub use self::queue::QueueDef;
 pub(crate) use self::queue::queue_type_name;
+pub use self::recent_history::RecentHistory;
 pub use self::record::Record;
+pub(crate) use self::record::{ExchangeRecord, UserRecord, VhostRecord};
 pub use self::replay::JournalError;
 pub(crate) use self::route::Hop;
 pub use self::route::Routes;
@@ -123,6 +131,8 @@ pub struct Catalog {
     users: OrdMap<Name, Arc<User>>,
     /// Global parameters, as JSON text.
     parameters: OrdMap<Name, Arc<str>>,
+    /// The vhosts whose firehose is on.
+    traced_vhosts: OrdSet<Name>,
     exclusive_queues: ExclusiveQueues,
     allocator: QueueAllocator,
     /// `None` on a lone node.
@@ -169,6 +179,7 @@ impl Catalog {
             vhosts: OrdMap::new(),
             users: OrdMap::new(),
             parameters: OrdMap::new(),
+            traced_vhosts: OrdSet::new(),
             exclusive_queues: ExclusiveQueues::default(),
             cluster: None,
             default_group_size: None,
@@ -192,6 +203,7 @@ impl Catalog {
             *self = next;
             effects.records.append(&mut new_effects.records);
             effects.changes.append(&mut new_effects.changes);
+            effects.edits.append(&mut new_effects.edits);
         }
         Ok(outcome)
     }
@@ -201,13 +213,21 @@ impl Catalog {
         ImportEntry::run_all(entries, &mut self.clone(), &mut CatalogEffects::default())
     }
 
-    /// Carries out one entry of an import's dry run. Call it only on a copy that will be thrown
-    /// away: the effects are dropped. An error changes nothing.
-    pub(crate) fn dry_run(&mut self, command: &Command) -> Result<Outcome, Error> {
+    /// Carries out a command to see what it does. Call it only on a copy that will be thrown away,
+    /// since nothing is stored or told to the shards. An error changes nothing.
+    pub(crate) fn dry_run(&mut self, command: &Command) -> Result<(Outcome, Vec<Edit>), Error> {
         let mut next = self.clone();
-        let outcome = command.run(&mut next, &mut CatalogEffects::default())?;
+        let mut effects = CatalogEffects::default();
+        let outcome = command.run(&mut next, &mut effects)?;
         *self = next;
-        Ok(outcome)
+        Ok((outcome, effects.edits))
+    }
+
+    /// Whether some user can log in with a password, and then administer the broker.
+    pub(crate) fn has_administrator(&self) -> bool {
+        self.users().any(|user| {
+            !user.password.hash.is_empty() && user.tags.iter().any(|tag| tag == "administrator")
+        })
     }
 
     /// Rises with every change.
@@ -236,6 +256,15 @@ impl Catalog {
     /// In the order of their names.
     pub(crate) fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
         self.vhosts.values().map(Arc::as_ref)
+    }
+
+    #[inline]
+    pub(crate) fn has_traced_vhosts(&self) -> bool {
+        !self.traced_vhosts.is_empty()
+    }
+
+    pub(crate) fn is_traced(&self, vhost: &str) -> bool {
+        self.traced_vhosts.contains(vhost)
     }
 
     pub(crate) fn user(&self, name: &str) -> Option<&Arc<User>> {

@@ -183,6 +183,16 @@ impl Catalog {
         (self.allocator.allocate_on(LogId(log as u16)), placement)
     }
 
+    /// The members of a group that `first` founds: it, and the nodes after it. Those that are down
+    /// or drained come last.
+    pub(super) fn members_beside(&self, first: NodeId, arguments: &Table) -> Vec<NodeId> {
+        let cluster = self.cluster.as_ref().expect("only a cluster has replicas");
+        let mut nodes: Vec<_> = cluster.members.ids().collect();
+        nodes.sort_by_key(|&node| (node != first, !cluster.origin.can_lead(node), node < first));
+        nodes.truncate(self.group_size(arguments).max(1));
+        nodes
+    }
+
     fn group_size(&self, arguments: &Table) -> usize {
         arguments
             .get("x-quorum-initial-group-size")

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::conversion::Conversions;
 use super::declare_error::{DeclareSubject, Shown};
 use super::policies::PolicyMemo;
 use super::setting::{
@@ -44,6 +45,7 @@ pub struct QueueDef {
     /// In the catalog, what follows from the arguments alone. For anything that a policy can set,
     /// ask [`Vhost::settings_of`](super::Vhost::settings_of).
     pub settings: QueueSettings,
+    pub(crate) conversions: Conversions,
     pub(super) policy_memo: PolicyMemo,
     pub(super) operator_policy_memo: PolicyMemo,
     pub metrics: Arc<QueueMetrics>,
@@ -149,6 +151,11 @@ impl<'a> QueueDeclare<'a> {
         current: &QueueDef,
     ) -> Result<(), Error> {
         let subject = self.subject();
+        // Clients go on declaring a converted queue as it was. Only what both types have counts.
+        if current.conversions.has_any {
+            subject.check_same("auto_delete", self.auto_delete, false)?;
+            return self.check_same_arguments(ALWAYS_COMPARED, current);
+        }
         // An exclusive queue ends with its connection, whatever it says.
         if current.owner.is_none() {
             subject.check_same("durable", self.durable, current.durable)?;
@@ -268,6 +275,7 @@ impl QueueDef {
             durable: settings.survives_restart,
             arguments: Arc::default(),
             settings,
+            conversions: Conversions::default(),
             policy_memo: PolicyMemo::default(),
             operator_policy_memo: PolicyMemo::default(),
             metrics: Arc::default(),

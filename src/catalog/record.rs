@@ -84,6 +84,25 @@ pub enum Record {
         vhost: Name,
         id: u64,
     },
+    /// It holds until the next [`Record::Queue`] of that name.
+    QueueState(QueueStateRecord),
+    Tracing {
+        vhost: Name,
+        is_on: bool,
+    },
+    /// The vhost has the event exchange.
+    EventExchange {
+        vhost: Name,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QueueStateRecord {
+    pub(crate) vhost: Name,
+    pub(crate) name: Name,
+    pub(crate) is_paused: bool,
+    pub(crate) was_converted: bool,
+    pub(crate) last_generation: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -222,14 +241,7 @@ impl Record {
     }
 
     pub(super) fn queue(def: &QueueDef) -> Self {
-        Self::Queue(QueueRecord {
-            vhost: def.vhost.clone(),
-            name: def.name.clone(),
-            log: def.queue.log.0,
-            id: def.queue.id.0,
-            auto_delete: def.settings.auto_delete,
-            arguments: Table::clone(&def.arguments),
-        })
+        Self::Queue(QueueRecord::of(def))
     }
 
     /// `None` unless the queue is draining.
@@ -277,6 +289,17 @@ impl ExchangeRecord {
 }
 
 impl QueueRecord {
+    fn of(def: &QueueDef) -> Self {
+        Self {
+            vhost: def.vhost.clone(),
+            name: def.name.clone(),
+            log: def.queue.log.0,
+            id: def.queue.id.0,
+            auto_delete: def.settings.auto_delete,
+            arguments: Table::clone(&def.arguments),
+        }
+    }
+
     /// Rebuilds the queue's definition.
     pub(super) fn define(&self, vhost: &Vhost) -> Result<QueueDef, Error> {
         let declare = QueueDeclare {

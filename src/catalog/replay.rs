@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::exchange::{DEFAULT_EVENT_VHOST, EVENT_EXCHANGE};
 use super::record::{BindingRecord, PolicyRecord, UserRecord, VhostRecord};
 use super::{
     ApplyTo, Catalog, CatalogEffects, Hashing, Password, Permissions, Policy, PolicyKind,
@@ -57,6 +58,10 @@ impl Catalog {
         for vhost in self.vhosts() {
             push_vhost_records(vhost, &mut records);
         }
+        records.extend(self.traced_vhosts.iter().map(|vhost| Record::Tracing {
+            vhost: vhost.clone(),
+            is_on: true,
+        }));
         for user in self.users() {
             push_user_records(user, &mut records);
         }
@@ -172,6 +177,20 @@ impl Catalog {
             Record::DrainingQueueRemoved { vhost, id } => {
                 self.vhost_mut(vhost)?.remove_draining_queue(QueueId(*id));
             }
+            Record::QueueState(state) => {
+                let vhost = self.vhost_mut(&state.vhost)?;
+                let def = vhost.find_queue(&state.name)?.with_state(state);
+                vhost.put_queue(Arc::new(def));
+            }
+            Record::Tracing { vhost, is_on } => {
+                let vhost = self.find_vhost(vhost)?.name.clone();
+                if *is_on {
+                    self.traced_vhosts.insert(vhost);
+                } else {
+                    self.traced_vhosts.remove(&vhost);
+                }
+            }
+            Record::EventExchange { vhost } => self.vhost_mut(vhost)?.add_event_exchange(),
             Record::Bound(binding) => self.vhost_mut(&binding.vhost)?.bind(binding.into())?,
             Record::Unbound(binding) => self.vhost_mut(&binding.vhost)?.unbind(&binding.into()),
         }
@@ -180,7 +199,8 @@ impl Catalog {
 
     fn restore_vhost(&mut self, record: &VhostRecord) {
         let default = self.defaults.default_queue_type;
-        let new = || Arc::new(Vhost::new(record.name.clone(), default));
+        let node = self.cluster.as_ref().map(|cluster| cluster.me);
+        let new = || Arc::new(Vhost::new(record.name.clone(), default, node));
         let vhost = Arc::make_mut(self.vhosts.entry(record.name.clone()).or_insert_with(new));
         vhost.description = record.description.as_str().into();
         vhost.tags = record.tags.as_slice().into();
@@ -197,6 +217,7 @@ impl Catalog {
 
     fn remove_vhost(&mut self, vhost: &str) -> Result<(), Error> {
         self.vhosts.remove(vhost);
+        self.traced_vhosts.remove(vhost);
         for user in self.users.clone().values() {
             if user.permissions.contains_key(vhost) || user.topic_permissions.contains_key(vhost) {
                 let user = self.user_mut(&user.name)?;
@@ -212,10 +233,14 @@ impl Catalog {
             Hashing::from_name(&record.hashing).ok_or_else(|| unknown(&record.hashing))?;
         let new = || Arc::new(User::new(record.name.clone(), Password::none(hashing)));
         let user = Arc::make_mut(self.users.entry(record.name.clone()).or_insert_with(new));
-        user.password = Password {
+        let password = Password {
             hashing,
             hash: record.password_hash.clone(),
         };
+        if password != user.password || record.tags.is_empty() {
+            user.login_epoch = Arc::default();
+        }
+        user.password = password;
         user.tags.clone_from(&record.tags);
         user.max_connections = record.max_connections;
         user.max_channels = record.max_channels;
@@ -225,6 +250,10 @@ impl Catalog {
 
 fn push_vhost_records(vhost: &Vhost, records: &mut Vec<Record>) {
     records.push(Record::Vhost(vhost.into()));
+    if &*vhost.name != DEFAULT_EVENT_VHOST && vhost.exchange(EVENT_EXCHANGE).is_some() {
+        let vhost = vhost.name.clone();
+        records.push(Record::EventExchange { vhost });
+    }
     for kind in [PolicyKind::Ordinary, PolicyKind::Operator] {
         for policy in vhost.policies(kind) {
             records.push(Record::policy(&vhost.name, kind, &policy.spec));
@@ -245,6 +274,7 @@ fn push_vhost_records(vhost: &Vhost, records: &mut Vec<Record>) {
     for queue in vhost.queues() {
         if queue.settings.survives_restart {
             records.push(Record::queue(queue));
+            records.extend(queue.state_record());
         }
     }
     records.extend(

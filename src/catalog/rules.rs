@@ -36,12 +36,14 @@ impl From<DeclareLimits> for DeclareRules {
 }
 
 impl DeclareRules {
-    /// Puts a declare under these rules, and leaves any other command as it is. Whoever submits a
-    /// client's or an operator's declare must call this first.
+    /// Puts a declare or the end of a conversion under these rules, and leaves any other command as
+    /// it is. Whoever submits one of those must call this first.
     pub(crate) fn attach(self, command: Command) -> Command {
         let is_declare = matches!(
             command,
-            Command::DeclareQueue { .. } | Command::DeclareExchange { .. }
+            Command::DeclareQueue { .. }
+                | Command::DeclareExchange { .. }
+                | Command::FinishConversion { .. }
         );
         if !is_declare || self == Self::default() {
             return command;

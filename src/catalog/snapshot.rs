@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::members::ClusterState;
 use super::owner::Owner;
 use super::queue::QueueDeclare;
+use super::record::QueueStateRecord;
 use super::record::{BindingRecord, ExchangeRecord};
 use super::{
     Catalog, CatalogChange, CatalogEffects, Defaults, Members, Placement, QueueAllocator, QueueDef,
@@ -28,7 +29,7 @@ pub(crate) struct CatalogSnapshot {
     members: Members,
     defaults: Defaults,
     next_id: u64,
-    /// Parameters, vhosts, policies, users, permissions and draining queues.
+    /// Parameters, vhosts, policies, users, permissions, draining queues and the states of queues.
     records: Vec<Record>,
     exchanges: Vec<ExchangeSnapshot>,
     /// Without draining queues and those of delayed exchanges, which are above.
@@ -82,6 +83,7 @@ impl Catalog {
                 record,
                 Record::Exchange(_)
                     | Record::Queue(_)
+                    | Record::QueueState(_)
                     | Record::Bound(_)
                     | Record::DrainingQueue(_)
             )
@@ -119,6 +121,7 @@ impl Catalog {
                 .all_queues()
                 .map(|def| (def.queue.id, def.clone()))
                 .collect(),
+            queue_states: HashMap::default(),
             author: snapshot.author,
             me,
             changes: Vec::new(),
@@ -161,6 +164,9 @@ impl Catalog {
             if let Ok(user) = self.user_mut(&old_user.name) {
                 user.connections = old_user.connections.clone();
                 user.channels = old_user.channels.clone();
+                if user.password == old_user.password && !user.tags.is_empty() {
+                    user.login_epoch = old_user.login_epoch.clone();
+                }
             }
         }
         for old_vhost in old.vhosts() {
@@ -169,10 +175,15 @@ impl Catalog {
             };
             vhost.connections = old_vhost.connections.clone();
             vhost.metrics = old_vhost.metrics.clone();
+            vhost.remote_metrics = old_vhost.remote_metrics.clone();
             for old_exchange in old_vhost.exchanges() {
                 if let Some(mut exchange) = vhost.exchange(&old_exchange.name).cloned() {
                     exchange.metrics = old_exchange.metrics.clone();
+                    exchange.remote_metrics = old_exchange.remote_metrics.clone();
                     exchange.unroutable_keys = old_exchange.unroutable_keys.clone();
+                    if exchange.kind == old_exchange.kind {
+                        exchange.history = old_exchange.history.clone();
+                    }
                     vhost.put_exchange(exchange);
                 }
             }
@@ -208,6 +219,7 @@ impl CatalogSnapshot {
                 };
                 self.records.extend(Record::draining_queue(&placed));
             } else if def.settings.kind != QueueKind::Delay {
+                self.records.extend(def.state_record());
                 self.queues.push(QueueSnapshot {
                     vhost: def.vhost.clone(),
                     name: def.name.clone(),
@@ -238,6 +250,8 @@ struct Installer {
     catalog: Catalog,
     /// The old catalog's queues that have not been found in the snapshot so far.
     old_queues: HashMap<QueueId, Arc<QueueDef>>,
+    /// By vhost and name, for the queues that have yet to be added.
+    queue_states: HashMap<(Name, Name), QueueStateRecord>,
     author: NodeId,
     me: NodeId,
     changes: Vec<CatalogChange>,
@@ -248,6 +262,11 @@ impl Installer {
         if let Record::DrainingQueue(queue) = &record {
             let def = self.adopt_queue(queue.define());
             self.catalog.vhost_mut(&queue.vhost)?.put_queue(def);
+            return Ok(());
+        }
+        if let Record::QueueState(state) = record {
+            let key = (state.vhost.clone(), state.name.clone());
+            self.queue_states.insert(key, state);
             return Ok(());
         }
         // The effects can be dropped. The snapshot is already stored, and `install` compares the
@@ -289,6 +308,11 @@ impl Installer {
                 arguments: &snapshot.arguments,
             };
             declare.define(snapshot.kind, snapshot.queue)
+        };
+        let key = (snapshot.vhost.clone(), snapshot.name.clone());
+        let def = match self.queue_states.get(&key) {
+            Some(state) => def.with_state(state),
+            None => def,
         };
         let def = self.adopt_queue(QueueDef {
             placement: snapshot.placement,

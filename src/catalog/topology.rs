@@ -10,6 +10,7 @@ use super::{
     MAX_NAME_BYTES, Outcome, QueueDef, Record, Vhost, access_refused, check_name,
     precondition_failed,
 };
+use super::{BindingChange, Edit, ExchangeRecord};
 use crate::base::{ConnectionId, Error, Name, QueueId};
 use crate::message::{QueueKind, Table};
 
@@ -144,6 +145,23 @@ impl Topology<'_> {
             Command::Bind(binding) => self.bind(binding),
             Command::Unbind(binding) => self.unbind(binding),
             Command::DeleteVhost { name } => self.delete_vhost(name),
+            Command::PauseQueue {
+                vhost,
+                name,
+                is_paused,
+            } => self.pause_queue(vhost, name, *is_paused),
+            Command::ConvertQueue {
+                vhost,
+                name,
+                kind,
+                home,
+            } => self.convert_queue(vhost, name, *kind, *home),
+            Command::FinishConversion {
+                vhost,
+                name,
+                id,
+                generation,
+            } => self.finish_conversion(vhost, name, *id, *generation),
             _ => unreachable!("not a command about topology"),
         }
     }
@@ -166,6 +184,10 @@ impl Topology<'_> {
                 .records
                 .push(Record::exchange(declare.vhost, &exchange));
         }
+        self.effects.edits.push(Edit::ExchangeCreated {
+            exchange: ExchangeRecord::new(declare.vhost, &exchange),
+            durable: exchange.durable,
+        });
         if let Some(queue) = &exchange.delay_queue {
             self.effects
                 .changes
@@ -204,6 +226,7 @@ impl Topology<'_> {
 
     /// Returns the exchanges that were bound to it.
     fn remove_exchange(&mut self, vhost: &Name, name: &Name) -> Result<Vec<Name>, Error> {
+        self.note_exchange_deletion(vhost, name)?;
         let vhost_state = self.catalog.vhost_mut(vhost)?;
         let sources = vhost_state.unbind_all(&Destination::Exchange(name.clone()));
         if let Some(exchange) = vhost_state.remove_exchange(name) {
@@ -294,6 +317,7 @@ impl Topology<'_> {
         if queue.settings.survives_restart {
             self.effects.records.push(Record::queue(&queue));
         }
+        self.effects.edits.push(Edit::QueueCreated(queue.clone()));
         self.effects
             .changes
             .push(CatalogChange::QueueCreated(queue));
@@ -317,6 +341,7 @@ impl Topology<'_> {
         if id.is_some_and(|id| id != def.queue.id) {
             return Ok(Outcome::Absent);
         }
+        self.note_queue_deletion(&def);
         let sources = self.catalog.vhost_mut(vhost)?.remove_queue(name);
         if def.settings.survives_restart {
             self.effects.records.push(Record::QueueDeleted {
@@ -362,7 +387,16 @@ impl Topology<'_> {
                 .records
                 .push(Record::Bound(BindingRecord::new(&vhost.name, &def)));
         }
-        vhost.bind(def)?;
+        vhost.bind(def.clone())?;
+        if let Some(history) = vhost.find_exchange(&def.source)?.history.clone() {
+            self.effects.changes.push(CatalogChange::BoundToHistory {
+                history,
+                vhost: binding.vhost.clone(),
+                destination: def.destination.clone(),
+            });
+        }
+        self.effects
+            .note_bindings(&binding.vhost, [&Arc::new(def)], BindingChange::Created);
         Ok(Outcome::Created)
     }
 
@@ -379,7 +413,9 @@ impl Topology<'_> {
                 .push(Record::Unbound(BindingRecord::new(&vhost.name, &def)));
         }
         vhost.unbind(&def);
-        self.auto_delete_exchanges(&binding.vhost, vec![def.source])?;
+        self.effects
+            .note_bindings(&binding.vhost, [&Arc::new(def)], BindingChange::Deleted);
+        self.auto_delete_exchanges(&binding.vhost, vec![binding.source.clone()])?;
         Ok(Outcome::Deleted)
     }
 
@@ -395,6 +431,10 @@ impl Topology<'_> {
         // Sorted, because the order of a hash map must not decide the order of the changes.
         let mut queues: Vec<_> = vhost.all_queues().collect();
         queues.sort_unstable_by_key(|queue| queue.queue.id);
+        self.effects.edits.push(Edit::VhostDeleted {
+            name: name.clone(),
+            message_count: queues.iter().map(|it| it.metrics.message_count()).sum(),
+        });
         for queue in queues {
             self.queue_removed(queue);
         }

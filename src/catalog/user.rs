@@ -16,6 +16,9 @@ pub struct User {
     pub(crate) max_channels: Option<u64>,
     pub(crate) connections: Quota,
     pub(crate) channels: Quota,
+    /// It is replaced when the password changes or the last tag goes. A session compares it by
+    /// address, and so stays ended even if the user is later restored.
+    pub(crate) login_epoch: Arc<()>,
     /// By vhost. A user may open only these.
     pub(crate) permissions: OrdMap<Name, Arc<Permissions>>,
     /// By vhost, then by exchange. An exchange that is not here takes any key.
@@ -47,6 +50,7 @@ impl User {
             max_channels: None,
             connections: Quota::default(),
             channels: Quota::default(),
+            login_epoch: Arc::default(),
             permissions: OrdMap::new(),
             topic_permissions: OrdMap::new(),
         }

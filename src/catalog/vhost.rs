@@ -7,9 +7,12 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 
+use super::exchange::{DEFAULT_EVENT_VHOST, EVENT_EXCHANGE};
 use super::exchange::{ExchangeDeclare, PREDECLARED};
 use super::policies::Policies;
 use super::{BindingDef, Destination, Exchange, QueueDef, precondition_failed};
+use crate::base::LocalCounters;
+use crate::base::NodeId;
 use crate::base::{ConnectionId, Error, ErrorKind, Name, QueueId, Quota, SharedCounters};
 use crate::message::{QueueKind, Table};
 use crate::routing::{HashMap, SmallMap, Target};
@@ -28,7 +31,11 @@ pub struct Vhost {
     pub(crate) max_queues: Option<u64>,
     pub(crate) connections: Quota,
     pub(crate) metrics: Arc<SharedCounters>,
+    /// What the other nodes have counted, as far as management has heard.
+    pub(crate) remote_metrics: Arc<SharedCounters>,
     pub(super) policies: Policies,
+    /// The member of a cluster whose catalog this is.
+    node: Option<NodeId>,
     exchanges: HashMap<Name, Arc<Exchange>>,
     /// The exchange without a name. It is in `exchanges` too, but most publishes go through it, and
     /// this saves them a look-up.
@@ -43,24 +50,22 @@ pub struct Vhost {
 }
 
 impl Vhost {
-    pub(super) fn new(name: Name, default_queue_type: QueueKind) -> Self {
+    /// The counts of all nodes together.
+    pub(crate) fn cluster_counters(&self) -> LocalCounters {
+        let mut counters = self.metrics.read();
+        counters.absorb(&self.remote_metrics.read());
+        counters
+    }
+
+    pub(super) fn new(name: Name, default_queue_type: QueueKind, node: Option<NodeId>) -> Self {
         let mut exchanges: HashMap<Name, Arc<Exchange>> = HashMap::default();
-        for (exchange, kind) in PREDECLARED {
-            let declare = ExchangeDeclare {
-                vhost: &name,
-                name: &exchange.into(),
-                kind,
-                durable: true,
-                auto_delete: false,
-                internal: exchange.starts_with("amq.rabbitmq."),
-                arguments: &Table::default(),
-            };
-            let exchange = declare
-                .define()
-                .expect("the predeclared exchanges are valid");
+        let events = (&*name == DEFAULT_EVENT_VHOST).then_some((EVENT_EXCHANGE, "topic"));
+        for (exchange, kind) in PREDECLARED.into_iter().chain(events) {
+            let exchange = predeclared_exchange(&name, exchange, kind);
             exchanges.insert(exchange.name.clone(), Arc::new(exchange));
         }
         Self {
+            node,
             default_exchange: exchanges[""].clone(),
             exchanges,
             name,
@@ -73,6 +78,7 @@ impl Vhost {
             max_queues: None,
             connections: Quota::default(),
             metrics: Arc::default(),
+            remote_metrics: Arc::default(),
             policies: Policies::default(),
             queues: HashMap::default(),
             listed_queues: OrdMap::new(),
@@ -154,7 +160,7 @@ impl Vhost {
             .find(|def| def.queue.id == id)
     }
 
-    pub(super) fn all_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
+    pub(crate) fn all_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
         self.queues
             .values()
             .chain(self.delay_queues())
@@ -201,6 +207,12 @@ impl Vhost {
             self.default_exchange = exchange.clone();
         }
         self.exchanges.insert(exchange.name.clone(), exchange);
+    }
+
+    pub(super) fn add_event_exchange(&mut self) {
+        if self.exchange(EVENT_EXCHANGE).is_none() {
+            self.put_exchange(predeclared_exchange(&self.name, EVENT_EXCHANGE, "topic"));
+        }
     }
 
     /// Adds or replaces a queue, hidden or not.
@@ -251,11 +263,12 @@ impl Vhost {
         // With the exchange's own copy of its name, all its bindings share one allocation.
         binding.source = self.find_exchange(&binding.source)?.name.clone();
         let target = self.target(&binding.destination)?;
+        let is_routed_here = self.is_routed_here(&binding)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {
-            source
-                .router
-                .add(binding.rule(&target))
-                .map_err(|why| precondition_failed(why.to_string()))?;
+            if is_routed_here {
+                let added = source.router.add(binding.rule(&target));
+                added.map_err(|why| precondition_failed(why.to_string()))?;
+            }
             let binding = Arc::new(binding);
             source.bindings.insert(binding.clone());
             self.inbound
@@ -264,6 +277,25 @@ impl Vhost {
                 .get_or_insert(binding, || ());
         }
         Ok(())
+    }
+
+    /// An `x-local-random` exchange routes only to the queues of the node that has the message.
+    fn is_routed_here(&self, binding: &BindingDef) -> Result<bool, Error> {
+        if !self.find_exchange(&binding.source)?.is_local_random() {
+            return Ok(true);
+        }
+        let queue = match &binding.destination {
+            Destination::Queue(name) if binding.routing_key.is_empty() => self.queue(name),
+            _ => None,
+        };
+        match queue.filter(|queue| queue.settings.kind == QueueKind::Classic) {
+            Some(queue) => Ok(self
+                .node
+                .is_none_or(|node| queue.placement.nodes() == [node])),
+            None => Err(precondition_failed(
+                "an x-local-random exchange takes only classic queues, and no binding key",
+            )),
+        }
     }
 
     /// Removes the bindings that lead to `destination`, and returns the source of each.
@@ -330,4 +362,18 @@ impl Vhost {
             format!("no {kind} '{name}' in vhost '{}'", self.name),
         )
     }
+}
+
+fn predeclared_exchange(vhost: &Name, name: &str, kind: &str) -> Exchange {
+    let declare = ExchangeDeclare {
+        vhost,
+        name: &name.into(),
+        kind,
+        durable: true,
+        auto_delete: false,
+        internal: name.starts_with("amq.rabbitmq."),
+        arguments: &Table::default(),
+    };
+    let exchange = declare.define();
+    exchange.expect("the predeclared exchanges are valid")
 }

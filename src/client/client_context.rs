@@ -7,15 +7,18 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
 use super::lease::LEASE_TIMEOUT;
 use super::pending_counts::PendingCounts;
+use super::removals::Removals;
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
 use super::{ClientSession, Server, ShardContext};
+use crate::audit::QueueNames;
 use crate::auth::{self, Verdicts};
 use crate::base::{
     ChannelAddress, ChannelId, ClientAddress, ConsumerId, Error, QueueRef, SteadyTime, Timestamp,
 };
 use crate::catalog::{Catalog, Command, Exchange, Routes, Vhost};
 use crate::message::{Delivery, Event, Outbox, Payload, QueueRequest, ShardCounters};
+use crate::queues::Submission;
 use crate::routing::RoutingBudget;
 
 /// The serial under which a channel publishes, purges, deletes and commits. Consumers and gets have
@@ -36,6 +39,9 @@ pub(crate) struct ClientContext<'a> {
     /// Whether a publish can never have to wait, either for the lease or for a backend, and needs
     /// no stamp.
     pub(super) can_publish_at_once: bool,
+    /// Whether a firehose or a follow may want to see the messages.
+    pub(super) is_observed: bool,
+    pub(super) has_alarm: bool,
     pub(crate) session: &'a mut ClientSession,
     pub(crate) server: &'a Server,
     /// See [`ShardContext::is_catalog_acknowledged`].
@@ -49,9 +55,11 @@ pub(crate) struct ClientContext<'a> {
     pub(super) shard_counters: &'a ShardCounters,
     pub(super) pending_counts: &'a mut PendingCounts,
     pub(super) windows: &'a Arc<WindowPool>,
-    catalog: &'a Catalog,
+    pub(super) catalog: &'a Catalog,
+    pub(super) removals: &'a mut Removals,
+    pub(super) queue_names: &'a mut QueueNames,
     undelivered: &'a mut Undelivered,
-    commands: &'a mut Vec<(Option<ChannelAddress>, Command)>,
+    commands: &'a mut Vec<Submission>,
     auth_requests: &'a mut Vec<(ChannelAddress, auth::Request)>,
     random: &'a mut fastrand::Rng,
     cached_vhost: Option<&'a Vhost>,
@@ -67,6 +75,11 @@ impl<'a> ClientContext<'a> {
             can_publish_at_once: shard.has_lease
                 && !session.access.is_remote()
                 && shard.server.stamps.is_none(),
+            is_observed: shard.catalog.has_traced_vhosts()
+                || shard.server.audit.follows.are_any_active(shard.now.steady),
+            has_alarm: shard.alarm.is_some(),
+            removals: &mut shard.removals,
+            queue_names: &mut shard.queue_names,
             session,
             server: &shard.server,
             is_catalog_acknowledged: shard.is_catalog_acknowledged,
@@ -167,7 +180,8 @@ impl<'a> ClientContext<'a> {
             connection: self.session.id,
             channel,
         };
-        self.commands.push((Some(reply_to), command));
+        let sender = Some((reply_to, self.session.actor()));
+        self.commands.push(Submission { command, sender });
     }
 
     /// Sends a request to the backends. Its reply comes back addressed to `channel`.

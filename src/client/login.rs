@@ -56,8 +56,19 @@ impl PendingLogin {
         self,
         result: Result<Principal, String>,
         peer: &Peer,
-        context: &ShardContext,
+        context: &mut ShardContext,
     ) -> Result<Principal, Error> {
+        let user = result
+            .as_ref()
+            .map(Principal::name)
+            .ok()
+            .or(self.user.as_ref());
+        context.announce_login(
+            result.is_ok(),
+            user.map_or("", |name| name),
+            self.mechanism,
+            peer,
+        );
         let churn = &context.server.churn;
         let reason = match result {
             Ok(principal) => {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::stamps::Stamps;
+use crate::audit::Audit;
 use crate::base::{AtomicCounter, Quota, SharedCounters};
 use crate::config::{Amqp, Auth, Config};
 
@@ -15,6 +16,9 @@ pub struct Server {
     pub(crate) amqp: Amqp,
     pub(crate) auth: Auth,
     pub(crate) relaxes_redeclares: bool,
+    /// See [`Access::check_event_listener`](crate::auth::Access::check_event_listener).
+    pub(crate) guards_events: bool,
+    pub(crate) audit: Audit,
     /// `None` unless an interceptor is configured.
     pub(super) stamps: Option<Stamps>,
     /// From the configuration. A name in the catalog overrides it.
@@ -43,6 +47,8 @@ impl Server {
             amqp: config.amqp.clone(),
             auth: config.auth.clone(),
             relaxes_redeclares: config.declares.relaxes_redeclares,
+            guards_events: !config.events.is_requested,
+            audit: Audit::new(config),
             stamps: Stamps::of(config),
             cluster_name: config.cluster_name.clone(),
             connections: Quota::default(),

@@ -4,9 +4,11 @@
 use std::mem;
 use std::time::Duration;
 
+use super::Peer;
 use super::pending_counts::PendingCounts;
 use super::publisher::ExchangeCache;
 use super::{ClientContext, ShardContext};
+use crate::audit::Actor;
 use crate::auth::{Access, LoginAttempt, Principal, Proof};
 use crate::base::{ChannelId, ConnectionId, Error, ErrorKind, Name, Permit, SteadyTime, Timestamp};
 use crate::catalog::{Catalog, Command};
@@ -37,6 +39,8 @@ const FLOW_STATE_HOLD: Duration = Duration::from_secs(1);
 pub(crate) struct ClientSession {
     pub(super) id: ConnectionId,
     pub(super) principal: Principal,
+    /// The name of the connection.
+    pub(super) name: Name,
     /// The principal's permissions in the session's vhost.
     pub(super) access: Access,
     pub(super) opened_at: SteadyTime,
@@ -72,6 +76,7 @@ impl ClientSession {
     /// Admits a client to a vhost, if it has permissions there and no connection limit is reached.
     pub(crate) fn open(
         id: ConnectionId,
+        peer: &Peer,
         mut principal: Principal,
         vhost_name: &str,
         context: &ShardContext,
@@ -110,6 +115,7 @@ impl ClientSession {
         Ok(Self {
             id,
             principal,
+            name: peer.to_string().into(),
             access,
             opened_at: context.now.steady,
             connected_at: context.now.wall,
@@ -127,6 +133,13 @@ impl ClientSession {
 
     pub(crate) fn user(&self) -> &Name {
         self.principal.name()
+    }
+
+    pub(super) fn actor(&self) -> Actor {
+        Actor {
+            user: self.user().clone(),
+            peer: self.name.clone(),
+        }
     }
 
     #[inline]

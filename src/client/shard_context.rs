@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use super::Server;
 use super::pending_counts::PendingCounts;
+use super::removals::Removals;
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
+use crate::audit::{Fact, QueueNames};
 use crate::auth;
 use crate::base::{Alarm, ChannelAddress, ChannelId, ClientAddress, ConnectionId, Now};
-use crate::catalog::{Catalog, Command, Routes};
+use crate::catalog::{Catalog, Routes};
 use crate::message::{Event, Outbox, ShardCounters};
+use crate::queues::Submission;
 use crate::routing::RoutingBudget;
 
 /// There is one for each shard, and all of the shard's connections take turns with it.
@@ -31,8 +34,10 @@ pub struct ShardContext {
     pub alarm: Option<Alarm>,
     /// Requests for queues, and events for connections.
     pub outbox: Outbox,
-    /// Changes for the catalog, each with the channel that waits for its outcome, if one does.
-    pub commands: Vec<(Option<ChannelAddress>, Command)>,
+    /// Changes for the catalog.
+    pub commands: Vec<Submission>,
+    /// What the queues have done unasked.
+    pub(crate) facts: Vec<Fact>,
     /// Logins and questions for the backends, each with the channel that waits for its reply.
     pub auth_requests: Vec<(ChannelAddress, auth::Request)>,
     /// Reused for each message, so that routing does not allocate.
@@ -44,6 +49,8 @@ pub struct ShardContext {
     pub(crate) server: Arc<Server>,
     pub(crate) random: fastrand::Rng,
     pub(crate) undelivered: Undelivered,
+    pub(crate) removals: Removals,
+    pub(super) queue_names: QueueNames,
     pub(crate) windows: Arc<WindowPool>,
 }
 
@@ -58,6 +65,9 @@ impl ShardContext {
             alarm: None,
             outbox: Outbox::default(),
             commands: Vec::new(),
+            facts: Vec::new(),
+            removals: Removals::default(),
+            queue_names: QueueNames::default(),
             auth_requests: Vec::new(),
             routes: Routes::default(),
             routing_budget: RoutingBudget::default(),

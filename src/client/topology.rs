@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::Removal;
 use super::call::{PendingCall, Progress};
 use super::client_context::{DESCRIBE_SERIAL, NO_CONSUMER_SERIAL};
 use super::publisher::{REPLY_TO, is_reply_queue};
@@ -210,12 +211,7 @@ impl Topology {
         context: &mut ClientContext,
     ) -> Result<Progress, Error> {
         let def = self.readable_queue(name, context)?;
-        context.send_request(
-            self.channel,
-            NO_CONSUMER_SERIAL,
-            def.queue,
-            QueueRequest::Purge,
-        );
+        self.send_removal(def, QueueRequest::Purge, context);
         Ok(waiting(PendingTopologyCall::Purge {
             name: def.name.clone(),
             queue: def.queue,
@@ -231,7 +227,7 @@ impl Topology {
     ) -> Result<Progress, Error> {
         let name = self.resolve_queue_name(name)?;
         match deletable_queue(&name, &mut self.verdicts, context)?
-            .and_then(QueueDef::pre_delete_command)
+            .and_then(|def| def.pre_delete_command())
         {
             Some(command) => {
                 context.submit(self.channel, command);
@@ -399,6 +395,18 @@ impl Topology {
         })
     }
 
+    fn send_removal(
+        &self,
+        def: &Arc<QueueDef>,
+        request: QueueRequest,
+        context: &mut ClientContext,
+    ) {
+        let reply_to = context.address(self.channel, NO_CONSUMER_SERIAL);
+        let removal = Removal::new(context.session.actor(), def, request);
+        context.removals.expect(reply_to, removal);
+        context.send_request(self.channel, NO_CONSUMER_SERIAL, def.queue, request);
+    }
+
     /// Asks the queue to delete itself. Only it knows whether it is empty or unused.
     fn send_delete(
         &mut self,
@@ -408,7 +416,7 @@ impl Topology {
     ) -> Result<Progress, Error> {
         if let Some(def) = deletable_queue(&name, &mut self.verdicts, context)? {
             let queue = def.queue;
-            context.send_request(self.channel, NO_CONSUMER_SERIAL, queue, request);
+            self.send_removal(def, request, context);
             return Ok(waiting(PendingTopologyCall::Delete { name, queue }));
         }
         if context.is_catalog_acknowledged {
@@ -446,6 +454,12 @@ fn authorise(
         .session
         .access
         .check_command(command, vhost, verdicts)?;
+    if context.server.guards_events {
+        context
+            .session
+            .access
+            .check_event_listener(command, verdicts)?;
+    }
     if let Command::Bind(binding) | Command::Unbind(binding) = command
         && let Destination::Queue(name) = &binding.destination
         && vhost.queue(name).is_some()
@@ -469,7 +483,7 @@ fn deletable_queue<'a>(
     name: &str,
     verdicts: &mut Verdicts,
     context: &mut ClientContext<'a>,
-) -> Result<Option<&'a QueueDef>, Error> {
+) -> Result<Option<&'a Arc<QueueDef>>, Error> {
     context
         .session
         .access

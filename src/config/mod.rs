@@ -24,6 +24,7 @@ mod discovery;
 mod environment;
 mod erlang;
 mod erlang_term;
+mod events;
 mod file;
 mod http;
 mod log;
@@ -98,6 +99,7 @@ const BUSY_POLL: &str = "busy_poll_us";
 pub struct Config {
     pub data_dir: PathBuf,
     pub(crate) plugins_file: PathBuf,
+    pub(crate) events: events::Events,
     /// `None` asks for one shard for each CPU.
     pub shards: Option<u16>,
     /// `None` asks for io_uring where it works, and for epoll elsewhere.
@@ -166,6 +168,8 @@ impl Config {
         let main_file = file::main_file(flag, &env);
         let plugins_file = plugins::file(&env, main_file.as_deref(), &config.data_dir);
         plugins::check(&plugins_file, &mut settings);
+        let enabled = plugins::read(&plugins_file).unwrap_or_default();
+        config.events.is_requested |= enabled.iter().any(|name| name == events::PLUGIN);
         config.plugins_file = std::path::absolute(&plugins_file).unwrap_or(plugins_file);
         config.files = files;
         unsupported_keys::check_unread(&mut settings);
@@ -208,6 +212,7 @@ impl Config {
             log: Log::read(settings, &data_dir),
             files: Vec::new(),
             plugins_file: PathBuf::new(),
+            events: events::Events::read(settings),
             effective: BTreeMap::new(),
             amqp,
             auth,

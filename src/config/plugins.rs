@@ -22,11 +22,14 @@ pub(crate) const BUILT_IN: &[&str] = &[
     "rabbitmq_auth_mechanism_ssl",
     "rabbitmq_consistent_hash_exchange",
     "rabbitmq_delayed_message_exchange",
+    "rabbitmq_event_exchange",
     "rabbitmq_management",
     "rabbitmq_management_agent",
     "rabbitmq_peer_discovery_common",
     "rabbitmq_peer_discovery_k8s",
     "rabbitmq_prometheus",
+    "rabbitmq_random_exchange",
+    "rabbitmq_recent_history_exchange",
     "rabbitmq_web_dispatch",
 ];
 

@@ -124,7 +124,7 @@ const FAMILIES: &[Family] = &[
     ),
     ignored(
         &[
-            "{mqtt,web_mqtt,stomp,web_stomp,stream,amqp1_0,shovel,federation,event_exchange,tracing,aws}.*",
+            "{mqtt,web_mqtt,stomp,web_stomp,stream,amqp1_0,shovel,federation,tracing,aws}.*",
             "{session_max_per_connection,link_max_per_session}",
             "{exchange_types,queue_types.stream}.*",
         ],

@@ -13,6 +13,7 @@ use super::parameters::{self, CLUSTER_TAGS, IMPORTED_DIGEST};
 use super::plan::Plan;
 use super::{Import, vhost_defaults, with_defaults};
 use crate::base::BootEpoch;
+use crate::base::Name;
 use crate::catalog::{CLUSTER_NAME, Catalog, Command, Defaults, ImportEntry, Password};
 use crate::config::{Config, Definitions};
 
@@ -56,6 +57,12 @@ fn build_command(
         None => Vec::new(),
     };
 
+    if config.events.vhost != "/" {
+        let vhost = Name::from(config.events.vhost.as_str());
+        let label = "event_exchange.vhost";
+        entries.push(entry(label, Command::ensure_vhost(vhost.clone())));
+        entries.push(entry(label, Command::AddEventExchange { vhost }));
+    }
     let is_name_configured = config.cluster_name != config.node_name;
     // Without a name in the catalog, each member would call the cluster by its own node name.
     let is_nameless_cluster = catalog.members().is_some() && catalog.cluster_name().is_none();

@@ -29,11 +29,6 @@ pub(crate) const USER_LIMITS: LimitNames = [
 
 /// An export has some fields twice, at the top and under `metadata`. The one at the top wins.
 pub(crate) fn vhost(name: &str, fields: &Object, creator: Option<Name>) -> Result<Command> {
-    if fields.flag("tracing")? == Some(true) {
-        return Err(Error::new(
-            "Lepus has no message tracing; bind a queue to the exchange instead",
-        ));
-    }
     let metadata = fields.object("metadata")?;
     let queue_type = stated_queue_type(fields)?.or(stated_queue_type(&metadata)?);
     let description = fields

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use super::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
 use super::json::{self, Object, RawFields, missing};
 use super::plan::Entries;
-use super::{Result, mirroring, oddities, parameters, with_defaults};
+use super::{Error, Result, mirroring, oddities, parameters, with_defaults};
 use crate::base::Name;
 use crate::catalog::{Catalog, Command, Destination, ImportEntry, PolicyKind};
 use crate::config::VhostDefaults;
@@ -87,6 +87,7 @@ pub(crate) struct Import<'a> {
     entries: BTreeMap<Section, Vec<ImportEntry>>,
     warnings: Vec<String>,
     faults: Vec<String>,
+    has_sections: bool,
 }
 
 impl<'a> Import<'a> {
@@ -104,6 +105,7 @@ impl<'a> Import<'a> {
             entries: BTreeMap::new(),
             warnings: Vec::new(),
             faults: Vec::new(),
+            has_sections: false,
         }
     }
 
@@ -125,10 +127,22 @@ impl<'a> Import<'a> {
         }
         for section in Section::ALL {
             if let Some(list) = top_level.get(section.key()) {
+                self.has_sections = true;
                 self.read_section(section, list);
             }
         }
         Ok(())
+    }
+
+    /// Fails unless some file has been a definitions file, if only one with empty lists.
+    pub(crate) fn require_definitions(&self) -> Result<()> {
+        if self.has_sections {
+            return Ok(());
+        }
+        let keys = Section::ALL.map(Section::key).join(", ");
+        Err(Error::new(format!(
+            "the file holds no definitions: it has none of the lists {keys}"
+        )))
     }
 
     pub(crate) fn finish(self) -> Entries {

@@ -14,6 +14,7 @@
 mod boot;
 pub(crate) mod commands;
 pub(crate) mod definition_json;
+mod differences;
 mod error;
 mod export;
 mod import;

@@ -26,7 +26,7 @@ pub(super) fn normalise_vhost(fields: &mut Object) -> Option<&'static str> {
     remove_unknown_queue_type(fields, "default_queue_type");
     let traces = fields.flag("tracing").is_ok_and(|flag| flag == Some(true));
     fields.0.remove("tracing");
-    traces.then_some("tracing stays off, as Lepus has none")
+    traces.then_some("tracing is not imported: turn it on with trace_on")
 }
 
 pub(super) fn normalise_exchange(fields: &mut Object) {

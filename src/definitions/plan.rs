@@ -9,10 +9,10 @@ use std::mem;
 
 use foldhash::HashSet;
 
-use super::{Error, Result};
+use super::{Error, Result, differences};
 use crate::base::Name;
 use crate::catalog::{
-    Catalog, Command, DeclareRules, Destination, ImportEntry, Limit, Outcome, PolicyKind,
+    Catalog, Command, DeclareRules, Destination, Edit, ImportEntry, Limit, Outcome, PolicyKind,
 };
 
 /// An error lists no more faults than this.
@@ -64,6 +64,10 @@ impl Plan {
         }
         for limit in mem::take(&mut planner.queue_limits).into_values() {
             planner.add_unlisted(limit);
+        }
+        if catalog.has_administrator() && !planner.catalog.has_administrator() {
+            let warning = "no user is left with the tag 'administrator' and a password";
+            planner.plan.warnings.push(warning.into());
         }
         planner.plan
     }
@@ -121,9 +125,9 @@ impl Planner {
         }
         let with_rules = self.rules.attach(command.clone());
         match self.catalog.dry_run(&with_rules) {
-            Ok(outcome) => {
+            Ok((outcome, edits)) => {
                 if outcome.is_change() {
-                    self.record_change(&label, &command, outcome);
+                    self.record_change(&label, &command, outcome, &edits);
                 }
                 self.plan.entries.push(ImportEntry {
                     label: label.clone(),
@@ -173,7 +177,7 @@ impl Planner {
         }
     }
 
-    fn record_change(&mut self, label: &str, command: &Command, outcome: Outcome) {
+    fn record_change(&mut self, label: &str, command: &Command, outcome: Outcome, edits: &[Edit]) {
         self.plan.changes_operator_policies |= matches!(
             command,
             Command::PutPolicy {
@@ -188,6 +192,17 @@ impl Planner {
             };
             self.plan.changes.push(format!("{verb} {label}"));
             label.clone_into(&mut self.last_changed_label);
+        }
+        let change = self
+            .plan
+            .changes
+            .last_mut()
+            .expect("the entry has just been listed");
+        if change.starts_with("update") {
+            for difference in edits.iter().flat_map(differences::describe) {
+                *change += if change.ends_with(label) { ": " } else { "; " };
+                *change += &difference;
+            }
         }
     }
 

@@ -30,6 +30,8 @@ use std::sync::Arc;
 
 use self::access::{Caller, RequestContext, UserTag};
 use self::cluster::connections::Listings;
+use self::cluster::dead_letter_holds::DeadLetterHolds;
+use self::cluster::traffic::RemoteTraffic;
 use self::diagnostics::Diagnostics;
 use self::direct_client::DirectClient;
 use self::error::{Error, Result};
@@ -45,6 +47,8 @@ pub(crate) struct ManagementState {
     rates: Rates,
     listings: Listings,
     diagnostics: Diagnostics,
+    remote_traffic: RemoteTraffic,
+    dead_letter_holds: DeadLetterHolds,
 }
 
 impl ManagementState {

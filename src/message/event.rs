@@ -69,6 +69,11 @@ pub enum Reply {
     Refused(Refusal),
     /// The queue has been deleted, and the catalog's current snapshot shows that.
     Gone,
+    /// A scan goes on from `next`. The queue's next new message gets the number `end`.
+    Scanned {
+        next: Seq,
+        end: Seq,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,6 +16,7 @@ mod queue_metrics;
 mod replicas;
 mod request;
 mod request_batch;
+mod scanned;
 mod settings;
 mod shard_counters;
 mod unconfirmed;
@@ -53,6 +54,7 @@ pub use self::request::{ConsumerOptions, QueueRequest, Settlement};
 pub use self::request_batch::{Messages, PublishRun, Request, Requests};
 pub(crate) use self::request_batch::{OwnedMessages, publish_cost_bytes};
 
+pub use self::scanned::{MessageStatus, ScannedMessage};
 pub(crate) use self::settings::RetryOn;
 pub use self::settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings};
 pub(crate) use self::shard_counters::DeadLetterStrategy;

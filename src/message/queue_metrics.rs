@@ -23,6 +23,8 @@ pub struct QueueMetrics {
     /// Dead letters that their targets have not yet taken.
     pub(crate) pending_dead_letters: Gauge,
     pub consumers: Gauge,
+    /// 1 once this node has served the queue with a consumer.
+    pub(crate) has_had_consumers: Gauge,
     /// 1 once the queue has been given messages of different priority levels.
     pub(crate) mixes_priorities: Gauge,
     /// When the oldest ready message was enqueued, as a [`Timestamp`](crate::base::Timestamp). Zero
@@ -74,6 +76,11 @@ pub(crate) struct RaftMetrics {
 }
 
 impl QueueMetrics {
+    /// The messages that are ready, delayed or unacked.
+    pub(crate) fn message_count(&self) -> u64 {
+        self.ready.get() + self.delayed.get() + self.unacked.get()
+    }
+
     /// Stays the same for as long as no message becomes ready or leaves.
     pub(crate) fn head_marker(&self) -> [u64; 3] {
         let published_count = self.counters.read().get(Counter::Published);

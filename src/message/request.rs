@@ -55,6 +55,13 @@ pub enum QueueRequest {
     /// Replaces [`ConsumerOptions::window_bytes`]. What is on its way still counts against the
     /// window.
     ResizeWindow { bytes: u32 },
+    /// An operator's get, which a pause does not stop. It takes the ready message with this number,
+    /// or without one the next.
+    Take(Option<Seq>),
+    /// Copies messages in any state, in the order of their numbers, and changes nothing. Each comes
+    /// as an [`Event::GetOk`] whose bytes are a [`ScannedMessage`](super::ScannedMessage). `Scanned`
+    /// follows the last. There may be fewer than `count`, even if more are left.
+    Scan { from: Seq, count: u32 },
 }
 
 impl QueueRequest {
@@ -65,6 +72,8 @@ impl QueueRequest {
             | Self::Consume(_)
             | Self::Get { .. }
             | Self::Peek { .. }
+            | Self::Take(_)
+            | Self::Scan { .. }
             | Self::Purge => Some(Event::Reply(Reply::Gone)),
             Self::Cancel | Self::Sync => Some(Event::Reply(Reply::Done)),
             Self::Delete { .. } => Some(Event::Reply(Reply::Removed(0))),

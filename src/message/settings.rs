@@ -34,6 +34,8 @@ pub struct QueueSettings {
     /// delayed or dead, and now have nowhere to go. So all are ready, and none expires by its own
     /// TTL.
     pub is_salvaged: bool,
+    /// Whether an operator has stopped its deliveries.
+    pub is_paused: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,29 +2,48 @@
 //! why they reach no queue.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.
+/// The last few distinct routing keys of an exchange's unroutable messages.
 #[derive(Debug, Default)]
-pub(crate) struct UnroutableKeys(Mutex<VecDeque<String>>);
+pub(crate) struct UnroutableKeys {
+    /// Newest first, each with its hash.
+    keys: Mutex<VecDeque<(u64, String)>>,
+    /// A copy of the hashes, so that a flood of one key takes no lock.
+    hashes: [AtomicU64; Self::KEPT],
+}
 
 impl UnroutableKeys {
     pub(crate) const KEPT: usize = 5;
 
-    /// Records a key. It is skipped if another thread has the lock, so that a shard never waits.
+    /// Makes this key the newest.
     pub(crate) fn note(&self, key: &[u8]) {
-        if let Ok(mut keys) = self.0.try_lock() {
-            let key = String::from_utf8_lossy(key);
-            keys.retain(|known| *known != key);
-            keys.truncate(Self::KEPT - 1);
-            keys.push_front(key.into_owned());
+        let hash = hash_of(key);
+        let mut keys = self.lock();
+        keys.retain(|(known, _)| *known != hash);
+        keys.truncate(Self::KEPT - 1);
+        keys.push_front((hash, String::from_utf8_lossy(key).into_owned()));
+        for (copy, (hash, _)) in self.hashes.iter().zip(&*keys) {
+            copy.store(*hash, Relaxed);
         }
     }
 
-    pub(crate) fn newest_first(&self) -> Vec<String> {
-        self.0
-            .lock()
-            .map(|keys| keys.iter().cloned().collect())
-            .unwrap_or_default()
+    pub(crate) fn contains(&self, key: &[u8]) -> bool {
+        let hash = hash_of(key);
+        self.hashes.iter().any(|known| known.load(Relaxed) == hash)
     }
+
+    pub(crate) fn newest_first(&self) -> Vec<String> {
+        self.lock().iter().map(|(_, key)| key.clone()).collect()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, VecDeque<(u64, String)>> {
+        self.keys.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn hash_of(key: &[u8]) -> u64 {
+    foldhash::fast::FixedState::default().hash_one(key)
 }

@@ -178,7 +178,9 @@ impl RaftOutput for CatalogOutput {
                     })
                 }
                 CatalogChange::PoliciesChanged(_) => node_state.announce(change),
-                CatalogChange::AccessChanged => after_snapshot.push(change),
+                CatalogChange::AccessChanged | CatalogChange::BoundToHistory { .. } => {
+                    after_snapshot.push(change)
+                }
             }
         }
         self.snapshots.publish(catalog);

@@ -5,6 +5,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use crate::base::{ConnectionId, Error, ErrorKind, SteadyTime};
+use crate::catalog::Answer;
 use crate::catalog::{
     Catalog, CatalogChange, CatalogEffects, CatalogHandle, CatalogMessage, Command, Outcome,
     Record, Reply, SnapshotWriter,
@@ -26,9 +27,6 @@ pub(super) struct CatalogWriter {
     retry_at: SteadyTime,
 }
 
-/// What the sender of a command is told.
-type CommandResult = Result<Outcome, Error>;
-
 impl CatalogWriter {
     pub(super) fn new(catalog: Catalog, journal: Journal) -> (Self, CatalogHandle) {
         let (handle, snapshots) = CatalogHandle::new(catalog.clone());
@@ -47,8 +45,11 @@ impl CatalogWriter {
     }
 
     /// For use before the shards start. They find its queues in the snapshot, so nobody is told.
-    pub(super) fn apply_now(&mut self, command: Command) -> Result<CommandResult, storage::Error> {
-        let result = self.commit_alone(&command, &mut drop)?;
+    pub(super) fn apply_now(
+        &mut self,
+        command: Command,
+    ) -> Result<Result<Outcome, Error>, storage::Error> {
+        let result = self.commit_alone(&command, &mut drop)?.result;
         self.compact()?;
         Ok(result)
     }
@@ -97,7 +98,7 @@ impl CatalogWriter {
         &mut self,
         command: &Command,
         on_change: &mut impl FnMut(CatalogChange),
-    ) -> Result<CommandResult, storage::Error> {
+    ) -> Result<Answer, storage::Error> {
         match self.commit([command], on_change) {
             Ok(mut results) => Ok(results.swap_remove(0)),
             Err(error) if error.is_fatal() => Err(error),
@@ -107,7 +108,7 @@ impl CatalogWriter {
                     self.unreleased.push(*owner);
                 }
                 let text = format!("the change could not be stored: {error}");
-                Ok(Err(Error::new(ErrorKind::Unavailable, text)))
+                Ok(Error::new(ErrorKind::Unavailable, text).into())
             }
         }
     }
@@ -117,18 +118,25 @@ impl CatalogWriter {
         &mut self,
         commands: impl IntoIterator<Item = &'a Command>,
         on_change: &mut impl FnMut(CatalogChange),
-    ) -> Result<Vec<CommandResult>, storage::Error> {
+    ) -> Result<Vec<Answer>, storage::Error> {
         let mut next = self.catalog.clone();
         let mut effects = CatalogEffects::default();
         let results = commands
             .into_iter()
-            .map(|command| next.apply(command, &mut effects))
+            .map(|command| {
+                let result = next.apply(command, &mut effects);
+                effects.answer(result)
+            })
             .collect();
         if next.version() != self.catalog.version() {
             self.journal
                 .commit(effects.records.iter().map(Record::encode))?;
             let precedes_snapshot = |change: &CatalogChange| {
-                !change.ends_a_queue() && !matches!(change, CatalogChange::AccessChanged)
+                !change.ends_a_queue()
+                    && !matches!(
+                        change,
+                        CatalogChange::AccessChanged | CatalogChange::BoundToHistory { .. }
+                    )
             };
             let (before, after): (Vec<_>, Vec<_>) =
                 effects.changes.into_iter().partition(precedes_snapshot);
@@ -327,7 +335,9 @@ mod tests {
             let log = log.clone();
             batch.push((
                 command,
-                Box::new(move |outcome| log.send(outcome.map_err(|error| error.kind)).unwrap()),
+                Box::new(move |answer| {
+                    log.send(answer.result.map_err(|error| error.kind)).unwrap()
+                }),
             ));
         }
         writer.apply_batch(batch, SteadyTime(0), &mut drop).unwrap();

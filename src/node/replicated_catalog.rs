@@ -14,6 +14,7 @@ use super::catalog_lifecycle::{Batch, Phase, WaitReason};
 use super::catalog_output::CatalogOutput;
 use super::reminder::Reminder;
 use crate::base::{Error, ErrorKind, SteadyTime};
+use crate::catalog::Answer;
 use crate::catalog::{CatalogMessage, Command, MembershipCommand, Outcome};
 use crate::cluster::links::{Expulsion, LinkEvent, MembershipView};
 use crate::cluster::metadata::{MetadataRaft, TICK};
@@ -311,7 +312,7 @@ impl BootCommand {
 
     fn submit(&mut self, raft: &mut MetadataRaft, now: SteadyTime) {
         let (sender, result) = mpsc::channel();
-        let reply = Box::new(move |outcome| _ = sender.send(outcome));
+        let reply = Box::new(move |answer: Answer| _ = sender.send(answer.result));
         raft.submit(Command::clone(&self.command), reply, now);
         self.result = Some(result);
     }

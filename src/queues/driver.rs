@@ -11,12 +11,14 @@ use super::QueueContext;
 use super::body_source::BodySource;
 use super::dead_letter::{DeadLetterContext, DeadLetterPublisher, DeadLetterSource, Notice};
 use super::engine::{Dispatch, Effect, Effects, Queue, WorkBudget};
+use crate::audit::Fact;
 use crate::base::{ClientAddress, Counter, Now, QueueRef, Seq};
 use crate::catalog::{QueueDef, delay_of};
 use crate::message::{
     DELIVERY_COUNT, Delivery, DeliveryState, Event, Message, Meta, Outbox, QueueRequest, Reply,
     Value,
 };
+use crate::message::{MessageStatus, ScannedMessage};
 
 /// What differs between the types of queue: where bodies are read, how a change is recorded, and
 /// when it counts as durable.
@@ -32,6 +34,11 @@ pub(crate) trait Backend: BodySource {
     }
 
     fn save_delivery_state(&mut self, seq: Seq, state: DeliveryState);
+
+    /// Stores a message durably if it is not yet. A replica has no other kind.
+    fn make_durable(&mut self, _: Seq, _: MessageStatus) -> Result<(), MustWait> {
+        Ok(())
+    }
 
     /// Sends an event that promises nothing about durability.
     fn notify(&mut self, to: ClientAddress, event: Event, outbox: &mut Outbox);
@@ -73,8 +80,8 @@ pub(crate) struct Advanced {
     pub(super) sent_dead_letter_count: usize,
 }
 
-/// A delivery must wait for its body to be loaded, or for room in the delivery budget.
-struct MustWait;
+/// An effect must wait for its body to be loaded, or for room in the delivery budget or the store.
+pub(crate) struct MustWait;
 
 impl QueueDriver {
     pub(super) fn new(queue: Queue) -> Self {
@@ -117,7 +124,11 @@ impl QueueDriver {
                 Effect::Deliver(dispatch) if dispatch.remaining.is_some() => {
                     last_events.push((dispatch.to, Event::Reply(Reply::Gone)));
                 }
-                Effect::Deliver(_) | Effect::Delete | Effect::Drained => {}
+                Effect::Deliver(_)
+                | Effect::SendScanned { .. }
+                | Effect::MakeDurable(_)
+                | Effect::Delete
+                | Effect::Drained => {}
             }
         }
         last_events
@@ -132,6 +143,13 @@ impl QueueDriver {
     ) -> Advanced {
         self.queue
             .advance(context.shard.now, context.budget, &mut self.effects);
+        if self.queue.take_own_deletion() {
+            let message_count = def.metrics.message_count();
+            context
+                .shard
+                .facts
+                .push(Fact::queue_deleted(def, message_count));
+        }
         let mut sent_dead_letter_count = 0;
         if self.dead_letters.has_work(&self.queue) {
             sent_dead_letter_count = self.send_dead_letters(def, backend, context);
@@ -208,7 +226,11 @@ impl QueueDriver {
         while let Some(&effect) = self.effects.front() {
             if let Err(MustWait) = self.carry_out(effect, def, backend, context) {
                 let promised = self.effects.iter().filter_map(needed_body);
-                backend.prefetch(promised.chain(self.queue.upcoming()));
+                if matches!(effect, Effect::Deliver(_)) {
+                    backend.prefetch(promised.chain(self.queue.upcoming()));
+                } else {
+                    backend.prefetch(promised);
+                }
                 return;
             }
             self.effects.pop_front();
@@ -228,6 +250,16 @@ impl QueueDriver {
                 deliver(def.queue, dispatch, backend, context)?;
                 if dispatch.no_ack {
                     backend.remove(dispatch.seq);
+                }
+            }
+            Effect::SendScanned { to, seq } => {
+                if let Some(status) = self.queue.status_of(seq) {
+                    send_scanned(def.queue, to, seq, status, backend, context)?;
+                }
+            }
+            Effect::MakeDurable(seq) => {
+                if let Some(status) = self.queue.status_of(seq) {
+                    backend.make_durable(seq, status)?;
                 }
             }
             Effect::Remove(seq) => backend.remove(seq),
@@ -262,6 +294,7 @@ pub(super) fn record_dead_letter_received(def: &QueueDef, message: &[u8]) {
 fn needed_body(effect: &Effect) -> Option<Seq> {
     match effect {
         Effect::Deliver(dispatch) => Some(dispatch.seq),
+        Effect::SendScanned { seq, .. } | Effect::MakeDurable(seq) => Some(*seq),
         _ => None,
     }
 }
@@ -286,6 +319,39 @@ fn deliver(
         })
         .ok_or(MustWait)?;
     outbox.budget.release(queue.id, dispatch.weight_bytes);
+    Ok(())
+}
+
+#[cold]
+fn send_scanned(
+    queue: QueueRef,
+    to: ClientAddress,
+    seq: Seq,
+    status: MessageStatus,
+    bodies: &impl BodySource,
+    context: &mut QueueContext,
+) -> Result<(), MustWait> {
+    let weight_bytes = status.meta.weight_bytes();
+    let outbox = &mut *context.outbox;
+    if !outbox
+        .budget
+        .reserve(queue, weight_bytes, context.now.steady)
+    {
+        return Err(MustWait);
+    }
+    let send = |stored: &[u8]| {
+        outbox.deliver(to, |bytes| {
+            let delivery = Delivery {
+                seq,
+                message_bytes: ScannedMessage { status, stored }.write(bytes),
+                weight_bytes,
+                redelivered: status.delivery_state.is_some(),
+            };
+            Event::GetOk(delivery, 0)
+        });
+    };
+    bodies.read(seq, send).ok_or(MustWait)?;
+    outbox.budget.release(queue.id, weight_bytes);
     Ok(())
 }
 

@@ -11,6 +11,7 @@
 //! | `classic` | A queue that runs on one node, and records its changes in the store. |
 //! | [`quorum`] | A queue that runs at the leader of a Raft group, and records them in entries. |
 //! | [`proxy`] | Stands in for a queue that another node runs, or may come to run. |
+//! | `conversion` | Hands a queue over from one of those types to the other. |
 //! | `dead_letter` | Publishes dead letters, and delayed messages that are due. |
 
 mod body_source;
@@ -19,6 +20,7 @@ mod classic;
 mod cluster_resources;
 mod confirms;
 mod context;
+mod conversion;
 mod dead_letter;
 mod driver;
 pub mod engine;
@@ -33,6 +35,7 @@ pub mod wire;
 
 pub(crate) use self::cluster_resources::ClusterSetup;
 pub(crate) use self::context::QueueContext;
+pub use self::context::Submission;
 pub(crate) use self::partition::{Partition, PartitionSetup};
 pub use self::peer_outbox::PeerOutbox;
 pub(crate) use self::shard_queues::{DeadLetterMode, ShardQueues};

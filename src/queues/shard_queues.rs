@@ -40,7 +40,7 @@ pub(crate) struct ShardQueues<D: Disk> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DeadLetterMode {
     Publish,
-    /// The shard is stopping, so they stay in their queues for the next start.
+    /// They stay in their queues, because the shard is stopping or a backup is ending.
     Keep,
 }
 
@@ -98,7 +98,8 @@ impl<D: Disk> ShardQueues<D> {
                 partition.close_queue(def, now, context.outbox);
             }
             CatalogChange::QueueChanged(def) => {
-                self.partition(def.queue.log).change_queue(def, now)
+                self.partition(def.queue.log)
+                    .change_queue(def, now, context.outbox)
             }
             CatalogChange::QueueDeleted(def) => {
                 if let Some(def) = self.catalog_backlog.add_removal(def) {
@@ -111,7 +112,7 @@ impl<D: Disk> ShardQueues<D> {
                 }
                 self.catalog_backlog.add_policy_change(change);
             }
-            CatalogChange::AccessChanged => {}
+            CatalogChange::AccessChanged | CatalogChange::BoundToHistory { .. } => {}
         }
     }
 
@@ -247,6 +248,13 @@ impl<D: Disk> ShardQueues<D> {
     pub(crate) fn close(&mut self, context: &mut QueueContext) {
         for partition in &mut self.partitions {
             partition.close(context);
+        }
+    }
+
+    /// Has the next flush look at every queue, as after a time of [`DeadLetterMode::Keep`].
+    pub(crate) fn wake_all(&mut self) {
+        for partition in &mut self.partitions {
+            partition.wake_all();
         }
     }
 

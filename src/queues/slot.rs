@@ -8,8 +8,10 @@ use std::sync::Arc;
 use super::classic::ClassicQueue;
 use super::cluster_resources::ClusterResources;
 use super::confirms::ConfirmsAndCredit;
+use super::conversion::ProxiedClassic;
 use super::dead_letter::Notice;
 use super::driver::EffectContext;
+use super::proxy::ProxyTarget;
 use super::proxy::{CatalogAction, QueueProxy, SessionId};
 use super::quorum::QuorumQueue;
 use super::wire::{self, PeerMessage};
@@ -21,7 +23,7 @@ use crate::runtime::disk::Disk;
 use crate::storage::Store;
 
 /// Every node has a slot for every queue, so a connection never needs to know where a queue runs.
-/// A slot keeps its variant for life. A lone node has only `Classic` ones.
+/// Only a conversion changes the variant. A lone node has only `Classic` ones.
 pub(crate) enum QueueSlot {
     /// The queue runs here, without replication.
     Classic(Box<ClassicQueue>),
@@ -29,6 +31,8 @@ pub(crate) enum QueueSlot {
     Quorum(Box<QuorumQueue>),
     /// A classic queue whose home is another node.
     RemoteClassic(Box<QueueProxy>),
+    /// A classic queue at its home, before or after a conversion.
+    ProxiedClassic(Box<ProxiedClassic>),
 }
 
 /// When a queue must next be advanced, if no input comes first.
@@ -63,6 +67,16 @@ impl QueueSlot {
             Self::Classic(_) => None,
             Self::Quorum(quorum) => Some(quorum.proxy_mut()),
             Self::RemoteClassic(proxy) => Some(proxy),
+            Self::ProxiedClassic(proxied) => Some(&mut proxied.proxy),
+        }
+    }
+
+    /// The queue itself, if it runs here without replication.
+    pub(super) fn classic(&mut self) -> Option<&mut ClassicQueue> {
+        match self {
+            Self::Classic(classic) => Some(classic),
+            Self::ProxiedClassic(proxied) => Some(&mut proxied.classic),
+            Self::Quorum(_) | Self::RemoteClassic(_) => None,
         }
     }
 
@@ -70,6 +84,7 @@ impl QueueSlot {
     #[inline]
     pub(super) fn send_to_proxy<D: Disk>(
         &mut self,
+        def: &QueueDef,
         to: ClientAddress,
         events: EventGroup,
         cluster: &mut ClusterResources<D>,
@@ -82,6 +97,17 @@ impl QueueSlot {
                 quorum.send_to_proxy(to, events, &mut cluster.proxy_context(now, outbox));
             }
             Self::RemoteClassic(_) => {}
+            Self::ProxiedClassic(proxied) => {
+                let is_own = matches!(
+                    events,
+                    EventGroup::Single(event, _) if proxied.take_own_reply(def.queue, to, event)
+                );
+                if !is_own {
+                    proxied
+                        .classic
+                        .send_to_proxy(to, events, &mut cluster.peers);
+                }
+            }
         }
     }
 
@@ -92,6 +118,7 @@ impl QueueSlot {
             Self::Classic(classic) => !classic.queue().is_ending(),
             Self::Quorum(quorum) => quorum.proxy().serving_node().is_some(),
             Self::RemoteClassic(proxy) => proxy.serving_node().is_some(),
+            Self::ProxiedClassic(proxied) => proxied.proxy.serving_node().is_some(),
         }
     }
 
@@ -110,6 +137,9 @@ impl QueueSlot {
             Self::Classic(classic) => return classic.handle_request(from, request, now),
             Self::Quorum(quorum) => quorum.proxy_mut(),
             Self::RemoteClassic(proxy) => &mut **proxy,
+            Self::ProxiedClassic(proxied) => {
+                return proxied.handle_request(from, request, expect_cluster(cluster), now);
+            }
         };
         if def.settings.deleted_at.is_some() {
             reply_that_queue_is_gone(from, request, outbox);
@@ -122,6 +152,7 @@ impl QueueSlot {
         match self {
             Self::Classic(classic) => classic.handle_notice(notice, now),
             Self::Quorum(quorum) => quorum.handle_notice(notice, now),
+            Self::ProxiedClassic(proxied) => proxied.classic.handle_notice(notice, now),
             Self::RemoteClassic(_) => {}
         }
     }
@@ -142,6 +173,9 @@ impl QueueSlot {
             }
             Self::Quorum(quorum) => {
                 quorum.handle_peer_batch(def, node, batch.bytes, cluster, now, outbox);
+            }
+            Self::ProxiedClassic(proxied) => {
+                proxied.handle_peer_batch(def, node, batch.bytes, cluster, now, outbox);
             }
             Self::RemoteClassic(proxy) => {
                 let context = &mut cluster.proxy_context(now, outbox);
@@ -165,8 +199,9 @@ impl QueueSlot {
         outbox: &mut Outbox,
     ) {
         match self {
-            Self::Classic(_) if is_up => {}
+            Self::Classic(_) | Self::ProxiedClassic(_) if is_up => {}
             Self::Classic(classic) => classic.handle_link_down(def, node, outbox),
+            Self::ProxiedClassic(proxied) => proxied.classic.handle_link_down(def, node, outbox),
             Self::Quorum(quorum) => {
                 quorum.handle_link_change(def, node, is_up, cluster, now, outbox);
             }
@@ -186,10 +221,11 @@ impl QueueSlot {
     ) {
         match self {
             Self::Classic(classic) => classic.reconfigure(new),
+            Self::ProxiedClassic(proxied) => proxied.classic.reconfigure(new),
             Self::Quorum(quorum) => quorum.reconfigure(old, new, expect_cluster(cluster), now),
             Self::RemoteClassic(proxy) => {
                 if let Placement::Home(home) = new.placement {
-                    proxy.set_home(home, now.steady);
+                    proxy.set_target(ProxyTarget::Home(home), now.steady);
                 }
             }
         }
@@ -199,6 +235,7 @@ impl QueueSlot {
     pub(super) fn change_settings(&mut self, def: &QueueDef) {
         match self {
             Self::Classic(classic) => classic.reconfigure(def),
+            Self::ProxiedClassic(proxied) => proxied.classic.reconfigure(def),
             Self::Quorum(quorum) => quorum.change_settings(def),
             Self::RemoteClassic(_) => {}
         }
@@ -231,6 +268,14 @@ impl QueueSlot {
                 advance_proxy(proxy, def, cluster, context);
                 cluster.report_availability(def, proxy.serving_node());
             }
+            Self::ProxiedClassic(proxied) => {
+                let cluster = expect_cluster(cluster);
+                advance_proxy(&mut proxied.proxy, def, cluster, context);
+                proxied.classic.advance(def, store, confirms, context);
+                let shard = &mut context.shard;
+                proxied.advance_handover(def.queue, shard.now.steady, shard.outbox);
+                cluster.report_availability(def, Some(cluster.peers.me()));
+            }
         }
     }
 
@@ -250,12 +295,21 @@ impl QueueSlot {
             }
             Self::Quorum(quorum) => {
                 quorum.flush_sessions(def, is_congested, cluster, now.steady);
-                quorum.wakeup(&cluster.peers)
+                quorum.wakeup(&cluster.peers, now.steady)
             }
             Self::RemoteClassic(proxy) => Wakeup {
                 deadline: Deadline::steady(proxy.next_timeout(&cluster.peers)),
                 awaits_disk: false,
             },
+            Self::ProxiedClassic(proxied) => {
+                proxied
+                    .classic
+                    .flush_sessions(def, is_congested, cluster, now.steady);
+                let mut wakeup = proxied.classic.wakeup();
+                wakeup.add_deadline(Deadline::steady(proxied.proxy.next_timeout(&cluster.peers)));
+                wakeup.add_deadline(proxied.handover_deadline());
+                wakeup
+            }
         }
     }
 
@@ -264,6 +318,10 @@ impl QueueSlot {
             Self::Classic(classic) => classic.queue().check_invariants(),
             Self::Quorum(quorum) => quorum.check_invariants(),
             Self::RemoteClassic(proxy) => proxy.check_invariants(),
+            Self::ProxiedClassic(proxied) => {
+                proxied.proxy.check_invariants();
+                proxied.classic.queue().check_invariants();
+            }
         }
     }
 }

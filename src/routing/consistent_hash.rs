@@ -5,6 +5,9 @@
 //! The functions here decide which queue holds which key, so a change to them reorders users'
 //! messages on upgrade. That is also why every member must draw for every message.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use super::sorted_map::{self, SortedMap};
 use super::target::Matches;
 use super::{InvalidRule, Progress, Rule, Steps, Target};
@@ -23,7 +26,22 @@ pub(crate) enum HashOn {
     MessageId,
     CorrelationId,
     Timestamp,
+    /// Nothing, so each message goes a random way.
+    Chance(Draws),
 }
+
+/// Counts the messages of an exchange that chooses at random. Hashing the count stands in for a
+/// random number, and lets a simulation repeat itself.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Draws(Arc<AtomicU64>);
+
+impl PartialEq for Draws {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Draws {}
 
 impl HashOn {
     pub(super) fn hash(&self, key: &[u8], properties: &Properties, steps: &mut Steps) -> u64 {
@@ -32,6 +50,7 @@ impl HashOn {
             Self::MessageId => properties.message_id.unwrap_or_default().len(),
             Self::CorrelationId => properties.correlation_id.unwrap_or_default().len(),
             Self::RoutingKey | Self::Timestamp => key.len(),
+            Self::Chance(_) => 0,
         };
         steps.spend(most_bytes / HASHED_BYTES_PER_STEP);
         match self {
@@ -39,6 +58,7 @@ impl HashOn {
             Self::MessageId => properties.message_id.map_or(0, hash_bytes),
             Self::CorrelationId => properties.correlation_id.map_or(0, hash_bytes),
             Self::Timestamp => properties.timestamp.map_or(0, mix),
+            Self::Chance(Draws(count)) => mix(count.fetch_add(1, Ordering::Relaxed)),
             Self::Header(name) => properties
                 .headers
                 .and_then(|headers| headers.get(name.as_bytes()))
@@ -54,7 +74,11 @@ impl HashOn {
 /// The members, in the order of their weights. Among those of one weight the highest draw wins, so
 /// only one draw for each weight needs a logarithm.
 #[derive(Clone, Debug, Default)]
-pub(super) struct WeightedTargets(SortedMap<Member, Bindings>);
+pub(super) struct WeightedTargets {
+    members: SortedMap<Member, Bindings>,
+    /// If not, the key of a binding is its weight.
+    are_equal: bool,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Member {
@@ -70,30 +94,37 @@ struct Bindings {
 }
 
 impl WeightedTargets {
+    pub(super) fn equal() -> Self {
+        Self {
+            are_equal: true,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
-        let member = Member::of(rule).ok_or(InvalidRule::Weight)?;
+        let member = self.member_of(rule).ok_or(InvalidRule::Weight)?;
         // A queue and an exchange may share a name, and must still draw different numbers.
         let is_queue = matches!(rule.target, Target::Queue(_));
         let seed = mix(hash_bytes(rule.target_name.as_bytes()) ^ u64::from(is_queue));
-        let bindings = self.0.get_or_insert(member, || Bindings { seed, count: 0 });
+        let bindings = self
+            .members
+            .get_or_insert(member, || Bindings { seed, count: 0 });
         bindings.count += 1;
         Ok(())
     }
 
     pub(super) fn remove(&mut self, rule: Rule) {
-        if let Some(member) = Member::of(rule) {
-            self.0.update_or_remove(&member, |bindings| {
+        if let Some(member) = self.member_of(rule) {
+            self.members.update_or_remove(&member, |bindings| {
                 bindings.count -= 1;
                 bindings.count > 0
             });
         }
     }
-}
 
-impl Member {
-    fn of(rule: Rule) -> Option<Self> {
-        Some(Self {
-            weight: weight(rule.key)?,
+    fn member_of(&self, rule: Rule) -> Option<Member> {
+        Some(Member {
+            weight: if self.are_equal { 1 } else { weight(rule.key)? },
             target: rule.target.clone(),
         })
     }
@@ -121,7 +152,7 @@ impl<'a> HashSearch<'a> {
     pub(super) fn new(targets: &'a WeightedTargets, hash: u64) -> Self {
         Self {
             hash,
-            members: targets.0.iter(),
+            members: targets.members.iter(),
             best_of_weight: None,
             winner: None,
             lowest_score: f64::INFINITY,

@@ -22,7 +22,7 @@ mod topic;
 pub(crate) use self::arguments::{BindingArguments, same_value};
 pub use self::budget::RoutingBudget;
 pub(crate) use self::budget::{Allowance, FREE_STEPS, RoutingShare};
-pub(crate) use self::consistent_hash::HashOn;
+pub(crate) use self::consistent_hash::{Draws, HashOn};
 use self::consistent_hash::{HashSearch, WeightedTargets};
 use self::direct::{DirectIndex, DirectSearch};
 use self::headers::{HeadersIndex, HeadersSearch};
@@ -46,6 +46,8 @@ pub(crate) enum Matching {
     Topic,
     Headers,
     ConsistentHash(HashOn),
+    /// Chooses one binding, and gives all the same chance whatever their keys are.
+    OneOf(HashOn),
 }
 
 impl Matching {
@@ -55,7 +57,7 @@ impl Matching {
         match self {
             Self::Direct | Self::Fanout | Self::Topic => true,
             Self::Headers => false,
-            Self::ConsistentHash(on) => matches!(on, HashOn::RoutingKey),
+            Self::ConsistentHash(on) | Self::OneOf(on) => matches!(on, HashOn::RoutingKey),
         }
     }
 }
@@ -114,6 +116,7 @@ impl Router {
             Matching::ConsistentHash(on) => {
                 Index::ConsistentHash(on.clone(), WeightedTargets::default())
             }
+            Matching::OneOf(on) => Index::ConsistentHash(on.clone(), WeightedTargets::equal()),
         })
     }
 

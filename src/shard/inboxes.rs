@@ -47,6 +47,8 @@ pub enum ShardMessage {
     AlarmChanged,
     /// The node has a lease on its catalog again, so what waited for that can go on.
     LeaseChanged,
+    /// No backup holds the dead letters back any longer.
+    DeadLettersReleased,
     /// Memory is running short.
     ShrinkCaches,
     /// Follows the loss of a link. No new link to that node starts until every shard has dropped
@@ -88,7 +90,7 @@ impl Inboxes {
         (0..self.shard_count()).map(ShardId)
     }
 
-    pub(crate) fn management(&self) -> &Inbox<Events> {
+    pub fn management(&self) -> &Inbox<Events> {
         &self.management
     }
 
@@ -103,7 +105,7 @@ impl Inboxes {
     }
 
     /// Sends each of the outbox's batches as one item.
-    pub(crate) fn dispatch(&self, outbox: &mut Outbox) {
+    pub fn dispatch(&self, outbox: &mut Outbox) {
         for (log, requests) in outbox.take_requests() {
             self.inbox(log.shard(self.shard_count()))
                 .send(ShardMessage::Requests(log, requests));

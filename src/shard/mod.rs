@@ -19,13 +19,16 @@ pub use self::inboxes::{Inboxes, ShardMessage};
 pub(crate) use self::node_state::{Listener, ShardMetrics};
 pub use self::node_state::{NodeState, ResourceMonitor};
 pub use self::recovery::LogSetup;
+use crate::audit::Actor;
 use crate::auth;
 use crate::base::{Address, ChannelAddress, LogId, ShardId};
-use crate::catalog::{CatalogChange, Command, DeclareRules};
+use crate::catalog::{Answer, Edit};
+use crate::catalog::{CatalogChange, DeclareRules};
 use crate::client::ShardContext;
 use crate::message::{DeliveryBudget, Events};
 use crate::net::{CloseReason, ConnectionTable, Protocol};
 use crate::protocols::AnyProtocol;
+use crate::queues::Submission;
 use crate::queues::{DeadLetterMode, QueueContext, ShardQueues};
 use crate::runtime::Runtime;
 use crate::storage;
@@ -219,7 +222,7 @@ impl<R: Runtime> Shard<R> {
                 self.handle(message, node_state);
             }
             let mode = match self.stage {
-                Stage::Serving => DeadLetterMode::Publish,
+                Stage::Serving if !node_state.holds_dead_letters() => DeadLetterMode::Publish,
                 _ => DeadLetterMode::Keep,
             };
             self.queues
@@ -243,10 +246,13 @@ impl<R: Runtime> Shard<R> {
 
     /// Sends all that the connections and queues have produced for others.
     fn dispatch(&mut self, node_state: &NodeState) {
+        while let Some(fact) = self.context.facts.pop() {
+            self.context.record(&Actor::broker(), fact);
+        }
         node_state.inboxes.dispatch(&mut self.context.outbox);
         self.send_peer_batches(node_state);
-        for (reply_to, command) in self.context.commands.drain(..) {
-            submit_command(&self.node_state, command, reply_to);
+        for submission in self.context.commands.drain(..) {
+            submit_command(&self.node_state, submission);
         }
         if !self.context.auth_requests.is_empty() {
             for (reply_to, request) in self.context.auth_requests.drain(..) {
@@ -335,6 +341,7 @@ impl<R: Runtime> Shard<R> {
             ShardMessage::AlarmChanged | ShardMessage::LeaseChanged => {
                 self.connections.mark_all_dirty()
             }
+            ShardMessage::DeadLettersReleased => self.queues.wake_all(),
             ShardMessage::Fence(fence) => drop(fence),
             ShardMessage::ShrinkCaches => {
                 self.queues.shrink_caches();
@@ -375,6 +382,9 @@ impl<R: Runtime> Shard<R> {
                 }
                 continue;
             };
+            if !self.context.removals.is_empty() {
+                self.context.record_removals(run);
+            }
             if let Some(connection) = self.connections.connection(serial) {
                 connection.handle_events(run, &mut self.context);
             } else {
@@ -387,14 +397,18 @@ impl<R: Runtime> Shard<R> {
 }
 
 /// Sends a command to the catalog's thread. Its result comes back through the shard's inbox.
-fn submit_command(node_state: &Arc<NodeState>, command: Command, reply_to: Option<ChannelAddress>) {
+fn submit_command(node_state: &Arc<NodeState>, Submission { command, sender }: Submission) {
     let command = DeclareRules::from(node_state.config.declares).attach(command);
     let shared = node_state.clone();
-    let reply = move |result: Result<_, _>| {
-        if let Some(to) = reply_to {
-            let inbox = shared.inboxes.inbox(to.connection.shard);
-            inbox.send(ShardMessage::CommandResult(to, result.map(drop)));
-        }
+    let reply = move |Answer { result, mut edits }| {
+        let Some((to, actor)) = sender else {
+            // A queue's deletion is recorded by the client that asked for it, or by the queue.
+            edits.retain(|edit| !matches!(edit, Edit::QueueDeleted(_)));
+            return shared.record_edits(&Actor::broker(), edits);
+        };
+        shared.record_edits(&actor, edits);
+        let inbox = shared.inboxes.inbox(to.connection.shard);
+        inbox.send(ShardMessage::CommandResult(to, result.map(drop)));
     };
     node_state.catalog.submit(command, Box::new(reply));
 }
@@ -419,6 +433,7 @@ fn queue_context(context: &mut ShardContext) -> QueueContext<'_> {
         has_lease: context.has_lease,
         outbox: &mut context.outbox,
         commands: &mut context.commands,
+        facts: &mut context.facts,
         routes: &mut context.routes,
         routing_budget: &mut context.routing_budget,
         counters: &context.counters,

@@ -19,6 +19,7 @@ use crate::base::{BootEpoch, LogId, Seq};
 /// The format that is written. Every earlier one is read as it is.
 const FORMAT: u32 = 2;
 const FORMAT_NAME: &str = "format";
+const INCOMPLETE_NAME: &str = "incomplete-backup";
 const FORMAT_PREFIX: &str = "lepus data format ";
 
 /// A data directory, locked for as long as this lives.
@@ -140,6 +141,17 @@ impl DataDir {
             path: self.path.join(BOOT_NAME),
             cause,
         })
+    }
+
+    /// While a directory is marked as incomplete it has no format file, so no broker opens it.
+    pub(super) fn mark_complete(&self, is_complete: bool) -> Result<(), Error> {
+        let mut names = [FORMAT_NAME, INCOMPLETE_NAME];
+        if is_complete {
+            names.reverse();
+        }
+        let [from, to] = names.map(|name| self.path.join(name));
+        let renamed = fs::rename(&from, to).and_then(|()| File::open(&self.path)?.sync_all());
+        renamed.map_err(|cause| Error::io("rename", &from, cause))
     }
 
     pub(super) fn dir(&self) -> Result<LocalDir, Error> {

@@ -6,6 +6,7 @@
 //! `docs/storage.md` describes the format. It is released: a change to it needs a new format
 //! version.
 
+pub(crate) mod backup;
 mod blocking_dir;
 mod boot_file;
 mod data_dir;

@@ -5,11 +5,14 @@ from functools import partial
 
 import pytest
 
+from browsing import browser, console, new_console
 from harness.broker import Broker
 from harness.certificates import Authority
 from harness.cluster import Cluster
 from harness.disk import SmallDisk
 from harness.namespaces import NamespaceCluster, missing_rights
+
+__all__ = ["browser", "console", "new_console"]
 
 
 @pytest.fixture

@@ -2,103 +2,24 @@
 
 import json
 import re
-import shutil
 from contextlib import closing
 from pathlib import Path
-from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from harness.api import fetch, segment
 from harness.login_servers import Issuer
-from harness.patience import DEADLINE, wait_for
+from harness.patience import wait_for
 from wire import ConnectionClosed
 
 HTML = """<img src=x onerror="document.title='owned'"><b id=bold>'&amp;"""
 TO_DEAD = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
 
-expect.set_options(timeout=DEADLINE * 1000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need chromium on the PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
-
-
-@pytest.fixture
-def new_console(browser):
-    """Opens the console in a browser without cookies. A script error or a breach of the CSP fails the test."""
-    contexts, faults = [], []
-
-    def make(url, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        return Console(page, url)
-
-    yield make
-    for context in contexts:
-        context.close()
-    assert faults == []
-
-
-@pytest.fixture
-def console(broker, new_console):
-    return new_console(broker.management_url).log_in()
-
-
-class Console:
-    def __init__(self, page, url):
-        self.page, self.url = page, url
-        self.main, self.status, self.alert = page.locator("main"), page.get_by_role("status"), page.get_by_role("alert")
-
-    def open(self, path="", **query):
-        return self.page.goto(f"{self.url}/{path}?{urlencode(query)}")
-
-    def log_in(self, user="guest", password="guest", path="", **query):
-        self.open(path, **query)
-        self.submit("Log in", {"User": user, "Password": password})
-        return self
-
-    def follow(self, name):
-        with self.page.expect_navigation():
-            self.page.get_by_role("link", name=name, exact=True).first.click()
-
-    def press(self, name):
-        with self.page.expect_navigation():
-            self.page.get_by_role("button", name=name, exact=True).first.click()
-
-    def confirm(self, name):
-        self.press(name)
-        expect(self.page.get_by_role("heading", level=1)).to_have_text("Are you sure?")
-        self.press(name)
-
-    def submit(self, button, fields):
-        """Unfolds the form that has this button, fills it in by its labels, and sends it."""
-        form = self.page.locator("form", has=self.page.locator(f'button:text-is("{button}")'))
-        summary = form.locator("xpath=parent::details[not(@open)]/summary")
-        if summary.count():
-            summary.click()
-        for label, value in fields.items():
-            field = form.locator(f'label:has(> span:text-is("{label}")) > :not(span)')
-            if field.evaluate("field => field.tagName") == "SELECT":
-                field.select_option(value)
-            else:
-                field.fill(value)
-        self.press(button)
-
-    def column(self, number):
-        return self.page.locator(f"tbody td:nth-child({number})")
-
 
 def test_login_leads_to_the_page_that_was_asked_for_and_logout_ends_the_session(broker, new_console):
     broker.api.add_user("app")
-    console = new_console(broker.management_url).log_in("guest", "wrong", "exchanges", q="topic")
+    console = new_console(broker.management_url).log_in("guest", "wrong", "exchanges", q="amq.topic")
     expect(console.alert).to_have_text("Login failed.")
     expect(console.page.get_by_label("User")).to_have_value("guest")
     console.submit("Log in", {"User": "app", "Password": "app-pw"})
@@ -141,6 +62,7 @@ def test_a_message_goes_round_a_retry_topology_and_is_peeked_at_and_replayed(bro
     ch.delete_queue("retry")
     ch.declare_queue("retry")
     console.submit("Replay", {})
+    console.press("Replay")
     expect(console.status).to_have_text("Replayed 1 message.")
     expect(console.main).to_contain_text("No messages are waiting.")
     assert ch.collect("retry", 1)[0].headers["tier"] == 1
@@ -281,11 +203,13 @@ def test_users_vhosts_limits_and_policies_are_administered(broker, console):
     assert fetch("GET", f"{console.url}/api/whoami", auth=("ops", "ops-pw")).json()["tags"] == ["monitoring"]
     assert broker.api.get("permissions/shop/ops")["write"] == "^jobs"
     console.open("policies")
-    console.submit("Save policy", {"Name": "cap", "Pattern": ".*", "Definition": "max-length 9"})
+    console.submit("Save policy", {"Name": "cap", "Pattern": ".*", "Other keys": "max-length 9"})
     expect(console.alert).to_have_text("definition: line 1 is not of the form name = value")
-    console.submit("Save policy", {"Definition": "max-length = 9\noverflow = reject-publish"})
+    console.submit("Save policy", {"Other keys": "max-length = 9", "overflow": "reject-publish"})
+    console.press("Save policy")
     console.follow("cap")
     console.submit("Save policy", {"Priority": "2"})
+    console.press("Save policy")
     policy = broker.api.get("policies/%2F/cap")
     assert (policy["priority"], policy["definition"]) == (2, {"max-length": 9, "overflow": "reject-publish"})
 

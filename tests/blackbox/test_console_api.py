@@ -153,3 +153,33 @@ def test_a_large_topology_is_cut_down_to_what_is_near(broker, ch):
     assert broker.api.get("topology/%2F")["truncated"]
     near = broker.api.get("topology/%2F", queue="work")
     assert near["truncated"] and {"work", "dead"} < {each["name"] for each in near["queues"]}
+
+
+def test_a_rare_unroutable_key_is_kept_behind_a_frequent_one(broker, ch):
+    keys = ["frequent"] * 50 + ["rare"] + ["frequent"] * 50
+    ch.connection.send(b"".join(frame for key in keys for frame in ch.publish_frames("amq.direct", key)))
+    ch.sync()
+    assert set(broker.api.get("exchanges/%2F/amq.direct")["unroutable_keys"]) == {"frequent", "rare"}
+
+
+def test_counts_and_rates_cover_all_nodes(cluster):
+    watcher, ch = cluster.nodes[0].api, cluster.nodes[1].channel().confirm_select()
+    for _ in range(100):
+        ch.publish("amq.direct", "nowhere")
+    ch.outcomes()
+    stats = wait_for(lambda: (it := watcher.get("overview")["message_stats"])["publish"] == 100 and it, "the count")
+    assert stats["publish_details"]["rate"] > 0
+    exchange = watcher.get("exchanges/%2F/amq.direct")
+    assert (exchange["message_stats"]["publish_in"], exchange["unroutable_keys"]) == (100, ["nowhere"])
+    cluster.nodes[1].restart()
+    assert watcher.get("overview")["message_stats"]["publish"] == 100
+
+
+def test_a_dry_run_of_a_policy_says_what_it_would_drop(broker, ch):
+    ch.declare_queue("orders")
+    ch.declare_queue("other")
+    ch.put("orders", range(30))
+    ch.outcomes()
+    tried = broker.ctl("-q", "set_policy", "--dry-run", "cap", "^ord", '{"max-length": 10}')
+    assert tried.stdout == "queue orders\n  drops 20 messages over the length limit\n"
+    assert ch.ready("orders") == 30 and broker.api.get("policies") == []

@@ -253,3 +253,29 @@ def test_a_user_sees_only_the_findings_of_its_vhosts(broker, ch):
     broker.api.put("vhosts/shop")
     assert len(findings(broker)) == 1
     assert broker.api.add_user("clerk", "monitoring", vhost="shop").get("findings") == []
+
+
+@pytest.mark.parametrize(("ttl", "had_consumer"), [(86_400_000, False), (60_000, True)])
+def test_a_work_queue_with_a_ttl_and_no_consumer_is_not_taken_for_a_delay(broker, ch, ttl, had_consumer):
+    ch.declare_queue("dead")
+    ch.declare_queue("work", dead_letters_to("dead") | {"x-message-ttl": ttl})
+    if had_consumer:
+        ch.cancel(ch.consume("work"))
+    ch.put("work", range(100))
+    assert raised(broker, "no_consumers")["name"] == "work"
+
+
+def test_a_work_queue_behind_a_delay_is_not_taken_for_dead_letters(broker, ch):
+    ch.declare_queue("work")
+    ch.declare_queue("delay", dead_letters_to("work") | {"x-message-ttl": 1})
+    ch.put("delay", range(100))
+    ch.await_ready("work", 100)
+    assert [(each["kind"], each["name"]) for each in findings(broker)] == [("no_consumers", "work")]
+
+
+@pytest.mark.parametrize("exchange", ["absent", "amq.default"])
+def test_a_dead_letter_exchange_that_does_not_exist_is_found_before_anything_is_lost(broker, ch, exchange):
+    ch.declare_queue("work")
+    broker.api.put("policies/%2F/p", {"pattern": "work", "definition": {"dead-letter-exchange": exchange}})
+    finding = raised(broker, "dead_letters_dropped")
+    assert finding["name"] == "work" and f"'{exchange}' does not exist" in finding["message"]

@@ -40,7 +40,7 @@ def test_only_a_listed_origin_gets_through_cors(new_broker):
 
 def test_allowing_any_origin_keeps_remembered_passwords_out(new_broker):
     api = new_broker("management.cors.allow_origins.1 = *").start().api
-    reply = api.send("POST", "definitions", {}, headers={"Origin": ELSEWHERE})
+    reply = api.send("POST", "definitions", {"queues": []}, headers={"Origin": ELSEWHERE})
     assert reply.status_code == 204 and "Access-Control-Allow-Credentials" not in reply.headers
     as_a_form = {"Origin": ELSEWHERE, "Content-Type": "text/plain"}
     assert api.send("POST", "definitions", data="{}", headers=as_a_form).status_code == 403

@@ -18,6 +18,7 @@ LAYERS = [
     "cluster",
     "raft",
     "auth",
+    "audit",
     "definitions",
     "catalog",
     "storage",

@@ -77,6 +77,17 @@ ROUTES = {
         POST queues/shop/q/get
         GET queues/shop/q/peek
         GET,POST queues/shop/q/replay
+        GET queues/shop/q/search?text=a
+        GET queues/shop/q/body?id=1-1
+        POST queues/shop/q/move
+        POST queues/shop/q/remove
+        POST queues/shop/q/convert
+        PUT,POST queues/shop/q/pause
+        PUT,POST queues/shop/q/resume
+        GET audit
+        GET audit/shop
+        POST follows/shop
+        GET,DELETE follows/shop/1
         GET bindings/shop
         GET,POST bindings/shop/e/x/q/q
         GET,DELETE bindings/shop/e/x/q/q/key
@@ -108,6 +119,7 @@ ROUTES = {
     """,
     "administrator": """
         PUT cluster-name
+        POST backup
         POST users/owner/authenticate
         DELETE node/auth-cache
         PUT node/memory-watermark
@@ -238,7 +250,8 @@ def test_every_route_needs_its_tag(shop, needed, held):
 @pytest.mark.parametrize("tag", ROUTES)
 def test_that_tag_is_enough_to_read(shop, tag):
     reads = [(method, path) for method, path in routes(tag) if method == "GET"]
-    reads = [read for read in reads if read[1] != "queues/shop/q/replay"]  # There is no replay to report on.
+    absent = ("queues/shop/q/replay", "queues/shop/q/body?id=1-1", "follows/shop/1")
+    reads = [read for read in reads if read[1] not in absent]
     seen = statuses(shop, shop.users[tag], reads)
     assert {route: status for route, status in seen.items() if status not in (200, 503)} == {}
 
@@ -257,7 +270,7 @@ def test_no_tag_stands_in_for_permissions_on_a_resource(shop):
     guarded = [
         (method, path)
         for method, path in routes("management")
-        if (method != "GET" and not path.endswith("explain")) or path.endswith("peek")
+        if (method != "GET" and not path.endswith(("explain", "follows/shop/1"))) or re.search("peek|search|body", path)
     ]
     # As in RabbitMQ, a refused publish is a 400.
     assert set(statuses(shop, shop.users["powerless"], guarded).values()) <= {400, 401}
@@ -271,7 +284,9 @@ def test_these_tests_know_every_route_that_the_broker_has():
 
     def is_tested(method, path):
         pattern = re.sub(r"\{.*?\}", "[^/]+", path)
-        return any(method == known and re.fullmatch(pattern, example) for known, example in routes(*ROUTES))
+        return any(
+            method == known and re.fullmatch(pattern, example.split("?")[0]) for known, example in routes(*ROUTES)
+        )
 
     assert [route for route in served if not is_tested(*route)] == []
 

@@ -14,6 +14,7 @@ SHARDS = {"one_shard": 1, "two_shards": 2, "four_shards": 4}
 TARGETS = {
     "amqp": ["one_shard", "four_shards", "amqp_epoll", "amqp_cluster"],
     "operations": ["two_shards", "operations_epoll", "operations_cluster"],
+    "audit": ["two_shards", "operations_epoll", "operations_cluster"],
     "migrants": ["two_shards", "operations_epoll", "operations_cluster"],
 }
 NEED_STREAMS = ("test_a_stream_can_be_declared_as_a_probe", "stream-queue")

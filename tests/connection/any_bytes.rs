@@ -15,6 +15,7 @@ use lepus::message::{Delivery, Event, Request, Table, TableView, Value};
 use lepus::net::Protocol;
 use lepus::protocols::amqp091::Connection;
 use lepus::protocols::amqp091::codec::{Frame, Method, PROTOCOL_HEADER};
+use lepus::queues::Submission;
 use lepus::queues::engine::{
     DeadLetterResult, DeadMessage, Effect, Effects, Queue, Stored, WorkBudget,
 };
@@ -246,7 +247,8 @@ impl World {
     }
 
     fn serve_commands(&mut self) {
-        for (reply_to, command) in std::mem::take(&mut self.context.commands) {
+        for Submission { command, sender } in std::mem::take(&mut self.context.commands) {
+            let reply_to = sender.map(|(channel, _)| channel);
             let mut effects = catalog::CatalogEffects::default();
             let result = Arc::make_mut(&mut self.context.catalog).apply(&command, &mut effects);
             for change in effects.changes {
@@ -334,6 +336,9 @@ impl TestQueue {
                     }
                 }
                 Effect::SaveDeliveryState(..) | Effect::Drained => {}
+                Effect::SendScanned { .. } | Effect::MakeDurable(_) => {
+                    unreachable!("only an operator asks for these")
+                }
                 Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
                     context.outbox.send_event(to, event)
                 }
@@ -343,7 +348,10 @@ impl TestQueue {
                         name: self.def.name.clone(),
                         id: self.def.queue.id,
                     };
-                    context.commands.push((None, delete));
+                    context.commands.push(Submission {
+                        command: delete,
+                        sender: None,
+                    });
                 }
             }
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use lepus::base::NodeId;
 use lepus::catalog::{ApplyTo, Command, MembershipCommand, PolicyKind, PolicySpec, QueueDef};
 use lepus::message::{QueueKind, Table, Value};
 use lepus::shard::{NodeState, ShardMessage};
@@ -35,6 +36,8 @@ pub enum Fault {
     Alarm,
     Drain,
     ChangePolicy,
+    /// A queue is given the other type.
+    Convert,
     /// A minority is cut off from the rest.
     Partition,
     /// One node hears nothing, or is not heard.
@@ -57,7 +60,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 24] = [
+    pub const ALL: [Self; 25] = [
         Self::Kill,
         Self::PowerCut,
         Self::PowerCutDuringIo,
@@ -71,6 +74,7 @@ impl Fault {
         Self::Alarm,
         Self::Drain,
         Self::ChangePolicy,
+        Self::Convert,
         Self::Partition,
         Self::OneWayPartition,
         Self::BrokenLink,
@@ -254,6 +258,7 @@ impl Faults {
                 self.later(Sequel::Revive, node, now);
             }
             (Fault::ChangePolicy, Some(broker)) => self.change_policy(&broker),
+            (Fault::Convert, Some(broker)) => self.convert(&broker),
             (Fault::ResetLinks, _) => cluster.network.reset(node),
             (
                 Fault::Partition
@@ -420,6 +425,17 @@ impl Faults {
         broker.catalog.submit(command, Box::new(drop));
     }
 
+    fn convert(&mut self, broker: &NodeState) {
+        let catalog = broker.catalog.snapshot();
+        let is_standing =
+            |def: &&Arc<QueueDef>| def.name.starts_with("flow") || def.name.ends_with("parked");
+        let mut queues: Vec<_> = catalog.all_queues().filter(is_standing).collect();
+        queues.sort_by_key(|def| def.queue.id);
+        if let Some(queue) = self.random.choice(queues) {
+            convert(broker, queue);
+        }
+    }
+
     fn transfer_leadership(&mut self, broker: &NodeState) {
         let Some(def) = self.any_quorum_queue(broker) else {
             return;
@@ -561,4 +577,14 @@ pub fn set_replica(broker: &NodeState, def: &QueueDef, member: usize, is_wanted:
     broker
         .catalog
         .submit(Command::Membership(change), Box::new(drop));
+}
+
+pub fn convert(broker: &NodeState, def: &QueueDef) {
+    let kind = match def.settings.kind {
+        QueueKind::Quorum => QueueKind::Classic,
+        _ => QueueKind::Quorum,
+    };
+    tracing::warn!(queue = &*def.name, ?kind, "CONVERT");
+    let command = def.convert_command(kind, Some(NodeId(def.metrics.leader.get())));
+    broker.catalog.submit(command, Box::new(drop));
 }

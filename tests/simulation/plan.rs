@@ -39,7 +39,7 @@ impl Plan {
         // Rot must always leave a whole replica somewhere, or the loss would be its due.
         let has_rot = faults.contains(&Fault::Rot) && random.bool();
         match has_rot {
-            true => faults.retain(|fault| !fault.removes_replicas()),
+            true => faults.retain(|fault| !fault.removes_replicas() && *fault != Fault::Convert),
             false => faults.retain(|fault| *fault != Fault::Rot),
         }
         if faults.is_empty() {

@@ -13,7 +13,7 @@ use lepus::catalog::{Command, MembershipCommand, QueueDef};
 use lepus::shard::NodeState;
 
 use crate::clients::{Clients, Environment, scripted};
-use crate::faults::set_replica;
+use crate::faults::{convert, set_replica};
 use crate::network::Impairment;
 use crate::node::{Crash, Storage, node_name};
 use crate::plan::Plan;
@@ -533,4 +533,29 @@ fn a_client_that_hangs_up_while_it_waits_for_a_majority_gets_nothing_more() {
         scenario.world.run_for(UNTIL_IDLE);
         scenario.perform(scripted::hang_up_during_get);
     });
+}
+
+#[test]
+fn a_power_cut_at_any_moment_of_a_conversion_loses_nothing() {
+    for node_count in [1, 3] {
+        for_each_seed(0..3, node_count, |scenario| {
+            scripted::keep_publishing(&scenario.world.cluster.env);
+            scripted::keep_consuming(&scenario.world.cluster.env);
+            for _ in 0..4 {
+                let before = scenario.queue(0).unwrap();
+                convert(scenario.broker(0).unwrap(), &before);
+                let longest_ms = scenario.random.choice([20, 200, 3_000]).unwrap();
+                scenario.run_for_up_to(longest_ms);
+                let victim = scenario.random.usize(..node_count);
+                scenario.crash(victim);
+                scenario.start(victim);
+                scenario.run_until("the conversion does not end", |this| {
+                    let is_settled = |node| this.queue(node).is_some_and(|it| !it.is_converting());
+                    this.nodes().all(is_settled)
+                        && (node_count == 1 || this.find_leader().is_some())
+                });
+                scenario.confirm(0, 1);
+            }
+        });
+    }
 }

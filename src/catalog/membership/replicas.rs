@@ -109,6 +109,9 @@ impl MembershipEditor<'_> {
         let Placement::Replicas { members, .. } = &def.placement else {
             return refuse(Refusal::NotReplicated);
         };
+        if def.is_converting() {
+            return refuse(Refusal::NotReplicated);
+        }
         let mut members = members.clone();
         let has_replica = members.contains(&node);
         let is_up = self.before.origin.up.contains(&node);

@@ -5,6 +5,9 @@ mod sliced;
 
 pub(crate) use self::explain::Hop;
 pub(super) use self::sliced::SlicedWalk;
+use std::sync::Arc;
+
+use super::RecentHistory;
 use super::{Exchange, Vhost, delay_of};
 use crate::base::{Name, QueueRef, append, is_same};
 use crate::message::Properties;
@@ -20,6 +23,8 @@ pub struct Routes {
     queues: Seen<QueueRef>,
     /// The exchanges that were reached from the first one. Each is visited once, which ends cycles.
     exchanges: Seen<Name>,
+    /// Those of the visited exchanges that keep their last messages.
+    pub(super) histories: Vec<Arc<RecentHistory>>,
     routing_key: Vec<u8>,
     /// Whether nothing else of the message had a part in finding the queues.
     depend_only_on_key: bool,
@@ -42,6 +47,7 @@ impl Routes {
     fn begin(&mut self, keys: &[&[u8]]) {
         self.queues.clear();
         self.exchanges.clear();
+        self.histories.clear();
         self.depend_only_on_key = keys.len() == 1;
         if let [key] = keys {
             self.routing_key.clear();
@@ -239,6 +245,10 @@ impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
                 self.routes.queues.insert(&delay_queue.queue);
                 return None;
             }
+        }
+        if let Some(history) = &exchange.history {
+            self.routes.depend_only_on_key = false;
+            self.routes.histories.push(history.clone());
         }
         let mut has_matched = false;
         let rest = exchange

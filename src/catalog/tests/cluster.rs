@@ -211,7 +211,7 @@ fn snapshot_tells_the_shards_only_what_differs() {
         CatalogChange::QueueCreated(def) => Some(format!("+{}", def.name)),
         CatalogChange::QueueChanged(def) => Some(format!("~{}", def.name)),
         CatalogChange::QueueDeleted(def) => Some(format!("-{}", def.name)),
-        CatalogChange::PoliciesChanged(_) | CatalogChange::AccessChanged => None,
+        _ => None,
     });
     assert!(
         told.collect::<BTreeSet<_>>()

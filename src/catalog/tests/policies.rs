@@ -135,7 +135,7 @@ impl Held {
                         }
                     }
                 }
-                CatalogChange::AccessChanged => {}
+                CatalogChange::AccessChanged | CatalogChange::BoundToHistory { .. } => {}
             }
         }
     }

@@ -1,15 +1,17 @@
 //! Blocking requests to the management API, over the control socket or a URL. An error must never
 //! show the URL's password.
 
-use std::io;
+use std::fmt::Display;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use hyper::{Method, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -20,6 +22,7 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
+use tokio::runtime::Runtime;
 use url::Url;
 
 use super::failure::{Failure, Result, Status};
@@ -122,6 +125,15 @@ pub(crate) struct Response {
     body: Bytes,
 }
 
+/// The body of a success, which is read as it arrives.
+pub(crate) struct Download {
+    runtime: Runtime,
+    body: Incoming,
+    chunk: Bytes,
+    /// For each wait for more.
+    timeout: Duration,
+}
+
 impl Response {
     /// The body of a success, which is `null` if it is empty. Any other response is a failure.
     pub(crate) fn json(self) -> Result<Value> {
@@ -162,6 +174,20 @@ impl Response {
 
 impl Client {
     pub(crate) fn send(&self, request: Request, timeout: Duration) -> Result<Response> {
+        let (status, download) = self.start(request, timeout)?;
+        download.into_response(status)
+    }
+
+    /// Any response but a success is a failure.
+    pub(crate) fn download(&self, request: Request, timeout: Duration) -> Result<Download> {
+        let (status, download) = self.start(request, timeout)?;
+        if !status.is_success() {
+            return Err(download.into_response(status)?.failure());
+        }
+        Ok(download)
+    }
+
+    fn start(&self, request: Request, timeout: Duration) -> Result<(StatusCode, Download)> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()
@@ -174,15 +200,20 @@ impl Client {
                 }
             }
         };
-        let timed_out = |_| {
-            Status::Unavailable.because(format!(
-                "no answer within {timeout:?}; --timeout allows longer"
-            ))
+        let Ok(response) = runtime.block_on(async { tokio::time::timeout(timeout, sending).await })
+        else {
+            // Dropping the runtime would wait for a name lookup that has already taken too long.
+            runtime.shutdown_background();
+            return Err(Status::Unavailable.because(timed_out(timeout)));
         };
-        let response = runtime.block_on(async { tokio::time::timeout(timeout, sending).await });
-        // Dropping the runtime would wait for a name lookup that has already taken too long.
-        runtime.shutdown_background();
-        response.map_err(timed_out)?
+        let (head, body) = response?.into_parts();
+        let download = Download {
+            runtime,
+            body,
+            chunk: Bytes::new(),
+            timeout,
+        };
+        Ok((head.status, download))
     }
 
     pub(crate) fn is_local(&self) -> bool {
@@ -212,6 +243,44 @@ impl Client {
     }
 }
 
+impl Download {
+    fn into_response(mut self, status: StatusCode) -> Result<Response> {
+        let mut body = Vec::new();
+        self.read_to_end(&mut body).map_err(no_answer)?;
+        let body = body.into();
+        Ok(Response { status, body })
+    }
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.chunk.is_empty() {
+            let next = async { tokio::time::timeout(self.timeout, self.body.frame()).await };
+            match self.runtime.block_on(next) {
+                Ok(Some(frame)) => {
+                    self.chunk = frame
+                        .map_err(io::Error::other)?
+                        .into_data()
+                        .unwrap_or_default()
+                }
+                Ok(None) => return Ok(0),
+                Err(_) => return Err(io::Error::other(timed_out(self.timeout))),
+            }
+        }
+        let count = buffer.len().min(self.chunk.len());
+        self.chunk.copy_to_slice(&mut buffer[..count]);
+        Ok(count)
+    }
+}
+
+fn timed_out(timeout: Duration) -> String {
+    format!("no answer within {timeout:?}; --timeout allows longer")
+}
+
+fn no_answer(error: impl Display) -> Failure {
+    Status::Unavailable.because(format!("no HTTP answer came: {error}"))
+}
+
 async fn connect_local(data_dir: &Path) -> io::Result<UnixStream> {
     match UnixStream::connect(data_dir.join(SOCKET_NAME)).await {
         // A socket's address holds only 107 bytes of path. The directory's descriptor has a shorter
@@ -229,7 +298,7 @@ async fn connect_local(data_dir: &Path) -> io::Result<UnixStream> {
     }
 }
 
-async fn send_local(data_dir: &Path, request: Request) -> Result<Response> {
+async fn send_local(data_dir: &Path, request: Request) -> Result<hyper::Response<Incoming>> {
     let request = request.build("", &[(HOST, "localhost")])?;
     let stream = connect_local(data_dir)
         .await
@@ -284,7 +353,11 @@ fn basic_authorization(url: &Url) -> String {
     format!("Basic {}", BASE64_STANDARD.encode(unescaped))
 }
 
-async fn send_remote(url: &Url, cacert: Option<&Path>, request: Request) -> Result<Response> {
+async fn send_remote(
+    url: &Url,
+    cacert: Option<&Path>,
+    request: Request,
+) -> Result<hyper::Response<Incoming>> {
     let authorization = basic_authorization(url);
     let authority = &url[url::Position::BeforeHost..url::Position::AfterPort];
     let prefix = url.path().trim_end_matches('/');
@@ -333,18 +406,9 @@ fn tls_connector(cacert: Option<&Path>) -> anyhow::Result<tokio_rustls::TlsConne
 async fn round_trip(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: hyper::Request<Full<Bytes>>,
-) -> Result<Response> {
-    let response = async {
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
-        let (head, body) = sender.send_request(request).await?.into_parts();
-        Ok(Response {
-            status: head.status,
-            body: body.collect().await?.to_bytes(),
-        })
-    };
-    response.await.map_err(|error: hyper::Error| {
-        Status::Unavailable.because(format!("no HTTP answer came: {error}"))
-    })
+) -> Result<hyper::Response<Incoming>> {
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream));
+    let (mut sender, connection) = handshake.await.map_err(no_answer)?;
+    tokio::spawn(connection);
+    sender.send_request(request).await.map_err(no_answer)
 }

@@ -2,14 +2,13 @@
 //! With `--formatter json`, each prints the API's answer whole.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use hyper::Method;
 use serde_json::{Map, Value, json};
 
 use super::client::Request;
 use super::failure::{NotFound, Result, Status};
-use super::output::{Column, Output, Style, column, items, text};
+use super::output::{Output, Style, column, items, text};
 use super::session::Session;
 
 const EXPLAIN_EXAMPLES: &str = "\
@@ -19,24 +18,6 @@ Examples:
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Verb {
-    /// Show waiting messages in delivery order, without touching them
-    #[command(after_help = "Example:\n  lepus ctl peek orders.dead --count 5 --formatter json")]
-    Peek {
-        queue: String,
-        /// How many to pass over first
-        #[arg(long, default_value_t = 0)]
-        offset: u64,
-        #[arg(long, default_value_t = 20)]
-        count: u64,
-    },
-    /// Return dead letters to the queue that each last died in
-    #[command(after_help = "Example:\n  lepus ctl replay orders.dead --count 100")]
-    Replay {
-        queue: String,
-        /// At most this many [default: all]
-        #[arg(long)]
-        count: Option<u64>,
-    },
     /// Show where a message would be routed, without publishing it
     #[command(after_help = EXPLAIN_EXAMPLES)]
     Explain {
@@ -64,12 +45,6 @@ pub(crate) enum Verb {
 impl Verb {
     pub(crate) fn run(self, session: &Session) -> Result<Output> {
         match self {
-            Verb::Peek {
-                queue,
-                offset,
-                count,
-            } => peek(session, &queue, offset, count),
-            Verb::Replay { queue, count } => replay(session, &queue, count),
             Verb::Explain {
                 exchange,
                 routing_key,
@@ -80,7 +55,7 @@ impl Verb {
                 session.banner("Listing findings");
                 let findings = session.get(&["findings"])?;
                 let columns = ["kind", "vhost", "name", "message"].map(column);
-                Ok(table_or_whole_json(session, findings, &columns))
+                Ok(session.table_or_whole_json(findings, &columns))
             }
         }
     }
@@ -92,57 +67,6 @@ fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
 
 fn exchange_name(name: &str) -> &str {
     if name.is_empty() { "amq.default" } else { name }
-}
-
-fn table_or_whole_json(session: &Session, list: Value, columns: &[Column]) -> Output {
-    if session.wants_json() {
-        return Output::Report {
-            lines: Vec::new(),
-            json: list,
-        };
-    }
-    Output::table(&list, columns)
-}
-
-fn peek(session: &Session, queue: &str, offset: u64, count: u64) -> Result<Output> {
-    session.banner(format!("Peeking at {}", session.describe_queue(queue)));
-    let request = Request::new(Method::GET, &["queues", session.vhost(), queue, "peek"])
-        .query("offset", offset)
-        .query("count", count);
-    let messages = session
-        .send(request)
-        .or_missing(Status::BadData, session.describe_queue(queue))?;
-    let columns = [
-        "exchange",
-        "routing_key",
-        "redelivered",
-        "properties",
-        "payload_bytes",
-        "payload_encoding",
-        "payload",
-    ];
-    Ok(table_or_whole_json(session, messages, &columns.map(column)))
-}
-
-fn replay(session: &Session, queue: &str, count: Option<u64>) -> Result<Output> {
-    session.banner(format!(
-        "Replaying dead letters from {}",
-        session.describe_queue(queue)
-    ));
-    let body = count.map_or(json!({}), |count| json!({ "count": count }));
-    let request = Request::new(Method::POST, &["queues", session.vhost(), queue, "replay"])
-        .body(body.to_string());
-    // The answer comes when the replay is over, which takes long for a deep queue.
-    let timeout = session.timeout_or(Duration::from_hours(24));
-    let response = session.client.send(request, timeout)?;
-    let json = response
-        .json()
-        .or_missing(Status::BadData, session.describe_queue(queue))?;
-    let summary = format!("Replayed {}, skipped {}", json["replayed"], json["skipped"]);
-    Ok(Output::Report {
-        lines: vec![summary],
-        json,
-    })
 }
 
 fn explain(
@@ -235,6 +159,9 @@ fn topology_lines(answer: &Value) -> Vec<String> {
                 Some(key) => format!("  dead letters as '{key}' -> exchange {exchange}"),
                 None => format!("  dead letters -> exchange {exchange}"),
             });
+        }
+        if queue["dead_letter_route_broken"] == true {
+            lines.push("  that route leads nowhere".to_owned());
         }
     }
     if answer["truncated"] == true {

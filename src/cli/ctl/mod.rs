@@ -4,6 +4,8 @@
 //! Each group of verbs is a module with a `Verb` enum. Its `run` makes requests through a
 //! [`Session`], and returns an [`Output`] or a failure, which [`run`] prints.
 
+mod audit;
+mod backup;
 mod client;
 mod cluster;
 mod definitions;
@@ -12,6 +14,7 @@ mod erlang;
 mod failure;
 mod health;
 mod lists;
+mod messages;
 mod node;
 mod output;
 mod plugins;
@@ -120,6 +123,13 @@ enum Verb {
     #[command(flatten)]
     Queues(queues::Verb),
     #[command(flatten)]
+    Messages(messages::Verb),
+    #[command(flatten)]
+    Audit(audit::Verb),
+    /// Copy the running broker to a new directory, which `lepus serve --data-dir` opens
+    #[command(after_help = "Example:\n  lepus ctl backup /var/backups/lepus/monday")]
+    Backup { dir: PathBuf },
+    #[command(flatten)]
     Diagnostics(diagnostics::Verb),
     #[command(flatten)]
     Users(users::Verb),
@@ -146,6 +156,9 @@ impl Verb {
             Verb::Health(verb) => verb.run(session),
             Verb::Lists(verb) => verb.run(session),
             Verb::Queues(verb) => verb.run(session),
+            Verb::Messages(verb) => verb.run(session),
+            Verb::Audit(verb) => verb.run(session),
+            Verb::Backup { dir } => backup::run(session, &dir),
             Verb::Diagnostics(verb) => verb.run(session),
             Verb::Users(verb) => verb.run(session),
             Verb::Vhosts(verb) => verb.run(session),

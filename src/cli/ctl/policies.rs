@@ -1,10 +1,12 @@
 //! Verbs for policies, operator policies and runtime parameters.
 
-use serde_json::json;
+use hyper::Method;
+use serde_json::{Value, json};
 
+use super::client::Request;
 use super::failure::{NotFound, Result, Status};
 use super::json_argument;
-use super::output::{Column, Output, Style, column};
+use super::output::{Column, Output, Style, column, items, text};
 use super::session::Session;
 
 const VALUE: Column = column("value").styled(Style::JsonText);
@@ -60,6 +62,9 @@ pub(crate) struct Policy {
     /// all, queues, classic_queues, quorum_queues or exchanges
     #[arg(long, value_name = "KIND")]
     apply_to: Option<String>,
+    /// Show which queues it would touch and what it would drop, and change nothing
+    #[arg(long = "dry-run")]
+    dry_run: bool,
 }
 
 impl Verb {
@@ -131,9 +136,11 @@ impl Policy {
             definition,
             priority,
             apply_to,
+            dry_run,
         } = self;
+        let verb = if dry_run { "Trying" } else { "Setting" };
         session.banner(format!(
-            "Setting policy \"{name}\" for pattern \"{pattern}\" in vhost \"{}\"",
+            "{verb} policy \"{name}\" for pattern \"{pattern}\" in vhost \"{}\"",
             session.vhost()
         ));
         let body = json!({
@@ -142,9 +149,41 @@ impl Policy {
             "priority": priority,
             "apply-to": apply_to.as_deref().unwrap_or(default_apply_to),
         });
-        session.in_vhost(session.put(&[route, session.vhost(), &name], body))?;
-        Ok(Output::Nothing)
+        let request =
+            Request::new(Method::PUT, &[route, session.vhost(), &name]).body(body.to_string());
+        let json = session.in_vhost(session.send(request.query("dry_run", dry_run)))?;
+        if !dry_run {
+            return Ok(Output::Nothing);
+        }
+        let lines = preview_lines(&json);
+        Ok(Output::Report { lines, json })
     }
+}
+
+fn preview_lines(preview: &Value) -> Vec<String> {
+    let mut lines = Vec::new();
+    for queue in items(&preview["queues"]) {
+        lines.push(format!("queue {}", text(&queue["name"])));
+        lines.extend(
+            items(&queue["effects"])
+                .iter()
+                .map(|effect| format!("  {}", text(effect))),
+        );
+    }
+    lines.extend(
+        items(&preview["exchanges"])
+            .iter()
+            .map(|name| format!("exchange {}", text(name))),
+    );
+    if lines.is_empty() {
+        lines.push("It would apply to nothing that exists now".into());
+    }
+    lines.extend(
+        items(&preview["warnings"])
+            .iter()
+            .map(|warning| text(warning).to_owned()),
+    );
+    lines
 }
 
 fn list_policies(session: &Session, route: &str) -> Result<Output> {

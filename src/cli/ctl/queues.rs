@@ -23,6 +23,16 @@ pub(crate) enum Verb {
         #[arg(short = 'u', long = "if-unused")]
         if_unused: bool,
     },
+    /// Stop a queue's deliveries. It goes on taking messages
+    PauseQueue { queue: String },
+    /// Let a paused queue deliver again
+    ResumeQueue { queue: String },
+    /// Change a queue's type, with its messages and bindings, while clients go on
+    ConvertQueue {
+        queue: String,
+        #[arg(value_name = "TYPE", value_parser = ["classic", "quorum"])]
+        kind: String,
+    },
     /// Show a quorum queue's members
     QuorumStatus { queue: String },
     /// Close a connection, by the name that `list_connections name` gives
@@ -56,6 +66,25 @@ impl Verb {
                 if_empty,
                 if_unused,
             } => delete(session, &queue, if_empty, if_unused),
+            Verb::PauseQueue { queue } => {
+                session.banner(format!("Pausing {}", session.describe_queue(&queue)));
+                session.act_on_queue(&queue, "pause", &json!({}))?;
+                Ok(Output::Nothing)
+            }
+            Verb::ResumeQueue { queue } => {
+                session.banner(format!("Resuming {}", session.describe_queue(&queue)));
+                session.act_on_queue(&queue, "resume", &json!({}))?;
+                Ok(Output::Nothing)
+            }
+            Verb::ConvertQueue { queue, kind } => {
+                session.banner(format!("Converting {}", session.describe_queue(&queue)));
+                let converted =
+                    session.act_on_queue(&queue, "convert", &json!({ "type": kind }))?;
+                Ok(Output::sentence(format!(
+                    "It is a {kind} queue, with {} messages",
+                    converted["messages"]
+                )))
+            }
             Verb::QuorumStatus { queue } => quorum_status(session, &queue),
             Verb::CloseConnection { name, reason } => {
                 session.banner(format!("Closing connection {name}, reason: {reason}"));

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::Flags;
 use super::client::{Client, Request, Response};
 use super::failure::{NotFound, Result, Status};
-use super::output::{Formatter, Output, items, one_line, text};
+use super::output::{Column, Formatter, Output, items, one_line, text};
 use crate::config::{Environment, NodeName};
 
 /// Long enough to be for ever, and short enough to add to a clock.
@@ -99,7 +99,7 @@ impl Session {
 
     /// Says what is about to be done, unless a script is reading.
     pub(crate) fn banner(&self, what: impl AsRef<str>) {
-        if !self.flags.quiet && !self.flags.silent && self.flags.formatter.is_for_people() {
+        if !self.is_quiet() && self.flags.formatter.is_for_people() {
             crate::cli::print(format!("{} ...\n", one_line(what.as_ref())));
         }
     }
@@ -107,6 +107,33 @@ impl Session {
     pub(crate) fn render(&self, output: Output) -> Vec<u8> {
         let with_header = !self.flags.silent && !self.flags.no_table_headers;
         output.render(self.flags.formatter, with_header)
+    }
+
+    /// For a list whose JSON is to have more than the table's columns.
+    pub(crate) fn table_or_whole_json(&self, list: Value, columns: &[Column]) -> Output {
+        if self.wants_json() {
+            return Output::Report {
+                lines: Vec::new(),
+                json: list,
+            };
+        }
+        Output::table(&list, columns)
+    }
+
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.flags.quiet || self.flags.silent
+    }
+
+    /// Posts to `action` of a queue. The answer comes when that is over, which takes long for a deep queue.
+    pub(crate) fn act_on_queue(&self, queue: &str, action: &str, body: &Value) -> Result<Value> {
+        let request = Request::new(Method::POST, &["queues", self.vhost(), queue, action])
+            .body(body.to_string());
+        let response = self
+            .client
+            .send(request, self.timeout_or(Duration::from_hours(24)))?;
+        response
+            .json()
+            .or_missing(Status::BadData, self.describe_queue(queue))
     }
 
     pub(crate) fn wants_json(&self) -> bool {

@@ -32,9 +32,9 @@ pub(crate) enum Verb {
     /// Let a virtual host be deleted again
     #[command(aliases = ["disable_vhost_protection_from_deletion", "disable_vhost_deletion_protection"])]
     UnprotectVhost { name: String },
-    /// Refused, as Lepus has no message tracing
+    /// Copy each publish and delivery of a vhost to amq.rabbitmq.trace
     TraceOn,
-    /// Confirm that message tracing is off
+    /// Stop those copies
     TraceOff,
     /// Show a virtual host's limits
     ListVhostLimits {

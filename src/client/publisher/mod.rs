@@ -335,5 +335,9 @@ impl Publisher {
         if queues.is_empty() && if_unroutable == IfUnroutable::Return {
             sink.return_unroutable(self.channel, message);
         }
+        if context.is_observed {
+            let queues = queues.to_vec();
+            context.observe_publish(self.channel, Message { ..*message }, &queues);
+        }
     }
 }

@@ -3,8 +3,10 @@
 
 use super::sliced::finish_route;
 use super::{ExchangeCache, Publisher, REPLY_TO};
+use crate::audit::{Actor, Output, QueueNames, Sighting, SightingKind};
 use crate::auth::{Access, Verdicts};
-use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name, Timestamp, is_same};
+use crate::base::{Address, Now};
+use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name, is_same};
 use crate::catalog::{
     Catalog, Exchange, IfUnroutable, MessageRouter, Routes, Routing, Vhost, count_publish,
 };
@@ -113,7 +115,8 @@ pub(crate) struct DirectPublisher<'a> {
     pub(crate) verdicts: &'a mut Verdicts,
     pub(crate) catalog: &'a Catalog,
     pub(crate) server: &'a Server,
-    pub(crate) now: Timestamp,
+    pub(crate) now: Now,
+    pub(crate) actor: &'a Actor,
     /// Where the queues send their confirms.
     pub(crate) address: ClientAddress,
     pub(crate) outbox: &'a mut Outbox,
@@ -132,7 +135,7 @@ impl Publisher {
         let mut scratch = Scratch::default();
         let mut stamped = Vec::new();
         let mut message = match &from.server.stamps {
-            Some(stamps) => stamps.apply(message, from.now, &mut stamped)?,
+            Some(stamps) => stamps.apply(message, from.now.wall, &mut stamped)?,
             None => message,
         };
         let context = PublishContext {
@@ -170,6 +173,23 @@ impl Publisher {
             .outbox
             .publish(from.address, &message, meta, queues, confirm_number);
         from.unconfirmed.push(sent.partition_count);
+
+        let sighting = Sighting {
+            kind: SightingKind::Published { queues },
+            vhost,
+            message,
+            client: from.actor.clone(),
+            channel_number: 0,
+        };
+        let mut output = Output {
+            catalog: from.catalog,
+            outbox: from.outbox,
+            now: from.now.wall,
+        };
+        let audit = &from.server.audit;
+        let names = &mut QueueNames::default();
+        audit.follows.offer(&sighting, names, from.now);
+        audit.trace(&sighting, Address::Nobody, names, &mut output);
         Ok(queues.len())
     }
 }

@@ -261,5 +261,5 @@ fn sole_quorum_target<'a>(message: &Message, vhost: &'a Vhost) -> Option<&'a Arc
         }
     }
     let queue = vhost.queue(str::from_utf8(message.routing_key).ok()?)?;
-    (queue.settings.kind == QueueKind::Quorum).then_some(queue)
+    (queue.settings.kind == QueueKind::Quorum && !queue.is_converting()).then_some(queue)
 }

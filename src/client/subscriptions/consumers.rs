@@ -121,6 +121,13 @@ impl Subscriptions {
             is_active: true,
         };
         let serial = self.add_entry(queue, Some(consumer), new.timeout, context);
+        context.announce_consumer(
+            "consumer.created",
+            self.channel,
+            &queue.name,
+            &new.tag,
+            options,
+        );
         self.consumers.insert(new.tag, serial);
         if options.no_ack {
             self.global_prefetch.add_no_ack(serial);
@@ -143,7 +150,17 @@ impl Subscriptions {
         sink: &mut impl Sink,
     ) -> Option<Box<[u8]>> {
         self.return_withheld(serial, context);
-        let consumer = self.entries.get_mut(&serial)?.consumer.take();
+        let entry = self.entries.get_mut(&serial)?;
+        let consumer = entry.consumer.take();
+        if let Some(Consumer { tag, options, .. }) = &consumer {
+            context.announce_consumer(
+                "consumer.deleted",
+                self.channel,
+                &entry.queue_name,
+                tag,
+                *options,
+            );
+        }
         self.global_prefetch.remove(serial);
         self.remove_if_idle(serial);
         let consumer = consumer?;

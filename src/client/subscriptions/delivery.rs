@@ -105,6 +105,7 @@ impl Subscriptions {
         let Some(ConsumerEntry {
             consumer: Some(consumer),
             queue,
+            queue_name,
             ..
         }) = self.entries.get_mut(&consumer_serial)
         else {
@@ -125,6 +126,14 @@ impl Subscriptions {
                 payload,
             };
             sink.deliver(&consumer.tag, outgoing);
+            if context.is_observed {
+                context.observe_delivery(
+                    self.channel,
+                    payload.bytes,
+                    queue_name,
+                    delivery.redelivered,
+                );
+            }
             if no_ack_queue.is_none() {
                 let unacked = Unacked {
                     seq: delivery.seq,
@@ -170,6 +179,10 @@ impl Subscriptions {
             payload,
         };
         sink.answer_get(outgoing, remaining_count);
+        if context.is_observed {
+            let queue = &self.entries[&consumer_serial].queue_name;
+            context.observe_delivery(self.channel, payload.bytes, queue, delivery.redelivered);
+        }
 
         self.counters
             .add(Counter::Redelivered, delivery.redelivered.into());

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use super::state::{AppliedProposal, Proposal, ProposalId};
 use crate::base::{Error, ErrorKind, SteadyTime};
-use crate::catalog::{Command, Origin, Outcome, Reply};
+use crate::catalog::Answer;
+use crate::catalog::{Command, Origin, Reply};
 use crate::cluster::links::Incarnation;
 
 /// How long a command may take to be applied. It is long enough for an election or two.
@@ -54,7 +55,7 @@ struct AppliedBatch {
     index: u64,
     deadline: SteadyTime,
     requests: Vec<Request>,
-    outcomes: Vec<Result<Outcome, Error>>,
+    answers: Vec<Answer>,
 }
 
 impl Proposer {
@@ -138,7 +139,7 @@ impl Proposer {
                 index,
                 deadline: now + ACKNOWLEDGEMENT_TIMEOUT,
                 requests: batch.requests,
-                outcomes: proposal.outcomes,
+                answers: proposal.answers,
             });
         }
     }
@@ -147,13 +148,14 @@ impl Proposer {
     pub(super) fn answer(&mut self, acknowledged_index: u64, now: SteadyTime) {
         let is_acknowledged = |batch: &mut AppliedBatch| batch.index <= acknowledged_index;
         while let Some(batch) = self.applied.pop_front_if(is_acknowledged) {
-            for (request, outcome) in batch.requests.into_iter().zip(batch.outcomes) {
-                (request.reply)(outcome);
+            for (request, answer) in batch.requests.into_iter().zip(batch.answers) {
+                (request.reply)(answer);
             }
         }
         while let Some(batch) = self.applied.pop_front_if(|batch| batch.deadline <= now) {
-            for request in batch.requests {
-                self.fail(request, IN_DOUBT, now);
+            for (request, answer) in batch.requests.into_iter().zip(batch.answers) {
+                let result = Err(Error::new(ErrorKind::Unavailable, IN_DOUBT));
+                (request.reply)(Answer { result, ..answer });
             }
         }
         let is_late =
@@ -169,7 +171,7 @@ impl Proposer {
     }
 
     fn fail(&mut self, request: Request, reason: &str, now: SteadyTime) {
-        (request.reply)(Err(Error::new(ErrorKind::Unavailable, reason)));
+        (request.reply)(Error::new(ErrorKind::Unavailable, reason).into());
         // The owner's connection is gone, so nobody else will ask again.
         if matches!(request.command, Command::ReleaseOwner(_)) {
             self.submit_unanswered(request.command, now);

@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use crate::base::{Error, NodeId};
+use crate::base::NodeId;
+use crate::catalog::Answer;
 use crate::catalog::{
-    Catalog, CatalogChange, CatalogEffects, CatalogSnapshot, Command, Members, Origin, Outcome,
+    Catalog, CatalogChange, CatalogEffects, CatalogSnapshot, Command, Members, Origin,
 };
 use crate::cluster::links::Incarnation;
 use crate::message::{GroupMembers, LogPosition};
@@ -31,7 +32,7 @@ pub(super) struct CatalogState {
 }
 
 /// Follows a proposal in its entry, and says by which rules its commands are judged. An entry
-/// without it is judged by the first rules.
+/// without it is judged by those of format 1.
 const RULES: u8 = 2;
 
 /// The data of one entry. This is part of the data format.
@@ -53,7 +54,7 @@ pub(super) struct ProposalId {
 pub(super) struct AppliedProposal {
     pub(super) id: ProposalId,
     /// One for each command.
-    pub(super) outcomes: Vec<Result<Outcome, Error>>,
+    pub(super) answers: Vec<Answer>,
 }
 
 impl Proposal {
@@ -112,13 +113,14 @@ impl CatalogState {
         }
         self.last_proposals.insert(origin.node, id);
         let mut effects = CatalogEffects::default();
-        let mut outcomes = Vec::with_capacity(commands.len());
+        let mut answers = Vec::with_capacity(commands.len());
         for command in commands {
-            outcomes.push(self.catalog.apply_from(&origin, command, &mut effects));
+            let result = self.catalog.apply_from(&origin, command, &mut effects);
+            answers.push(effects.answer(result));
         }
         self.unpublished_changes.append(&mut effects.changes);
         let is_own = origin.node == self.me;
-        Ok(is_own.then_some(AppliedProposal { id, outcomes }))
+        Ok(is_own.then_some(AppliedProposal { id, answers }))
     }
 
     /// The data is the catalog, the last proposals, and the members' configured defaults.

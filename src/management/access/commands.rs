@@ -2,6 +2,9 @@
 
 use super::caller::UserTag;
 use super::rule::{Admitted, Leased};
+use crate::audit::{Fact, ObjectKind};
+use crate::auth::{Permission, Resource};
+use crate::catalog::MembershipCommand;
 use crate::catalog::{Command, DeclareRules, Destination, Outcome, PolicyKind};
 use crate::definitions::{parameters, with_defaults};
 use crate::management::cluster::rpc::{self, Request};
@@ -21,15 +24,25 @@ impl<R> Admitted<Leased<R>> {
         }
         let command = with_defaults(command, &config.vhost_defaults, &self.catalog)?;
         let command = DeclareRules::from(config.declares).attach(command);
-        let may_change_many_queues = matches!(
+        let concerns_other_nodes = matches!(
             command,
             Command::PutPolicy { .. }
                 | Command::DeletePolicy { .. }
                 | Command::DeleteVhost { .. }
                 | Command::Import(_)
+                | Command::PauseQueue { .. }
+                | Command::SetTracing { .. }
         );
-        let outcome = self.state.direct_client.apply(command).await?;
-        if may_change_many_queues {
+        let fact = membership_fact(&command);
+        let outcome = self
+            .state
+            .direct_client
+            .apply(command, &self.actor())
+            .await?;
+        if let Some(fact) = fact.filter(|_| outcome.is_change()) {
+            self.record(fact);
+        }
+        if concerns_other_nodes {
             rpc::ask_all(self, Request::AwaitCatalogBacklog).await;
         }
         Ok(outcome)
@@ -51,6 +64,10 @@ impl<R> Admitted<Leased<R>> {
             | Command::DeleteExchange { vhost, .. }
             | Command::DeclareQueue { vhost, .. }
             | Command::DeleteQueue { vhost, .. } => self.check_permissions(vhost, command).await,
+            Command::PauseQueue { vhost, name, .. } | Command::ConvertQueue { vhost, name, .. } => {
+                self.check(vhost, Permission::Configure, Resource::Queue(name))
+                    .await
+            }
             Command::Bind(binding) | Command::Unbind(binding) => {
                 self.check_permissions(&binding.vhost, command).await?;
                 if let Destination::Queue(queue) = &binding.destination {
@@ -80,9 +97,42 @@ impl<R> Admitted<Leased<R>> {
 
     async fn check_permissions(&self, name: &str, command: &Command) -> Result<()> {
         let vhost = self.vhost(name)?;
+        let guards_events = self.node_state().server.guards_events;
         self.with_access(name, |access, verdicts| {
-            access.check_command(command, vhost, verdicts)
+            access.check_command(command, vhost, verdicts)?;
+            if guards_events {
+                access.check_event_listener(command, verdicts)?;
+            }
+            Ok(())
         })
         .await
     }
+}
+
+/// The catalog reports its changes of definitions, but not those of members and replicas.
+fn membership_fact(command: &Command) -> Option<Fact> {
+    let Command::Membership(change) = command else {
+        return None;
+    };
+    let of_queue = |action, vhost: &str, name: &str| {
+        Fact::new(action, ObjectKind::Queue, name).in_vhost(vhost)
+    };
+    let of_replica = |action, vhost, name, node: &str| {
+        let fact = of_queue(action, vhost, name).with("node", node);
+        fact.also_about(ObjectKind::Node, node)
+    };
+    Some(match change {
+        MembershipCommand::Admit { name, .. } => Fact::new("node.replaced", ObjectKind::Node, name),
+        MembershipCommand::Forget { name } => Fact::new("node.forgotten", ObjectKind::Node, name),
+        MembershipCommand::AddReplica { vhost, queue, node } => {
+            of_replica("queue.replica.added", vhost, queue, node)
+        }
+        MembershipCommand::DeleteReplica { vhost, queue, node } => {
+            of_replica("queue.replica.deleted", vhost, queue, node)
+        }
+        MembershipCommand::RefoundQueue { vhost, name, .. } => {
+            of_queue("queue.recovered", vhost, name)
+        }
+        _ => return None,
+    })
 }

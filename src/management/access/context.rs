@@ -5,11 +5,13 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 
 use super::caller::Caller;
+use crate::audit::{Actor, Fact};
 use crate::auth::{Access, Permission, Resource, Verdicts};
 use crate::base;
 use crate::catalog::{Catalog, QueueDef, Vhost};
 use crate::config::Config;
 use crate::management::cluster::nodes::Nodes;
+use crate::management::http::server::Peer;
 use crate::management::{Error, ManagementState, Result};
 use crate::shard::NodeState;
 
@@ -22,17 +24,41 @@ pub(crate) struct RequestContext {
     pub(crate) state: Arc<ManagementState>,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) caller: Caller,
+    pub(crate) peer: Peer,
     pub(crate) nodes: Arc<Nodes>,
 }
 
 impl RequestContext {
-    pub(crate) fn new(state: Arc<ManagementState>, catalog: Arc<Catalog>, caller: Caller) -> Self {
+    pub(crate) fn new(
+        state: Arc<ManagementState>,
+        catalog: Arc<Catalog>,
+        caller: Caller,
+        peer: Peer,
+    ) -> Self {
         Self {
             nodes: Arc::new(Nodes::of(&state.node_state)),
             state,
             catalog,
             caller,
+            peer,
         }
+    }
+
+    /// For an operation that lasts so long that nodes may come and go.
+    pub(crate) fn refresh_nodes(&mut self) {
+        self.nodes = Arc::new(Nodes::of(self.node_state()));
+    }
+
+    pub(crate) fn actor(&self) -> Actor {
+        Actor {
+            user: self.caller.name(),
+            peer: self.peer.to_string().into(),
+        }
+    }
+
+    /// Notes something that the caller has done. The catalog notes changes of definitions itself.
+    pub(crate) fn record(&self, fact: Fact) {
+        self.node_state().record(&self.actor(), [fact]);
     }
 
     pub(crate) fn node_state(&self) -> &Arc<NodeState> {

@@ -74,7 +74,7 @@ pub(crate) enum Claim<'a> {
         /// The only vhost that the request is about, if there is one.
         vhost: Option<&'a str>,
     },
-    Known(Caller),
+    Known(Caller, Peer),
 }
 
 /// A [`RequestContext`] that has passed the checks of the rule `R`.
@@ -94,17 +94,17 @@ impl<R: Rule> Admitted<R> {
         } else {
             state.node_state.catalog.snapshot()
         };
-        let caller = match claim {
+        let (caller, peer) = match claim {
             Claim::Request {
                 peer,
                 headers,
                 vhost,
-            } => state.identify(peer, headers, vhost, &catalog).await?,
-            Claim::Known(caller) => caller.refreshed(&catalog)?,
+            } => (state.identify(peer, headers, vhost, &catalog).await?, peer),
+            Claim::Known(caller, peer) => (caller.refreshed(&catalog)?, peer),
         };
         caller.require(R::TAG)?;
         Ok(Self {
-            context: RequestContext::new(state, catalog, caller),
+            context: RequestContext::new(state, catalog, caller, peer),
             rule: PhantomData,
         })
     }
@@ -122,6 +122,10 @@ impl RequestContext {
     /// Checks a rule for a caller that is already known. The compiler infers `R` from the operation
     /// that the result is passed to.
     pub(crate) async fn admit<R: Rule>(&self) -> Result<Admitted<R>> {
-        Admitted::check(self.state.clone(), Claim::Known(self.caller.clone())).await
+        Admitted::check(
+            self.state.clone(),
+            Claim::Known(self.caller.clone(), self.peer),
+        )
+        .await
     }
 }

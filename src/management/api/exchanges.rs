@@ -3,13 +3,16 @@
 use super::request::ApiRequest;
 use super::response::{self, Reply};
 use crate::management::access::rule::{Leased, Management};
+use crate::management::cluster::traffic;
 use crate::management::operations::exchanges;
 
 pub(super) async fn list(request: ApiRequest) -> Reply {
+    traffic::refresh(&request.state).await;
     request.list(exchanges::list(&request, request.optional_param("vhost"))?)
 }
 
 pub(super) async fn show(request: ApiRequest) -> Reply {
+    traffic::refresh(&request.state).await;
     let vhost = request.param("vhost");
     request.show(exchanges::find(&request, vhost, request.exchange_param())?)
 }

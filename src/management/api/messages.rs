@@ -1,13 +1,16 @@
-//! Handlers that publish, get, peek at and replay messages. RabbitMQ lacks the last two.
+//! Handlers for the messages in queues. RabbitMQ has only the first two.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::request::ApiRequest;
 use super::response::{self, Reply};
 use crate::management::access::rule::{Leased, Management};
 use crate::management::direct_client::Fetched;
 use crate::management::documents::message::{Outgoing, PayloadFormat};
+use crate::management::http::body;
 use crate::management::operations::messages::{self, GetOptions, PeekRange};
+use crate::management::operations::search::{self, Query};
+use crate::management::operations::transfers;
 
 pub(super) async fn publish(request: ApiRequest<Leased<Management>>) -> Reply {
     let vhost = request.vhost_param()?;
@@ -36,19 +39,66 @@ pub(super) async fn peek(request: ApiRequest) -> Reply {
     list(fetched, format)
 }
 
+pub(super) async fn search(request: ApiRequest) -> Reply {
+    let vhost = request.vhost_param()?;
+    let fields = request.query_fields();
+    let format = PayloadFormat::parse(&fields)?;
+    let found = search::search(
+        &request,
+        vhost,
+        request.param("name"),
+        &Query::parse(&fields)?,
+    )
+    .await?;
+    let messages = found
+        .messages
+        .iter()
+        .map(|message| format.describe(message));
+    response::json(json!({
+        "messages": Value::from_iter(messages),
+        "searched": found.searched_count,
+        "next": found.next.map(|id| id.to_string()),
+    }))
+}
+
+pub(super) async fn body(request: ApiRequest) -> Reply {
+    let id = request.query("id").unwrap_or_default();
+    let found = search::find(&request, request.param("vhost"), request.param("name"), id).await?;
+    Ok(body::download(
+        &format!("{}.bin", found.id),
+        found.message().body.to_vec(),
+    ))
+}
+
+pub(super) async fn move_messages(request: ApiRequest<Leased<Management>>) -> Reply {
+    let vhost = request.vhost_param()?;
+    let moved =
+        transfers::move_messages(&request, vhost, request.param("name"), &request.fields()?)
+            .await?;
+    response::json(json!({ "moved": moved.done }))
+}
+
+pub(super) async fn remove(request: ApiRequest<Leased<Management>>) -> Reply {
+    let vhost = request.vhost_param()?;
+    let removed =
+        transfers::remove(&request, vhost, request.param("name"), &request.fields()?).await?;
+    response::json(json!({ "removed": removed.done }))
+}
+
 pub(super) async fn replay(request: ApiRequest<Leased<Management>>) -> Reply {
     let vhost = request.vhost_param()?;
-    let done = messages::replay(&request, vhost, request.param("name"), &request.fields()?).await?;
-    response::json(json!({ "replayed": done.replayed, "skipped": done.skipped }))
+    let replayed =
+        transfers::replay(&request, vhost, request.param("name"), &request.fields()?).await?;
+    response::json(json!({ "replayed": replayed.done, "skipped": replayed.skipped }))
 }
 
 pub(super) async fn replay_progress(request: ApiRequest) -> Reply {
     let vhost = request.param("vhost");
-    let progress = messages::replay_progress(&request, vhost, request.param("name")).await?;
+    let progress = transfers::replay_progress(&request, vhost, request.param("name")).await?;
     request.show(json!({
-        "replayed": progress.done.replayed,
-        "skipped": progress.done.skipped,
-        "total": progress.done.total,
+        "replayed": progress.counts.done,
+        "skipped": progress.counts.skipped,
+        "total": progress.counts.total,
         "running": progress.ended_at.is_none(),
     }))
 }

@@ -7,6 +7,7 @@
 //! The type of a handler's [`ApiRequest`](request::ApiRequest) names the user tag that its route
 //! needs, and whether it needs the lease. The compiler makes it match the operation's.
 
+mod audit;
 mod bindings;
 mod cluster;
 mod connections;
@@ -40,6 +41,7 @@ use super::operations::policies::{Operator, Ordinary};
 pub(crate) fn router(state: &Arc<ManagementState>) -> Router {
     let mut table = RouteTable::new(state.clone());
     add_queues_and_exchanges(&mut table);
+    add_audit(&mut table);
     add_bindings(&mut table);
     add_connections(&mut table);
     add_vhosts(&mut table);
@@ -64,6 +66,15 @@ fn add_queues_and_exchanges(table: &mut RouteTable) {
         .add(GET, &["queues/{vhost}/{name}/peek"], messages::peek)
         .add(GET, &["queues/{vhost}/{name}/replay"], messages::replay_progress)
         .add(POST, &["queues/{vhost}/{name}/replay"], messages::replay)
+        .add(GET, &["queues/{vhost}/{name}/search"], messages::search)
+        .add(GET, &["queues/{vhost}/{name}/body"], messages::body)
+        .add(POST, &["queues/{vhost}/{name}/move"], messages::move_messages)
+        .add(POST, &["queues/{vhost}/{name}/remove"], messages::remove)
+        .add(POST, &["queues/{vhost}/{name}/convert"], queues::convert)
+        .add(POST, &["queues/{vhost}/{name}/pause"], queues::pause)
+        .add(POST, &["queues/{vhost}/{name}/resume"], queues::resume)
+        .add(PUT, &["queues/{vhost}/{name}/pause"], queues::pause)
+        .add(PUT, &["queues/{vhost}/{name}/resume"], queues::resume)
         .add(GET, &["exchanges", "exchanges/{vhost}"], exchanges::list)
         .add(GET, &["exchanges/{vhost}/{name}"], exchanges::show)
         .add(PUT, &["exchanges/{vhost}/{name}"], exchanges::declare)
@@ -72,6 +83,16 @@ fn add_queues_and_exchanges(table: &mut RouteTable) {
         .add(POST, &["exchanges/{vhost}/{name}/explain"], diagnostics::explain)
         .add(GET, &["topology/{vhost}"], diagnostics::topology)
         .add(GET, &["findings"], diagnostics::findings);
+}
+
+#[rustfmt::skip]
+fn add_audit(table: &mut RouteTable) {
+    table
+        .add(GET, &["audit", "audit/{vhost}"], audit::list)
+        .add(POST, &["follows/{vhost}"], audit::start_follow)
+        .add(GET, &["follows/{vhost}/{id}"], audit::read_follow)
+        .add(DELETE, &["follows/{vhost}/{id}"], audit::stop_follow)
+        .add(POST, &["backup"], audit::backup);
 }
 
 #[rustfmt::skip]

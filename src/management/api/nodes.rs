@@ -8,11 +8,13 @@ use crate::client::RABBITMQ_VERSION;
 use crate::config::{DiskLimit, MemoryWatermark};
 use crate::definitions::json::Object;
 use crate::management::access::rule::{Admin, Monitoring};
+use crate::management::cluster::traffic;
 use crate::management::documents::node::memory_breakdown;
 use crate::management::operations::nodes;
 use crate::management::{Error, ManagementState, Result};
 
 pub(super) async fn overview(request: ApiRequest) -> Reply {
+    traffic::refresh(&request.state).await;
     request.show(nodes::overview(&request).await?)
 }
 

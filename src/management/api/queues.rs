@@ -65,3 +65,30 @@ pub(super) async fn discard_draining(request: ApiRequest<Leased<Management>>) ->
     queues::discard_draining(&request, request.param("vhost"), request.param("name")).await?;
     response::no_content()
 }
+
+pub(super) async fn pause(request: ApiRequest<Leased<Management>>) -> Reply {
+    queues::set_paused(
+        &request,
+        request.param("vhost"),
+        request.param("name"),
+        true,
+    )
+    .await?;
+    response::no_content()
+}
+
+pub(super) async fn resume(request: ApiRequest<Leased<Management>>) -> Reply {
+    queues::set_paused(
+        &request,
+        request.param("vhost"),
+        request.param("name"),
+        false,
+    )
+    .await?;
+    response::no_content()
+}
+
+pub(super) async fn convert(request: ApiRequest<Leased<Management>>) -> Reply {
+    let vhost = request.vhost_param()?;
+    request.show(queues::convert(&request, vhost, request.param("name"), &request.fields()?).await?)
+}

@@ -3,13 +3,16 @@
 use super::request::ApiRequest;
 use super::response::{self, Reply};
 use crate::management::access::rule::{Admin, Leased};
+use crate::management::cluster::traffic;
 use crate::management::operations::vhosts;
 
 pub(super) async fn list(request: ApiRequest) -> Reply {
+    traffic::refresh(&request.state).await;
     request.list(vhosts::list(&request))
 }
 
 pub(super) async fn show(request: ApiRequest) -> Reply {
+    traffic::refresh(&request.state).await;
     request.show(vhosts::find(&request, request.param("name"))?)
 }
 

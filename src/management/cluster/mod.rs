@@ -4,6 +4,8 @@
 //! Nothing here checks the caller's rights: the operations do.
 
 pub(super) mod connections;
+pub(super) mod dead_letter_holds;
 pub(super) mod leadership;
 pub(super) mod nodes;
 pub(super) mod rpc;
+pub(super) mod traffic;

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
+use super::traffic::TrafficReport;
+use crate::audit::{Entry, Sighted, TrailFilter, Watch};
 use crate::base::{ConnectionId, Name, NodeId, QueueId};
 use crate::client::ConnectionReport;
 use crate::cluster::Member;
@@ -34,6 +36,16 @@ pub(crate) enum Request {
         transferee: NodeId,
     },
     AwaitCatalogBacklog,
+    ReadTrail(TrailFilter),
+    StartFollow(Watch),
+    ReadFollow(u64),
+    StopFollow(u64),
+    /// A duration of zero ends the hold.
+    HoldDeadLetters {
+        backup: u64,
+        duration: Duration,
+    },
+    ReadTraffic,
 }
 
 /// postcard encodes this by position, so add variants only at the end.
@@ -43,6 +55,10 @@ pub(crate) enum Response {
     Connections(Vec<ConnectionReport>),
     /// A count for each queue that the node leads.
     ReplicasInSync(Vec<(QueueId, u64)>),
+    Trail(Vec<Entry>),
+    TooManyFollows,
+    Sighted(Vec<Sighted>),
+    Traffic(TrafficReport),
 }
 
 /// Answers the other nodes from now on. Call it inside the management thread's runtime.
@@ -107,6 +123,7 @@ pub(crate) async fn ask_all(
 async fn handle(state: &ManagementState, request: Request) -> Response {
     let inboxes = &state.node_state.inboxes;
     let catalog = state.node_state.catalog.snapshot();
+    let audit = &state.node_state.server.audit;
     match request {
         Request::ListConnections => Response::Connections(state.direct_client.connections().await),
         Request::CloseConnection { connection, reason } => {
@@ -144,6 +161,35 @@ async fn handle(state: &ManagementState, request: Request) -> Response {
             state.direct_client.await_catalog_backlog().await;
             Response::Done
         }
+        Request::ReadTrail(filter) => Response::Trail(audit.trail.matching(&filter)),
+        Request::StartFollow(watch) => {
+            let has_started = audit.follows.start(watch, state.node_state.now().steady);
+            if has_started {
+                Response::Done
+            } else {
+                Response::TooManyFollows
+            }
+        }
+        Request::ReadFollow(id) => Response::Sighted(
+            audit
+                .follows
+                .get(id)
+                .map(|it| it.latest())
+                .unwrap_or_default(),
+        ),
+        Request::StopFollow(id) => {
+            audit.follows.stop(id);
+            Response::Done
+        }
+        Request::HoldDeadLetters { backup, duration } => {
+            state
+                .dead_letter_holds
+                .hold(backup, duration, &state.node_state);
+            // A shard that has answered has also sent on the dead letters that it was handling.
+            state.direct_client.await_catalog_backlog().await;
+            Response::Done
+        }
+        Request::ReadTraffic => Response::Traffic(TrafficReport::of(&state.node_state)),
     }
 }
 

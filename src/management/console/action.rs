@@ -3,7 +3,10 @@
 
 use std::pin::Pin;
 
+use maud::Markup;
+
 use super::form::Form;
+use super::link::Link;
 use crate::management::direct_client::Fetched;
 use crate::management::operations::definitions::ImportReport;
 use crate::management::{Error, RequestContext, Result};
@@ -13,23 +16,47 @@ pub(crate) struct Action {
     /// The text of its button. A posted form names its action by this, so it must be unique.
     pub(crate) label: &'static str,
     perform: Perform,
-    /// Asked before an action that destroys something.
-    question: Option<&'static str>,
-    is_harmless: fn(&Form) -> bool,
+    asks: Asks,
+    /// Its button is red.
+    pub(crate) is_destructive: bool,
     /// Shown on the next page after a success, unless it is empty.
     pub(crate) notice: &'static str,
     pub(crate) next: Next,
 }
 
-type Perform = for<'a> fn(
+type Perform = Step<Answer>;
+type Review = Step<Option<Question>>;
+type Step<T> = for<'a> fn(
     &'a RequestContext,
     &'a Form,
-) -> Pin<Box<dyn Future<Output = Result<Answer>> + Send + 'a>>;
+) -> Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
+
+#[derive(Clone, Copy)]
+enum Asks {
+    Nothing,
+    Always(&'static str),
+    /// It looks at the broker to word its question, and may find no need for one.
+    After(Review),
+}
+
+/// What the user must confirm before an action.
+#[derive(Default)]
+pub(crate) struct Question {
+    pub(crate) text: String,
+    pub(crate) details: Markup,
+    /// A field that is set in the confirmed form, such as the count that the user has agreed to.
+    pub(crate) agreed: Option<(&'static str, String)>,
+}
 
 /// What an action that succeeded has for its page to show.
 pub(crate) enum Answer {
     Done,
-    Published { is_routed: bool },
+    /// In place of the action's own notice.
+    Notice(String),
+    GoTo(Link),
+    Published {
+        is_routed: bool,
+    },
     Messages(Vec<Fetched>),
     ImportPreview(ImportReport),
 }
@@ -41,7 +68,7 @@ pub(crate) enum Next {
     Reload,
     /// Redirects to a link, in which `{name}` stands for that field of the form.
     GoTo(&'static str),
-    /// Shows the same page without a redirect, with the action's [`Answer`].
+    /// Redirects to the same page, which then shows the action's [`Answer`].
     ShowAnswer,
 }
 
@@ -50,24 +77,27 @@ impl Action {
         Self {
             label,
             perform,
-            question: None,
-            is_harmless: |_| false,
+            asks: Asks::Nothing,
+            is_destructive: false,
             notice: "",
             next: Next::Reload,
         }
     }
 
+    /// For an action that destroys something.
     pub(crate) const fn asking(self, question: &'static str) -> Self {
-        Self {
-            question: Some(question),
-            ..self
-        }
+        let asks = Asks::Always(question);
+        Self { asks, ..self }.destructive()
     }
 
-    /// Skips the question for a form of which `is_harmless` holds.
-    pub(crate) const fn unless(self, is_harmless: fn(&Form) -> bool) -> Self {
+    pub(crate) const fn reviewed_by(self, review: Review) -> Self {
+        let asks = Asks::After(review);
+        Self { asks, ..self }
+    }
+
+    pub(crate) const fn destructive(self) -> Self {
         Self {
-            is_harmless,
+            is_destructive: true,
             ..self
         }
     }
@@ -80,22 +110,32 @@ impl Action {
         Self { next, ..self }
     }
 
-    pub(crate) fn is_destructive(&self) -> bool {
-        self.question.is_some()
-    }
-
     /// What the user must still confirm before `form` is acted on.
-    pub(crate) fn question(&self, form: &Form) -> Option<String> {
-        let question = self.question?;
-        if form.has("confirmed") || (self.is_harmless)(form) {
-            return None;
+    pub(crate) async fn question(
+        &self,
+        context: &RequestContext,
+        form: &Form,
+    ) -> Result<Option<Question>> {
+        match self.asks {
+            _ if form.has("confirmed") => Ok(None),
+            Asks::Nothing => Ok(None),
+            Asks::Always(template) => Ok(Some(form.fill_text(template).into())),
+            Asks::After(review) => review(context, form).await.map_err(reword_not_found),
         }
-        Some(form.fill_text(question))
     }
 
     pub(crate) async fn perform(&self, context: &RequestContext, form: &Form) -> Result<Answer> {
         let result = (self.perform)(context, form).await;
         result.map_err(reword_not_found)
+    }
+}
+
+impl From<String> for Question {
+    fn from(text: String) -> Self {
+        Self {
+            text,
+            ..Self::default()
+        }
     }
 }
 

@@ -1,8 +1,10 @@
 //! The fields that a browser posted from a form.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 
 use axum::body::{Body, Bytes};
+use axum::http::StatusCode;
 use axum::http::request::Parts;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value};
@@ -15,6 +17,10 @@ use crate::management::{Error, Result};
 const MAX_FIELDS: usize = 64;
 /// The hidden field that carries a file, in base64, from its preview to its import.
 pub(crate) const PREVIEWED_FILE: &str = "previewed";
+/// The hidden field that differs each time a form is rendered.
+pub(crate) const ONCE: &str = "once";
+/// The hidden field with what a page showed of an object, so that a change made since is noticed.
+pub(crate) const SEEN: &str = "seen";
 
 /// A field that is absent and one that is empty are the same. A browser leaves out a checkbox that
 /// is not checked.
@@ -67,6 +73,32 @@ impl Form {
         // A browser sends every line break as CR LF, whatever was typed.
         self.fields.insert(name.into(), value.replace("\r\n", "\n"));
         Ok(())
+    }
+
+    /// It is the same for two posts only if they are of one rendering, filled in alike.
+    pub(super) fn id(&self) -> u64 {
+        if !self.has(ONCE) {
+            return fastrand::u64(..);
+        }
+        foldhash::quality::FixedState::default().hash_one((&self.fields, &self.file))
+    }
+
+    pub(super) fn remove(&mut self, name: &str) {
+        self.fields.remove(name);
+    }
+
+    /// Fails if the form edits an object that is no longer as its page showed it. `current` is `None`
+    /// if the object is gone.
+    pub(crate) fn require_unchanged(&self, current: Option<&Value>) -> Result<()> {
+        let Some(seen) = self.optional(SEEN) else {
+            return Ok(());
+        };
+        if fingerprint(current.ok_or_else(Error::not_found)?) == seen {
+            return Ok(());
+        }
+        let reason =
+            "This has been changed since the page was loaded, so nothing was done. Open it again";
+        Err(Error::new(StatusCode::CONFLICT, "conflict", reason))
     }
 
     pub(crate) fn get(&self, name: &str) -> &str {
@@ -141,6 +173,11 @@ impl Form {
         }
         filled + rest
     }
+}
+
+/// A value for the field [`SEEN`].
+pub(crate) fn fingerprint(object: &Value) -> String {
+    crc32fast::hash(object.to_string().as_bytes()).to_string()
 }
 
 /// Parses arguments or headers as people type them: a JSON object, or lines of `name = value`. In

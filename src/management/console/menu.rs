@@ -16,6 +16,9 @@ pub(crate) struct Section {
 pub(crate) static OVERVIEW: Section = Section::new("Status", "Overview", "");
 pub(crate) static FINDINGS: Section = Section::new("Status", "Findings", "findings");
 pub(crate) static TOPOLOGY: Section = Section::new("Status", "Topology", "topology");
+pub(crate) static ACTIVITY: Section = Section::new("Status", "Activity", "activity");
+pub(crate) static NODES: Section =
+    Section::new("Status", "Nodes", "nodes").needing(UserTag::Monitoring);
 pub(crate) static QUEUES: Section = Section::new("Routing", "Queues", "queues");
 pub(crate) static EXCHANGES: Section = Section::new("Routing", "Exchanges", "exchanges");
 pub(crate) static BINDINGS: Section = Section::new("Routing", "Bindings", "bindings");
@@ -24,15 +27,18 @@ pub(crate) static CHANNELS: Section = Section::new("Clients", "Channels", "chann
 pub(crate) static CONSUMERS: Section = Section::new("Clients", "Consumers", "consumers");
 pub(crate) static VHOSTS: Section = Section::new("Admin", "Vhosts", "vhosts");
 pub(crate) static POLICIES: Section = Section::new("Admin", "Policies", "policies");
-pub(crate) static USERS: Section = Section::new("Admin", "Users", "users").for_administrators();
+pub(crate) static USERS: Section =
+    Section::new("Admin", "Users", "users").needing(UserTag::Administrator);
 pub(crate) static DEFINITIONS: Section =
-    Section::new("Admin", "Definitions", "definitions").for_administrators();
+    Section::new("Admin", "Definitions", "definitions").needing(UserTag::Administrator);
 
 /// The sections of a group must be adjacent.
-pub(crate) static MENU: [&Section; 13] = [
+pub(crate) static MENU: [&Section; 15] = [
     &OVERVIEW,
     &FINDINGS,
     &TOPOLOGY,
+    &ACTIVITY,
+    &NODES,
     &QUEUES,
     &EXCHANGES,
     &BINDINGS,
@@ -55,10 +61,7 @@ impl Section {
         }
     }
 
-    const fn for_administrators(self) -> Self {
-        Self {
-            tag: UserTag::Administrator,
-            ..self
-        }
+    const fn needing(self, tag: UserTag) -> Self {
+        Self { tag, ..self }
     }
 }

@@ -19,6 +19,7 @@ mod pages;
 mod routes;
 mod session;
 mod sign_in;
+mod submissions;
 mod view;
 
 use std::sync::Arc;
@@ -31,14 +32,16 @@ use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{MethodFilter, get, on, post};
 
-use self::action::Next;
+use self::action::{Answer, Next};
 use self::form::Form;
 use self::link::Link;
 use self::page_request::PageRequest;
 use self::routes::{ROUTES, Route};
 use self::session::{Login, Session, Sessions};
 pub(super) use self::sign_in::POSTED_TOKEN;
+use self::submissions::{Claim, Submission};
 use self::view::layout::{self, LOG_IN, LOG_OUT};
+use super::cluster::traffic;
 use super::http::server::Peer;
 use super::{Error, ManagementState, RequestContext, Result};
 use crate::auth::{LoginAttempt, Proof};
@@ -50,6 +53,8 @@ const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 
 const MAX_LOGIN_BYTES: u64 = 64 * 1024;
 /// The script sets this header when it fetches a page again to keep its figures current.
 const REFRESH_HEADER: &str = "x-lepus-refresh";
+/// The parameter that names the posted form whose answer a page is to show.
+const ANSWER: &str = "answer";
 
 struct Console {
     state: Arc<ManagementState>,
@@ -134,9 +139,11 @@ impl Console {
             };
         };
 
+        let link = Link::parse(route.path, head.uri.query().unwrap_or_default());
+        let answered = link.get(ANSWER).parse().ok();
         let mut request = PageRequest::new(
-            RequestContext::new(self.state.clone(), catalog, caller),
-            Link::parse(route.path, head.uri.query().unwrap_or_default()),
+            RequestContext::new(self.state.clone(), catalog, caller, peer_of(head)),
+            link.with(ANSWER, ""),
             route.section,
             session.form_token.clone(),
         );
@@ -150,6 +157,8 @@ impl Console {
         } else {
             session.take_notice()
         };
+        request.submission = answered.and_then(|id| session.submissions.finished(id));
+        traffic::refresh(&self.state).await;
         route.render(&request, notice).await
     }
 
@@ -209,8 +218,8 @@ impl Console {
         }
     }
 
-    /// Handles a POST within a session. A success usually redirects, so that reloading the page
-    /// does not repeat the action.
+    /// Handles a POST within a session. A success redirects, so that a reload asks for no
+    /// second POST.
     async fn submit(
         &self,
         route: &Route,
@@ -232,22 +241,43 @@ impl Console {
         }
 
         let action = actions::named(form.get("action"))?;
-        if let Some(question) = action.question(&form) {
-            return Ok(layout::confirmation(request, action, &question, &form));
-        }
-        let result = match form.check_size(request.config().api.max_body_bytes) {
-            Ok(()) => action.perform(request, &form).await,
+        let checked = match form.check_size(request.config().api.max_body_bytes) {
+            Ok(()) => action.question(request, &form).await,
             Err(error) => Err(error),
         };
-        let destination = match action.next {
-            Next::Reload if result.is_ok() => request.here().to_string(),
-            Next::GoTo(template) if result.is_ok() => form.fill_link(template),
-            _ => {
-                request.set_submission(action, form, result);
-                return Ok(route.render(request, None).await);
+        let submission = match checked {
+            Ok(Some(question)) => {
+                return Ok(layout::confirmation(request, action, &question, &form));
             }
+            Ok(None) => match session
+                .submissions
+                .perform_once(action, request, form)
+                .await
+            {
+                Claim::Latest(submission) => submission,
+                Claim::Earlier => {
+                    session.leave_notice(
+                        "That form had been sent before, so nothing was done again.".into(),
+                    );
+                    return Ok(self.redirect(&request.here().to_string()));
+                }
+            },
+            Err(error) => Arc::new(Submission::refused(action, form, error)),
         };
-        session.leave_notice(form.fill_text(action.notice));
+        let Ok(answer) = &submission.result else {
+            request.submission = Some(submission);
+            return Ok(route.render(request, None).await);
+        };
+        let destination = match (answer, action.next) {
+            (Answer::GoTo(link), _) => link.to_string(),
+            (_, Next::Reload) => request.here().to_string(),
+            (_, Next::GoTo(template)) => submission.form.fill_link(template),
+            (_, Next::ShowAnswer) => request.here().with(ANSWER, submission.id).to_string(),
+        };
+        session.leave_notice(match answer {
+            Answer::Notice(text) => text.clone(),
+            _ => submission.form.fill_text(action.notice),
+        });
         Ok(self.redirect(&destination))
     }
 

@@ -1,14 +1,15 @@
 //! One request for a page, from a user who is logged in.
 
 use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::http::StatusCode;
 
-use super::action::{Action, Answer};
-use super::form::Form;
+use super::action::Action;
 use super::link::Link;
 use super::menu::Section;
+use super::submissions::Submission;
 use crate::management::{Error, RequestContext, Result};
 
 /// A reference to it coerces to the [`RequestContext`] that operations take. For an operation with
@@ -18,14 +19,8 @@ pub(crate) struct PageRequest {
     here: Link,
     pub(crate) section: &'static Section,
     pub(crate) form_token: String,
-    submission: Option<Submission>,
-}
-
-/// A form that was posted to this page, and its result.
-pub(crate) struct Submission {
-    action: &'static Action,
-    pub(crate) form: Form,
-    pub(crate) result: Result<Answer>,
+    /// The form that was posted to this page, or that has led to it.
+    pub(super) submission: Option<Arc<Submission>>,
     /// Atomic only because a page's future must be `Send`.
     is_failure_shown: AtomicBool,
 }
@@ -51,6 +46,7 @@ impl PageRequest {
             section,
             form_token,
             submission: None,
+            is_failure_shown: AtomicBool::new(false),
         }
     }
 
@@ -94,24 +90,10 @@ impl PageRequest {
         }
     }
 
-    pub(crate) fn set_submission(
-        &mut self,
-        action: &'static Action,
-        form: Form,
-        result: Result<Answer>,
-    ) {
-        self.submission = Some(Submission {
-            action,
-            form,
-            result,
-            is_failure_shown: AtomicBool::new(false),
-        });
-    }
-
     /// What was posted, if it was for `action`.
     pub(crate) fn submission(&self, action: &Action) -> Option<&Submission> {
         self.submission
-            .as_ref()
+            .as_deref()
             .filter(|submission| submission.action.label == action.label)
     }
 
@@ -123,8 +105,7 @@ impl PageRequest {
     /// Returns the failure only once. The form that failed takes it if the page has that form, and
     /// otherwise the layout shows it at the top.
     pub(crate) fn take_failure(&self) -> Option<&Error> {
-        let submission = self.submission.as_ref()?;
-        let was_shown = submission.is_failure_shown.swap(true, Ordering::Relaxed);
+        let was_shown = self.is_failure_shown.swap(true, Ordering::Relaxed);
         if was_shown { None } else { self.failure() }
     }
 }

@@ -8,8 +8,8 @@ use axum::response::{IntoResponse, Response};
 use super::menu::{self, Section};
 use super::page_request::PageRequest;
 use super::pages::{
-    bindings, clients, definitions, exchanges, explain, findings, messages, overview, policies,
-    queues, topology, users, vhosts,
+    activity, bindings, clients, definitions, exchanges, explain, findings, follow, messages,
+    nodes, overview, policies, queues, topology, users, vhosts,
 };
 use super::view::layout::{self, Page};
 use crate::management::Result;
@@ -23,12 +23,11 @@ pub(super) struct Route {
 }
 
 enum Content {
-    Page(BuildPage),
-    DefinitionsFile,
+    Page(Build<Page>),
+    File(Build<Response>),
 }
 
-type BuildPage =
-    for<'a> fn(&'a PageRequest) -> Pin<Box<dyn Future<Output = Result<Page>> + Send + 'a>>;
+type Build<T> = for<'a> fn(&'a PageRequest) -> Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
 /// A route to the page that an `async fn` builds.
 macro_rules! page {
@@ -41,10 +40,16 @@ macro_rules! page {
     };
 }
 
-pub(super) static ROUTES: [Route; 27] = [
+pub(super) static ROUTES: [Route; 34] = [
     page!("", OVERVIEW, overview::show),
     page!("findings", FINDINGS, findings::list),
     page!("topology", TOPOLOGY, topology::show),
+    page!("activity", ACTIVITY, activity::list),
+    page!("nodes", NODES, nodes::list),
+    page!("node", NODES, nodes::show),
+    page!("follow-queue", QUEUES, follow::of_queue),
+    page!("follow-exchange", EXCHANGES, follow::of_exchange),
+    page!("permission", USERS, users::edit_permissions),
     page!("queues", QUEUES, queues::list),
     page!("queue", QUEUES, queues::show),
     page!("messages", QUEUES, messages::show),
@@ -71,7 +76,12 @@ pub(super) static ROUTES: [Route; 27] = [
     Route {
         path: "download",
         section: &menu::DEFINITIONS,
-        content: Content::DefinitionsFile,
+        content: Content::File(|request| Box::pin(definitions::download(request))),
+    },
+    Route {
+        path: "body",
+        section: &menu::QUEUES,
+        content: Content::File(|request| Box::pin(messages::download(request))),
     },
 ];
 
@@ -87,7 +97,7 @@ impl Route {
         request.caller.require(self.section.tag)?;
         let page = match self.content {
             Content::Page(build) => build(request).await?,
-            Content::DefinitionsFile => return definitions::download(request).await,
+            Content::File(build) => return build(request).await,
         };
         let status = request.failure().map_or(StatusCode::OK, layout::status_of);
         Ok((status, layout::page(request, &page, notice)).into_response())

@@ -14,6 +14,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use subtle::ConstantTimeEq;
 
 use super::sign_in::{ProviderSession, secure_attribute};
+use super::submissions::Submissions;
 use crate::auth::{LoginAttempt, Principal, Proof};
 use crate::base::Name;
 use crate::catalog::Catalog;
@@ -43,6 +44,7 @@ pub(crate) struct Session {
     pub(crate) form_token: String,
     /// What the last action did, for the page that follows it.
     notice: Mutex<Option<String>>,
+    pub(super) submissions: Submissions,
 }
 
 pub(super) struct Login {
@@ -77,8 +79,9 @@ impl Login {
     ) -> Option<Arc<Principal>> {
         let Some(attempt) = &self.attempt else {
             let user = self.principal.catalog_user()?;
-            let has_same_password = catalog.user(&user.name)?.password == user.password;
-            return has_same_password.then(|| self.principal.clone());
+            let is_same_login =
+                Arc::ptr_eq(&catalog.user(&user.name)?.login_epoch, &user.login_epoch);
+            return is_same_login.then(|| self.principal.clone());
         };
         let has_expired = self
             .principal
@@ -125,6 +128,7 @@ impl Sessions {
             opened_at: Instant::now(),
             form_token: random_secret()?,
             notice: Mutex::new(None),
+            submissions: Submissions::default(),
         };
         self.make_room_for(&session.user);
         lock(&self.open).insert(id.clone(), Arc::new(session));
@@ -163,12 +167,15 @@ impl Sessions {
         let principal = tokio::spawn(renewal)
             .await
             .expect("a panic ends the process");
-        let Some(principal) = principal.filter(|_| !self.has_expired(&session)) else {
+        let principal = principal.filter(|_| !self.has_expired(&session));
+        let caller = principal.and_then(|principal| {
+            let caller = Caller::of(principal, peer.address(), &state.config().auth);
+            caller.and_then(|caller| caller.refreshed(catalog)).ok()
+        });
+        if caller.is_none() {
             lock(&self.open).remove(id);
-            return None;
-        };
-        let caller = Caller::of(principal, peer.address(), &state.config().auth).ok()?;
-        Some((session, caller.refreshed(catalog).ok()?))
+        }
+        Some((session, caller?))
     }
 
     /// Ends the request's session. Returns the value of `Set-Cookie`.

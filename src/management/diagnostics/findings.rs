@@ -1,24 +1,23 @@
 //! Lists what is wrong in the vhosts that a caller may enter. Each finding is judged when it is
 //! asked for, on the present counts and the last few samples, so it goes as soon as its cause does.
 
-use std::cell::LazyCell;
 use std::time::Duration;
 
-use foldhash::HashSet;
-
+use super::broken_route::BrokenRoute;
 use super::dead_letters::Undelivered;
 use super::lock;
 use super::policies::PassedOver;
 use super::recent::RecentSamples;
-use super::rules::{self, Evidence, Role};
+use super::roles::Roles;
+use super::rules::{self, Evidence};
 use super::symptom::Symptom;
 use crate::base::{Alarm, Counter, Name};
-use crate::catalog::{Destination, QueueDef, Vhost};
+use crate::catalog::{QueueDef, Vhost};
 use crate::cluster::Member;
 use crate::management::RequestContext;
 use crate::management::cluster::nodes::Availability;
 use crate::management::documents::projection::{Document, Fields};
-use crate::message::{QueueKind, QueueSettings};
+use crate::message::{Dropped, QueueKind, QueueSettings};
 
 pub(crate) struct Finding {
     /// `None` if the finding is about a node.
@@ -79,7 +78,7 @@ impl RequestContext {
         let mut findings = Vec::new();
         match subject {
             FindingScope::Queue(vhost, queue) => {
-                self.examine_queues(&recent, vhost, [queue].into_iter(), &mut findings);
+                self.examine_queues(&recent, &drops, vhost, [queue].into_iter(), &mut findings);
                 examine_policies(vhost, Some(queue), &mut findings);
                 for dropped in drops {
                     let is_of_queue = !dropped.is_delayed
@@ -95,7 +94,7 @@ impl RequestContext {
                 self.examine_nodes(&recent, &mut findings);
                 for vhost in self.vhosts() {
                     let queues = vhost.queues().map(|queue| &**queue);
-                    self.examine_queues(&recent, vhost, queues, &mut findings);
+                    self.examine_queues(&recent, &drops, vhost, queues, &mut findings);
                     examine_exchanges(&recent, vhost, &mut findings);
                     examine_policies(vhost, None, &mut findings);
                     for undelivered in Undelivered::find(self, vhost, &drops) {
@@ -144,6 +143,7 @@ impl RequestContext {
     fn examine_queues<'a>(
         &self,
         recent: &RecentSamples,
+        drops: &[Dropped],
         vhost: &Vhost,
         queues: impl Iterator<Item = &'a QueueDef>,
         findings: &mut Vec<Finding>,
@@ -151,7 +151,7 @@ impl RequestContext {
         let now = self.state.node_state.now().wall;
         let mut nodes = self.nodes.all().iter();
         let has_recent_damage = nodes.any(|node| node.stats.recent_damage_count > 0);
-        let dead_letter_targets = LazyCell::new(|| dead_letter_targets(vhost));
+        let roles = Roles::new(vhost);
         for queue in queues {
             let finding = |symptom| Finding::in_vhost(vhost, queue.name.clone(), symptom);
             if let Some(outage) = self.outage(queue) {
@@ -166,18 +166,30 @@ impl RequestContext {
                     findings.push(finding(Symptom::MessagesLost { count }));
                 }
             }
+            let settings = vhost.settings_of(queue);
+            // Once messages have been dropped, another finding says how many.
+            let has_dropped = || {
+                drops
+                    .iter()
+                    .any(|it| it.name == queue.name && it.vhost == vhost.name)
+            };
+            if let Some(route) = BrokenRoute::of(vhost, &settings).filter(|_| !has_dropped()) {
+                findings.push(finding(Symptom::BrokenRoute(route)));
+            }
+            if settings.is_paused {
+                let ready = metrics.ready.get();
+                findings.push(finding(Symptom::Paused { ready }));
+                continue;
+            }
             if metrics.ready.get() + metrics.unacked.get() + metrics.delayed.get() == 0 {
                 continue;
             }
             let window = recent.window_of(queue);
             let unsettled_since = recent.unsettled_since(queue, &window);
-            let settings = vhost.settings_of(queue);
             let evidence = Evidence {
                 window,
                 interval: self.state.config().api.sample_interval,
-                role: role(queue, &settings, || {
-                    dead_letter_targets.contains(&queue.name)
-                }),
+                role: roles.of(queue, &settings),
                 consumers: metrics.consumers.get(),
                 delayed: metrics.delayed.get(),
                 unsettled_for: now.since(unsettled_since.unwrap_or(now)),
@@ -244,54 +256,4 @@ fn examine_exchanges(recent: &RecentSamples, vhost: &Vhost, findings: &mut Vec<F
         let symptom = Symptom::UnroutableMessages { count, last_key };
         findings.push(Finding::in_vhost(vhost, name, symptom));
     }
-}
-
-/// `is_dead_letter_target` is costly, and is called only if the counters cannot tell.
-fn role(
-    queue: &QueueDef,
-    settings: &QueueSettings,
-    is_dead_letter_target: impl FnOnce() -> bool,
-) -> Role {
-    let counters = queue.metrics.counters.read();
-    if settings.dead_letter.is_some() {
-        let expires_messages =
-            settings.message_ttl.is_some() || counters.get(Counter::DeadExpired) > 0;
-        let is_retry = expires_messages && queue.metrics.consumers.get() == 0;
-        return if is_retry { Role::Retry } else { Role::Work };
-    }
-    let published = counters.get(Counter::Published);
-    let is_mostly_dead_letters = 2 * counters.get(Counter::DeadLettersReceived) > published;
-    // Counters start from zero at a restart. Until a message comes, only the routes can tell.
-    if is_mostly_dead_letters || (published == 0 && is_dead_letter_target()) {
-        Role::DeadLetters
-    } else {
-        Role::Work
-    }
-}
-
-/// The queues that a dead-letter route leads to directly. The routes of queues with a TTL are left
-/// out, since those are how retries come back to a work queue.
-fn dead_letter_targets(vhost: &Vhost) -> HashSet<Name> {
-    let routes = vhost
-        .queues()
-        .map(|queue| vhost.settings_of(queue))
-        .filter(|settings| settings.message_ttl.is_none())
-        .filter_map(|settings| settings.dead_letter.clone());
-    let mut targets = HashSet::default();
-    let mut exchanges = HashSet::default();
-    for route in routes {
-        if !route.exchange.is_empty() {
-            exchanges.insert(route.exchange);
-        } else if let Some(queue) = route.routing_key {
-            targets.insert(queue);
-        }
-    }
-    for exchange in exchanges.iter().filter_map(|name| vhost.exchange(name)) {
-        for binding in exchange.bindings() {
-            if let Destination::Queue(queue) = &binding.destination {
-                targets.insert(queue.clone());
-            }
-        }
-    }
-    targets
 }

@@ -4,6 +4,7 @@
 //! One task samples the shared counters. It never sends a request to a shard, and it skips the
 //! queues while the shards are idle. Findings are worked out only when somebody asks for them.
 
+mod broken_route;
 mod dead_letters;
 mod findings;
 mod history;
@@ -11,6 +12,7 @@ mod members;
 mod policies;
 mod recent;
 mod replays;
+mod roles;
 mod rules;
 mod symptom;
 mod topology;
@@ -19,6 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::time::MissedTickBehavior;
 
+pub(crate) use self::broken_route::BrokenRoute;
 pub(crate) use self::findings::FindingScope;
 use self::history::History;
 pub(crate) use self::history::{Point, Trace};
@@ -27,6 +30,7 @@ pub(crate) use self::recent::unroutable_count;
 pub(crate) use self::replays::{Progress, Replays};
 pub(crate) use self::topology::{GraphNode, Topology, Via};
 use super::ManagementState;
+use super::cluster::traffic;
 use crate::base::Timestamp;
 use crate::catalog::{Catalog, QueueDef, Vhost};
 use crate::shard::NodeState;
@@ -73,12 +77,12 @@ impl Diagnostics {
         lock(&self.loads).shares.clone()
     }
 
-    async fn sample(&self, node_state: &NodeState, catalog: &Catalog) {
+    async fn sample(&self, node_state: &NodeState, catalog: &Catalog, has_remote_news: bool) {
         let now = node_state.now().wall;
         let shards_have_worked = lock(&self.loads).measure(node_state, now);
         let needs_scan = {
             let mut recent = lock(&self.recent);
-            recent.begin_sample(node_state, shards_have_worked);
+            recent.begin_sample(node_state, shards_have_worked || has_remote_news);
             recent.needs_scan()
         };
         if needs_scan {
@@ -92,7 +96,7 @@ impl Diagnostics {
     async fn scan(&self, catalog: &Catalog, now: Timestamp) {
         let mut scanned_count = 0;
         for vhost in catalog.vhosts() {
-            let mut total = Point::of_traffic(&vhost.metrics.read(), now);
+            let mut total = Point::of_traffic(&vhost.cluster_counters(), now);
             for queue in vhost.queues() {
                 let point = Point::of_queue(queue, now);
                 total.ready += point.ready;
@@ -118,9 +122,14 @@ pub(crate) async fn keep_sampling(context: Arc<ManagementState>) {
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
+        traffic::refresh(&context).await;
+        let has_remote_news = context.remote_traffic.take_news();
         let node_state = &context.node_state;
         let catalog = node_state.catalog.snapshot();
-        context.diagnostics.sample(node_state, &catalog).await;
+        context
+            .diagnostics
+            .sample(node_state, &catalog, has_remote_news)
+            .await;
     }
 }
 

@@ -284,6 +284,6 @@ fn exchange_key(exchange: &Exchange) -> usize {
 
 /// The unroutable messages that were dropped, and those that were returned.
 pub(crate) fn unroutable_count(exchange: &Exchange) -> u64 {
-    let counters = exchange.metrics.read();
+    let counters = exchange.cluster_counters();
     counters.get(Counter::UnroutableDropped) + counters.get(Counter::UnroutableReturned)
 }

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use super::lock;
 use crate::base::QueueId;
-use crate::management::direct_client::Replayed;
+use crate::client::transfer;
 use crate::management::{Error, Result};
 
 const REMEMBERED: Duration = Duration::from_secs(60);
@@ -19,7 +19,7 @@ pub(crate) struct Replays(Mutex<HashMap<QueueId, Progress>>);
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Progress {
-    pub(crate) done: Replayed,
+    pub(crate) counts: transfer::Progress,
     pub(crate) ended_at: Option<Instant>,
 }
 
@@ -67,9 +67,9 @@ impl Progress {
 }
 
 impl Running<'_> {
-    pub(crate) fn report(&self, done: Replayed) {
+    pub(crate) fn report(&self, counts: transfer::Progress) {
         let progress = Progress {
-            done,
+            counts,
             ended_at: None,
         };
         lock(&self.replays.0).insert(self.queue, progress);

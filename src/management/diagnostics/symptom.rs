@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::broken_route::BrokenRoute;
 use super::dead_letters::Undelivered;
 use super::policies::PassedOver;
 use crate::base::{Alarm, Name};
@@ -79,6 +80,10 @@ pub(crate) enum Symptom {
         unacked: u64,
         consumers: u64,
     },
+    Paused {
+        ready: u64,
+    },
+    BrokenRoute(BrokenRoute),
     PolicyPassedOver(PassedOver),
     Undelivered(Undelivered),
     ConnectionChurn {
@@ -110,6 +115,8 @@ impl Symptom {
             Self::DeadLettersWaiting { .. } => (9, "dead_letters_waiting"),
             Self::PriorityDefeatedByPrefetch { .. } => (10, "priority_defeated_by_prefetch"),
             Self::Undelivered(undelivered) => return undelivered.kind(),
+            Self::Paused { .. } => (7, "queue_paused"),
+            Self::BrokenRoute(_) => (4, "dead_letters_dropped"),
             Self::PolicyPassedOver(_) => (10, "policy_passed_over"),
             Self::ConnectionChurn { .. } => (11, "connection_churn"),
         };
@@ -255,6 +262,14 @@ impl Symptom {
                  those. Set a small prefetch count with basic.qos.",
                 counted(unacked, "message"),
                 counted(consumers, "consumer")
+            ),
+            Self::Paused { ready } => format!(
+                "Queue '{name}' is paused, with {} waiting. It delivers nothing until it is resumed.",
+                counted(ready, "message")
+            ),
+            Self::BrokenRoute(ref route) => format!(
+                "The dead letters of queue '{name}' have nowhere to go: {}",
+                route.explanation()
             ),
             Self::Undelivered(ref undelivered) => undelivered.describe(),
             Self::PolicyPassedOver(ref passed_over) => passed_over.describe(),

@@ -78,6 +78,10 @@ impl Topology {
             .map(|queue| GraphNode::Queue(queue.name.clone()));
         for node in exchanges.chain(queues) {
             builder.try_add(&node);
+            // The missing end of a broken route is in neither list.
+            if let Some(link) = builder.fallback_link(&node) {
+                builder.try_add(&link.to);
+            }
             if builder.truncated {
                 break;
             }
@@ -240,7 +244,8 @@ impl<'a> GraphBuilder<'a> {
     }
 }
 
-/// A route through the default exchange leads straight to the queue that its key names.
+/// A route through the default exchange leads straight to the queue that its key names. Its end
+/// need not exist.
 fn dead_letter_link(vhost: &Vhost, queue: &QueueDef) -> Option<Link> {
     let settings = vhost.settings_of(queue);
     let route = settings.dead_letter.as_ref()?;
@@ -248,11 +253,11 @@ fn dead_letter_link(vhost: &Vhost, queue: &QueueDef) -> Option<Link> {
     if route.exchange.is_empty()
         && let Some(key) = &route.routing_key
     {
-        let to = GraphNode::Queue(vhost.queue(key)?.name.clone());
+        let to = GraphNode::Queue(key.clone());
         let via = Via::DeadLetter(None);
         return Some(Link { from, to, via });
     }
-    let to = GraphNode::Exchange(vhost.exchange(&route.exchange)?.name.clone());
+    let to = GraphNode::Exchange(route.exchange.clone());
     let via = Via::DeadLetter(route.routing_key.clone());
     Some(Link { from, to, via })
 }

@@ -3,7 +3,8 @@
 //! To a queue it is one more client, with an inbox of its own. It never touches a shard's state.
 
 mod heads;
-mod replay;
+mod message_id;
+mod scan;
 mod session;
 
 use std::collections::HashMap;
@@ -13,12 +14,17 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::{mpsc, oneshot};
 
-pub(crate) use self::replay::Replayed;
+pub(crate) use self::message_id::MessageId;
+pub(crate) use self::scan::ScanBatch;
 use self::session::{DirectSession, Incoming};
+use crate::audit::Actor;
 use crate::auth::{Access, Verdicts};
-use crate::base::{Address, ConnectionId, Error, ErrorKind, Seq};
+use crate::base::{Address, ConnectionId, Error, ErrorKind};
 use crate::catalog::{self, Command, QueueDef};
 use crate::client::ConnectionReport;
+use crate::client::Removal;
+use crate::client::transfer::{Progress, Selection, Target};
+use crate::message::Refusal;
 use crate::message::{Message, QueueRequest, Reply, Settlement};
 use crate::shard::{NodeState, ShardMessage};
 
@@ -41,8 +47,8 @@ pub(crate) struct DirectClient {
 /// A message from a get or a peek.
 #[derive(Debug)]
 pub(crate) struct Fetched {
-    stored: Vec<u8>,
-    seq: Seq,
+    pub(crate) stored: Vec<u8>,
+    pub(crate) id: MessageId,
     pub(crate) redelivered: bool,
     /// How many ready messages were behind it.
     pub(crate) remaining: u32,
@@ -63,9 +69,10 @@ impl Publish<'_> {
         &mut self,
         access: &Access,
         verdicts: &mut Verdicts,
+        actor: &Actor,
         message: Message,
     ) -> Result<bool, Error> {
-        Ok(self.0.publish(access, verdicts, message)? > 0)
+        Ok(self.0.publish(access, verdicts, actor, message)? > 0)
     }
 
     /// Returns once the message that was sent is safe in its queues.
@@ -91,18 +98,23 @@ impl DirectClient {
     }
 
     /// Changes the catalog. The current snapshot shows the change by the time this returns.
-    pub(crate) async fn apply(&self, command: Command) -> Result<catalog::Outcome, Error> {
-        let (reply, outcome) = oneshot::channel();
+    pub(crate) async fn apply(
+        &self,
+        command: Command,
+        actor: &Actor,
+    ) -> Result<catalog::Outcome, Error> {
+        let (reply, answer) = oneshot::channel();
         self.node_state
             .catalog
-            .submit(command, Box::new(|outcome| _ = reply.send(outcome)));
-        match outcome.await {
-            Ok(outcome) => outcome,
-            Err(_) => Err(Error::new(
+            .submit(command, Box::new(|answer| _ = reply.send(answer)));
+        let Ok(answer) = answer.await else {
+            return Err(Error::new(
                 ErrorKind::Terminated,
                 "the broker is shutting down",
-            )),
-        }
+            ));
+        };
+        self.node_state.record_edits(actor, answer.edits);
+        answer.result
     }
 
     /// Returns once the changes that the catalog has applied have reached every queue of this node.
@@ -153,7 +165,7 @@ impl DirectClient {
         let mut total_bytes = 0;
         while (messages.len() as u64) < count
             && total_bytes < MAX_GET_BYTES
-            && let Some(fetched) = session.get(queue, 1).await?.pop()
+            && let Some(fetched) = session.get(queue).await?
         {
             total_bytes += fetched.stored.len();
             messages.push(fetched);
@@ -178,17 +190,43 @@ impl DirectClient {
         Ok(response.messages)
     }
 
-    /// Carries out `QueueRequest::Purge` or `Delete`, and returns how many ready messages went.
+    /// Carries out `QueueRequest::Purge` or `Delete`.
     pub(crate) async fn remove(
         &self,
-        queue: &QueueDef,
+        queue: &Arc<QueueDef>,
         request: QueueRequest,
-    ) -> Result<u32, Error> {
+        actor: Actor,
+    ) -> Result<(), Error> {
+        let removal = Removal::new(actor, queue, request);
         let mut session = self.open_session(Some(queue));
-        match session.call(queue, request).await?.reply {
-            Reply::Removed(count) => Ok(count),
-            _ => Ok(0),
-        }
+        let result = session.call(queue, request).await;
+        let reply = match &result {
+            Ok(response) => response.reply,
+            Err(_) if session.has_call_in_doubt() => Reply::Refused(Refusal::Interrupted),
+            Err(_) => Reply::Gone,
+        };
+        self.node_state.record(&removal.actor, removal.fact(reply));
+        result.map(drop)
+    }
+
+    /// Moves, replays or removes messages. `on_progress` has had the final counts even after an error.
+    pub(crate) async fn transfer(
+        &self,
+        source: &Arc<QueueDef>,
+        selection: Selection,
+        target: Target,
+        on_progress: impl FnMut(Progress),
+    ) -> Result<(), Error> {
+        let mut session = self.open_session(Some(source));
+        session
+            .transfer(source, selection, target, on_progress)
+            .await
+    }
+
+    /// Returns once all that the queue has done so far is on its disks.
+    pub(crate) async fn sync(&self, queue: &QueueDef) -> Result<(), Error> {
+        let mut session = self.open_session(Some(queue));
+        session.call(queue, QueueRequest::Sync).await.map(drop)
     }
 
     /// `queue` is the one that the session will send requests to, if any.

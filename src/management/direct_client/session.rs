@@ -1,20 +1,23 @@
 //! One HTTP request's exchange with queues. Every wait here has a time limit.
 
 use std::iter;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{DirectClient, Fetched};
+use super::{DirectClient, Fetched, MessageId};
+use crate::audit::Actor;
 use crate::auth::{Access, Verdicts};
 use crate::base::{Address, ClientAddress, Error, ErrorKind, QueueRef};
 use crate::catalog::{Placement, QueueDef};
+use crate::client::transfer::{Progress, Selection, Target, Transfer, TransferContext};
 use crate::client::{DirectPublisher, Publisher};
 use crate::management::access::lease::has_lease;
 use crate::management::http::server::has_client_hung_up;
 use crate::message::{
-    Event, Message, Meta, Outbox, QueueRequest, Refusal, Reply, Settlement, Unconfirmed,
+    Event, Message, Outbox, QueueRequest, Refusal, Reply, Settlement, Unconfirmed,
 };
 
 /// How long a call waits for a queue that has no leader. It outlasts an election, and the wait of a
@@ -42,6 +45,8 @@ pub(super) struct DirectSession<'a> {
     queue: Option<QueueRef>,
     /// If not, the caller's permissions were checked against definitions that may be out of date.
     began_with_lease: bool,
+    /// Whether a call has failed, and may have taken effect all the same.
+    has_call_in_doubt: bool,
     incoming: mpsc::UnboundedReceiver<Incoming>,
     outbox: Outbox,
     unconfirmed: Unconfirmed,
@@ -73,14 +78,18 @@ impl<'a> DirectSession<'a> {
             id,
             queue,
             began_with_lease: has_lease(&client.node_state),
+            has_call_in_doubt: false,
             incoming,
             outbox: Outbox::default(),
             unconfirmed: Unconfirmed::default(),
         }
     }
 
-    /// Sends a request that has no reply.
-    pub(super) fn send_request(&mut self, queue: QueueRef, request: QueueRequest) {
+    pub(super) fn has_call_in_doubt(&self) -> bool {
+        self.has_call_in_doubt
+    }
+
+    fn send_request(&mut self, queue: QueueRef, request: QueueRequest) {
         self.outbox.send_request(self.address(), queue, request);
     }
 
@@ -99,22 +108,49 @@ impl<'a> DirectSession<'a> {
         }
     }
 
-    /// Takes up to `count` messages, to be settled later.
-    pub(super) async fn get(
+    /// Takes the next message, to be settled later. A pause stops consumers, but not an operator.
+    pub(super) async fn get(&mut self, queue: &QueueDef) -> Result<Option<Fetched>, Error> {
+        let request = if queue.settings.is_paused {
+            QueueRequest::Take(None)
+        } else {
+            QueueRequest::Get { no_ack: false }
+        };
+        self.send_request(queue.queue, request);
+        Ok(match self.next_answer(queue).await? {
+            Answer::Message(fetched) => Some(fetched),
+            Answer::Reply(_) => None,
+        })
+    }
+
+    pub(super) async fn transfer(
         &mut self,
-        queue: &QueueDef,
-        count: u64,
-    ) -> Result<Vec<Fetched>, Error> {
-        for _ in 0..count {
-            self.send_request(queue.queue, QueueRequest::Get { no_ack: false });
+        source: &Arc<QueueDef>,
+        selection: Selection,
+        target: Target,
+        mut on_progress: impl FnMut(Progress),
+    ) -> Result<(), Error> {
+        let mut transfer = Transfer::start(
+            source.clone(),
+            selection,
+            target,
+            self.address(),
+            &mut self.outbox,
+        );
+        on_progress(transfer.progress());
+        while !transfer.is_finished() {
+            let awaited = transfer.awaited_queue();
+            let Some(Incoming { event, message }) = self.next_event_from(awaited).await else {
+                return Err(no_answer(awaited));
+            };
+            let context = TransferContext {
+                catalog: &self.client.node_state.catalog.snapshot(),
+                outbox: &mut self.outbox,
+            };
+            let result = transfer.handle_event(event, message, context);
+            on_progress(transfer.progress());
+            result.map_err(|error| blame_lost_leader(error, event))?;
         }
-        let mut messages = Vec::new();
-        for _ in 0..count {
-            if let Answer::Message(fetched) = self.next_answer(queue).await? {
-                messages.push(fetched);
-            }
-        }
-        Ok(messages)
+        Ok(())
     }
 
     /// Authorises, routes and publishes a message. Returns how many queues it goes to.
@@ -122,6 +158,7 @@ impl<'a> DirectSession<'a> {
         &mut self,
         access: &Access,
         verdicts: &mut Verdicts,
+        actor: &Actor,
         message: Message,
     ) -> Result<usize, Error> {
         let node_state = &self.client.node_state;
@@ -131,21 +168,13 @@ impl<'a> DirectSession<'a> {
             verdicts,
             catalog: &catalog,
             server: &node_state.server,
-            now: node_state.now().wall,
+            now: node_state.now(),
+            actor,
             address: self.address(),
             outbox: &mut self.outbox,
             unconfirmed: &mut self.unconfirmed,
         };
         Publisher::publish_direct(publisher, message)
-    }
-
-    /// Puts a message in one queue, without routing it or checking any permission.
-    pub(super) fn enqueue(&mut self, queue: QueueRef, message: &Message, meta: Meta) {
-        let confirm_number = self.unconfirmed.next_confirm_number();
-        let sent = self
-            .outbox
-            .publish(self.address(), message, meta, &[queue], confirm_number);
-        self.unconfirmed.push(sent.partition_count);
     }
 
     /// Says for each publish since the last call, in order, whether its queues accepted it.
@@ -182,13 +211,9 @@ impl<'a> DirectSession<'a> {
     }
 
     async fn next_answer(&mut self, queue: &QueueDef) -> Result<Answer, Error> {
-        let began = Instant::now();
         loop {
-            let Ok(incoming) = timeout(CHECK_INTERVAL, self.next_event()).await else {
-                if began.elapsed() >= current_timeout(queue) {
-                    return self.withdraw(queue).await.map(Answer::Reply);
-                }
-                continue;
+            let Some(incoming) = self.next_event_from(queue).await else {
+                return self.withdraw(queue).await.map(Answer::Reply);
             };
             match incoming.event {
                 Event::GetOk(delivery, remaining) => {
@@ -198,12 +223,15 @@ impl<'a> DirectSession<'a> {
                     }
                     return Ok(Answer::Message(Fetched {
                         stored: incoming.message,
-                        seq: delivery.seq,
+                        id: MessageId {
+                            queue: queue.queue.id,
+                            seq: delivery.seq,
+                        },
                         redelivered: delivery.redelivered,
                         remaining,
                     }));
                 }
-                Event::Reply(reply) => return reply_or_error(reply, queue).map(Answer::Reply),
+                Event::Reply(reply) => return self.reply_or_error(reply, queue).map(Answer::Reply),
                 _ => {}
             }
         }
@@ -214,14 +242,29 @@ impl<'a> DirectSession<'a> {
         self.send_request(queue.queue, QueueRequest::Release(Settlement::Released));
         while let Ok(incoming) = timeout(WITHDRAWAL_TIMEOUT, self.next_event()).await {
             if let Event::Reply(reply @ (Reply::Refused(_) | Reply::Removed(_))) = incoming.event {
-                return reply_or_error(reply, queue);
+                return self.reply_or_error(reply, queue);
             }
         }
-        let text = format!(
-            "queue '{}' in vhost '{}' did not answer in time, and the request may yet take effect",
-            queue.name, queue.vhost
-        );
-        Err(Error::new(ErrorKind::Unavailable, text))
+        self.has_call_in_doubt = true;
+        Err(no_answer(queue))
+    }
+
+    fn reply_or_error(&mut self, reply: Reply, queue: &QueueDef) -> Result<Reply, Error> {
+        self.has_call_in_doubt |= reply == Reply::Refused(Refusal::Interrupted);
+        let result = reply.into_result(&queue.name, &queue.vhost);
+        result.map_err(|error| blame_lost_leader(error, Event::Reply(reply)))
+    }
+
+    /// `None` if `queue` takes too long.
+    async fn next_event_from(&mut self, queue: &QueueDef) -> Option<Incoming> {
+        let began = Instant::now();
+        loop {
+            match timeout(CHECK_INTERVAL, self.next_event()).await {
+                Ok(incoming) => return Some(incoming),
+                Err(_) if began.elapsed() >= current_timeout(queue) => return None,
+                Err(_) => {}
+            }
+        }
     }
 
     async fn next_event(&mut self) -> Incoming {
@@ -260,16 +303,21 @@ fn current_timeout(queue: &QueueDef) -> Duration {
     }
 }
 
-fn reply_or_error(reply: Reply, queue: &QueueDef) -> Result<Reply, Error> {
-    let mut result = reply.into_result(&queue.name, &queue.vhost);
-    // The usual kind for a lost leader is chosen so that it closes only a client's channel. Over
-    // HTTP that kind would blame the request.
-    if let Err(error) = &mut result
-        && reply == Reply::Refused(Refusal::Interrupted)
-    {
+/// The usual kind for a lost leader is chosen so that it closes only a client's channel. Over HTTP
+/// that kind would blame the request.
+fn blame_lost_leader(mut error: Error, cause: Event) -> Error {
+    if matches!(cause, Event::Reply(Reply::Refused(Refusal::Interrupted))) {
         error.kind = ErrorKind::Unavailable;
     }
-    result
+    error
+}
+
+fn no_answer(queue: &QueueDef) -> Error {
+    let text = format!(
+        "queue '{}' in vhost '{}' did not answer in time, and the request may yet take effect",
+        queue.name, queue.vhost
+    );
+    Error::new(ErrorKind::Unavailable, text)
 }
 
 fn refused_without_lease(queue: &QueueDef) -> Error {

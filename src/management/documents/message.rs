@@ -8,7 +8,7 @@ use crate::definitions::commands::one_of;
 use crate::definitions::json::{Object, from_table};
 use crate::management::direct_client::Fetched;
 use crate::management::{Error, Result};
-use crate::message::Properties;
+use crate::message::{Message, Properties};
 
 /// A message to publish.
 pub(crate) struct Outgoing {
@@ -97,7 +97,7 @@ fn short_string<'a>(name: &str, text: &'a str) -> Result<&'a str> {
 }
 
 /// How the body of a fetched message is written in JSON.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct PayloadFormat {
     /// If false, a body that is valid UTF-8 is written as text.
     always_base64: bool,
@@ -119,7 +119,14 @@ impl PayloadFormat {
     }
 
     pub(crate) fn describe(self, fetched: &Fetched) -> Value {
-        let message = fetched.message();
+        let mut document = self.describe_content(&fetched.message());
+        document["id"] = fetched.id.to_string().into();
+        document["redelivered"] = fetched.redelivered.into();
+        document["message_count"] = fetched.remaining.into();
+        document
+    }
+
+    pub(super) fn describe_content(self, message: &Message) -> Value {
         let body = message.body;
         let shown = &body[..body.len().min(self.truncate_bytes.unwrap_or(usize::MAX))];
         let (payload, encoding) = match str::from_utf8(shown) {
@@ -129,8 +136,6 @@ impl PayloadFormat {
         let mut document = json!({
             "exchange": message.exchange,
             "routing_key": String::from_utf8_lossy(message.routing_key),
-            "redelivered": fetched.redelivered,
-            "message_count": fetched.remaining,
             "payload_bytes": body.len(),
             "payload_encoding": encoding,
         });

@@ -3,6 +3,7 @@
 //! The API sends these documents, and the console renders them, so the two show the same figures.
 //! Nothing here decides whether the caller may see an object: the operations do.
 
+pub(super) mod audit;
 pub(super) mod binding;
 pub(super) mod connection;
 pub(super) mod exchange;

@@ -13,7 +13,7 @@ use crate::cluster::Member;
 use crate::definitions::json::from_table;
 use crate::management::RequestContext;
 use crate::management::cluster::connections::Consumer;
-use crate::management::cluster::nodes::Nodes;
+use crate::management::cluster::nodes::{Availability, Nodes};
 use crate::management::rates::{QUEUE_STATS, Reading};
 use crate::message::{Meta, QueueKind, QueueMetrics};
 
@@ -133,7 +133,13 @@ fn describe_placement(queue: &QueueDef, nodes: &Nodes, fields: &mut Fields) {
     fields.put_with("node", || {
         server.or_else(|| nodes.holders(queue).next()).map(name)
     });
-    fields.put("state", nodes.availability(queue).name());
+    let state = match nodes.availability(queue) {
+        Availability::Running if queue.is_converting() => "converting",
+        Availability::Running if queue.settings.is_paused => "paused",
+        availability => availability.name(),
+    };
+    fields.put("state", state);
+    fields.put("paused", queue.settings.is_paused);
     if queue.settings.kind == QueueKind::Quorum {
         fields.put_with("leader", || server.map(name));
         fields.put_with("members", || {

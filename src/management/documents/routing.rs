@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::base::Name;
 use crate::catalog::{BindingDef, Exchange, Hop, QueueDef, Vhost};
 use crate::definitions::definition_json;
-use crate::management::diagnostics::{GraphNode, Topology, Via};
+use crate::management::diagnostics::{BrokenRoute, GraphNode, Topology, Via};
 use crate::management::rates::Reading;
 
 /// For each exchange, of the bindings that matched and also of those that did not.
@@ -90,6 +90,7 @@ fn describe_queue(vhost: &Vhost, queue: &QueueDef) -> Value {
         "messages_unacknowledged": reading.unacked,
         "consumers": queue.metrics.consumers.get(),
         "dead_letter_exchange": dead_letter.map(|route| &route.exchange),
+        "dead_letter_route_broken": BrokenRoute::of(vhost, &settings).is_some(),
         "dead_letter_routing_key": dead_letter.and_then(|route| route.routing_key.as_ref()),
     })
 }

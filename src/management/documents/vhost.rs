@@ -20,7 +20,7 @@ impl Document for Vhost {
         fields.put("tags", &*self.tags);
         fields.put("default_queue_type", default_queue_type);
         fields.put("protected_from_deletion", self.protected);
-        fields.put("tracing", false);
+        fields.put("tracing", context.catalog.is_traced(&self.name));
         fields.put_with("metadata", || definition_json::vhost_metadata(self));
         fields.put_with("cluster_state", || {
             Value::from_iter(context.nodes.all().iter().map(|node| {

@@ -10,6 +10,7 @@ use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
+use tokio::sync::mpsc;
 
 use crate::management::{Error, Result};
 
@@ -113,4 +114,30 @@ pub(crate) fn mark_as_definitions_download(response: &mut Response) {
     let attachment = HeaderValue::from_static(r#"attachment; filename="definitions.json""#);
     let headers = response.headers_mut();
     headers.insert(header::CONTENT_DISPOSITION, attachment);
+}
+
+/// A response that a browser saves as a file, and never shows. `file_name` must need no escaping.
+pub(crate) fn download(file_name: &str, content: Vec<u8>) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (
+            header::CONTENT_DISPOSITION,
+            format!(r#"attachment; filename="{file_name}""#),
+        ),
+    ];
+    (headers, content).into_response()
+}
+
+/// A response that lasts until the sender of `chunks` is dropped.
+pub(crate) fn streamed_bytes(mut chunks: mpsc::Receiver<Vec<u8>>) -> Response {
+    let stream = futures_lite::stream::poll_fn(move |task| {
+        chunks
+            .poll_recv(task)
+            .map(|chunk| chunk.map(Ok::<_, Infallible>))
+    });
+    (
+        [(header::CONTENT_TYPE, "application/octet-stream")],
+        Body::from_stream(stream),
+    )
+        .into_response()
 }

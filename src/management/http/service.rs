@@ -15,6 +15,7 @@ use super::server::{self, CONTROL_SOCKET};
 use super::startup::{self, Routers, Service, Stage};
 use crate::config::{Certificates, Config, Http};
 use crate::management::cluster::rpc;
+use crate::management::cluster::traffic;
 use crate::management::direct_client::DirectClient;
 use crate::management::rates::{Rates, sample_period};
 use crate::management::{ManagementState, api, console, diagnostics, prometheus};
@@ -113,6 +114,8 @@ impl ManagementThread {
             node_state,
             listings: Default::default(),
             diagnostics: Default::default(),
+            remote_traffic: Default::default(),
+            dead_letter_holds: Default::default(),
         });
         rpc::serve(&state);
         let api = api::router(&state);
@@ -136,6 +139,7 @@ impl ManagementThread {
 async fn sample_rates(context: Arc<ManagementState>) {
     loop {
         tokio::time::sleep(sample_period(context.config())).await;
+        traffic::refresh(&context).await;
         context.rates.sample(&context.node_state);
         context.listings.forget_old();
     }

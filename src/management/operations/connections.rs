@@ -3,6 +3,7 @@
 //! Users see and close their own connections. A monitor sees everybody's, and an administrator may
 //! close them. Consumers are visible to whoever may enter their vhost.
 
+use crate::audit::{Fact, ObjectKind};
 use crate::management::cluster::connections::{self, Channel, Connection, Consumer};
 use crate::management::cluster::rpc::{self, Request};
 use crate::management::documents::connection::ChannelDetails;
@@ -107,17 +108,31 @@ async fn send_close(
     connection: &Connection,
     reason: Option<&str>,
 ) -> Result<()> {
+    let reason = reason.unwrap_or(DEFAULT_CLOSE_REASON);
     let request = Request::CloseConnection {
         connection: connection.report.id,
-        reason: reason.unwrap_or(DEFAULT_CLOSE_REASON).into(),
+        reason: reason.into(),
     };
-    match rpc::ask(&context.state, connection.node, request).await {
-        Some(_) => Ok(()),
-        None => Err(Error::unavailable(format!(
-            "node '{}' does not answer",
-            connection.node_name
-        ))),
+    if rpc::ask(&context.state, connection.node, request)
+        .await
+        .is_none()
+    {
+        let node = &connection.node_name;
+        return Err(Error::unavailable(format!("node '{node}' does not answer")));
     }
+    let channels = connection.report.channels.iter();
+    let fact = Fact::new(
+        "connection.forced",
+        ObjectKind::Connection,
+        &connection.name,
+    )
+    .in_vhost(connection.vhost())
+    .also_about(ObjectKind::User, connection.user())
+    .with("user", connection.user())
+    .with("reason", reason)
+    .affecting(channels.map(|channel| channel.unacked_count).sum());
+    context.record(fact);
+    Ok(())
 }
 
 fn require_watcher_of(context: &RequestContext, user: &str) -> Result<()> {

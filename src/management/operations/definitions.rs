@@ -59,6 +59,7 @@ pub(crate) async fn import(
     let importer = context.caller.user().map(|user| user.name.clone());
     let mut import = Import::new(&context.catalog, &config.vhost_defaults, vhost, importer);
     import.read(file)?;
+    import.require_definitions()?;
 
     let mut plan = Plan::new(&context.catalog, import.finish(), config.declares.into());
     match on_fault {

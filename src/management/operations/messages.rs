@@ -1,12 +1,12 @@
-//! Publishes, gets, peeks at and replays messages, with the permissions that AMQP would need.
+//! Publishes, gets and peeks at messages, with the permissions that AMQP would need.
 
-use crate::auth::{Permission, Resource};
+use crate::audit::Fact;
+use crate::auth::Permission;
 use crate::base::ErrorKind;
 use crate::definitions::commands::one_of;
 use crate::definitions::json::{Object, missing};
 use crate::management::access::rule::{Admitted, Leased, Management};
-use crate::management::diagnostics::Progress;
-use crate::management::direct_client::{Fetched, Replayed};
+use crate::management::direct_client::Fetched;
 use crate::management::documents::message::Outgoing;
 use crate::management::{Error, RequestContext, Result};
 use crate::message::{Message, Settlement};
@@ -32,11 +32,12 @@ pub(crate) async fn publish(
         body: &outgoing.body,
         is_dead_lettered: false,
     };
+    let actor = context.actor();
     let mut publish = context.state.direct_client.start_publish();
     let sent = context.with_access(vhost, |access, verdicts| {
         // As in RabbitMQ, a refusal by the exchange is a bad request and not a failed login.
         publish
-            .send(access, verdicts, message)
+            .send(access, verdicts, &actor, message)
             .map_err(|mut error| {
                 if error.kind == ErrorKind::AccessRefused {
                     error.kind = ErrorKind::PreconditionFailed;
@@ -70,7 +71,7 @@ fn check_size(context: &RequestContext, outgoing: &Outgoing) -> Result<()> {
 /// How many messages a get takes at most, and how it then settles them all.
 #[derive(Clone, Copy)]
 pub(crate) struct GetOptions {
-    count: u64,
+    pub(crate) count: u64,
     settlement: Settlement,
 }
 
@@ -94,6 +95,11 @@ impl GetOptions {
         let count = fields.integer("count")?.ok_or_else(|| missing("count"))?;
         Ok(Self { count, settlement })
     }
+
+    /// Whether the messages leave the queue.
+    pub(crate) fn removes(self) -> bool {
+        matches!(self.settlement, Settlement::Acked | Settlement::Rejected)
+    }
 }
 
 pub(crate) async fn get(
@@ -104,7 +110,12 @@ pub(crate) async fn get(
 ) -> Result<Vec<Fetched>> {
     let queue = context.queue(vhost, queue, Permission::Read).await?;
     let client = &context.state.direct_client;
-    Ok(client.get(queue, options.count, options.settlement).await?)
+    let messages = client.get(queue, options.count, options.settlement).await?;
+    if options.removes() && !messages.is_empty() {
+        context
+            .record(Fact::of_queue("queue.messages.taken", queue).affecting(messages.len() as u64));
+    }
+    Ok(messages)
 }
 
 /// Which ready messages a peek shows, by their place in delivery order.
@@ -136,41 +147,4 @@ pub(crate) async fn peek(
     let queue = context.queue(vhost, queue, Permission::Read).await?;
     let client = &context.state.direct_client;
     Ok(client.peek(queue, range.offset, range.count).await?)
-}
-
-/// Returns dead letters to the queues that they last died in. `fields` may limit their `count`.
-pub(crate) async fn replay(
-    context: &Admitted<Leased<Management>>,
-    vhost: &str,
-    queue: &str,
-    fields: &Object,
-) -> Result<Replayed> {
-    let queue = context.queue(vhost, queue, Permission::Read).await?;
-    // A misspelt `count` must not replay everything.
-    if let Some(unknown) = fields.0.keys().find(|name| *name != "count") {
-        return Err(Error::bad_request(format!(
-            "a replay takes only 'count', not '{unknown:.60}'"
-        )));
-    }
-    let count = fields.integer("count")?;
-    // Whoever may write to the default exchange can publish to any queue.
-    context
-        .check(vhost, Permission::Write, Resource::Exchange(""))
-        .await?;
-    let running = context.state.diagnostics.replays.begin(queue.queue.id)?;
-    let report_progress = |done| running.report(done);
-    let client = &context.state.direct_client;
-    Ok(client.replay(queue, count, report_progress).await?)
-}
-
-/// Fails with 404 unless a replay of the queue is running or has just ended.
-pub(crate) async fn replay_progress(
-    context: &RequestContext,
-    vhost: &str,
-    queue: &str,
-) -> Result<Progress> {
-    let queue = context.queue(vhost, queue, Permission::Read).await?;
-    let replays = &context.state.diagnostics.replays;
-    let progress = replays.progress(queue.queue.id);
-    progress.ok_or_else(Error::not_found)
 }

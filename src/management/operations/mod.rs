@@ -12,17 +12,23 @@
 //!
 //! An operation never sees a path, a query or a form, and never builds a response.
 
+pub(super) mod audit;
+pub(super) mod backup;
 pub(super) mod bindings;
 pub(super) mod connections;
 pub(super) mod definitions;
 pub(super) mod exchanges;
+pub(super) mod follows;
 pub(super) mod membership;
 pub(super) mod messages;
 pub(super) mod nodes;
 pub(super) mod parameters;
 pub(super) mod policies;
+pub(super) mod policy_preview;
 pub(super) mod queues;
 pub(super) mod recovery;
 pub(super) mod replicas;
+pub(super) mod search;
+pub(super) mod transfers;
 pub(super) mod users;
 pub(super) mod vhosts;

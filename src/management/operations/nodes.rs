@@ -3,6 +3,7 @@
 //! Nothing here needs the lease: an operator must be able to drain or stop a node that is cut off.
 
 use super::connections;
+use crate::audit::{Fact, ObjectKind};
 use crate::cluster::Member;
 use crate::config::{DiskLimit, MemoryWatermark, logger};
 use crate::management::access::rule::{Admin, Admitted, Monitoring};
@@ -71,6 +72,9 @@ pub(crate) fn set_disk_limit(context: &Admitted<Admin>, limit: DiskLimit) {
 
 /// Puts this node under maintenance, and waits a while for other nodes to lead its queues.
 pub(crate) async fn drain(context: &Admitted<Admin>) {
+    let closed_count = context.nodes.me().stats.connection_count;
+    context
+        .record(node_fact(context, "node.drained").with("connections", closed_count.cast_signed()));
     context.node_state().close_client_ports();
     context.node_state().set_drained(true);
     leadership::transfer_all_from_this_node(context).await;
@@ -78,6 +82,7 @@ pub(crate) async fn drain(context: &Admitted<Admin>) {
 
 /// Ends the maintenance of this node.
 pub(crate) fn revive(context: &Admitted<Admin>) -> Result<()> {
+    context.record(node_fact(context, "node.revived"));
     context.node_state().set_drained(false);
     resume_listeners(context)
 }
@@ -118,5 +123,10 @@ pub(crate) fn stop(context: &Admitted<Admin>) -> Result<()> {
             "only the control socket can stop the broker: run lepus ctl on its host",
         ));
     }
+    context.record(node_fact(context, "node.stopped"));
     NodeState::request_stop().map_err(|error| Error::unavailable(error.to_string()))
+}
+
+pub(super) fn node_fact(context: &RequestContext, action: &'static str) -> Fact {
+    Fact::new(action, ObjectKind::Node, &context.nodes.me().name)
 }

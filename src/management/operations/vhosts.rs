@@ -27,7 +27,13 @@ pub(crate) async fn put(
 ) -> Result<Outcome> {
     let creator = context.caller.user().map(|user| user.name.clone());
     let command = commands::vhost(name, fields, creator)?;
-    context.run_or_not_found(command).await
+    let tracing = fields.flag("tracing")?;
+    let outcome = context.run_or_not_found(command).await?;
+    if let Some(is_on) = tracing.filter(|&is_on| is_on != context.catalog.is_traced(name)) {
+        let vhost = name.into();
+        context.run(Command::SetTracing { vhost, is_on }).await?;
+    }
+    Ok(outcome)
 }
 
 pub(crate) async fn delete(context: &Admitted<Leased<Admin>>, name: &str) -> Result<Outcome> {

@@ -50,7 +50,7 @@ impl Reading {
 
     /// A vhost has counters of its own, but its depths are the sums of its queues'.
     pub(crate) fn of_vhost(vhost: &Vhost) -> Self {
-        let mut reading = Self::of_counters(&vhost.metrics);
+        let mut reading = Self::of_counters(vhost.cluster_counters());
         for queue in vhost.queues() {
             reading.ready += queue.metrics.ready.get();
             reading.unacked += queue.metrics.unacked.get();
@@ -59,9 +59,9 @@ impl Reading {
         reading
     }
 
-    fn of_counters(metrics: &SharedCounters) -> Self {
+    fn of_counters(counters: LocalCounters) -> Self {
         Self {
-            counters: metrics.read(),
+            counters,
             ..Self::default()
         }
     }
@@ -278,7 +278,7 @@ impl Rates {
     }
 
     pub(crate) fn of_exchange(&self, exchange: &Exchange) -> Trend {
-        let reading = Reading::of_counters(&exchange.metrics);
+        let reading = Reading::of_counters(exchange.cluster_counters());
         self.trend([(Key::of_exchange(exchange), reading)])
     }
 
@@ -337,7 +337,7 @@ impl Sample {
                 }
             }
             for exchange in vhost.exchanges() {
-                let reading = Reading::of_counters(&exchange.metrics);
+                let reading = Reading::of_counters(exchange.cluster_counters());
                 sample.record(Key::of_exchange(exchange), &exchange.metrics, reading);
             }
             sample.record(

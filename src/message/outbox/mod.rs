@@ -193,12 +193,7 @@ impl Outbox {
     /// A settlement that continues the last request in the batch is merged into it, so a run of
     /// acks travels as one.
     #[inline(always)]
-    pub(crate) fn send_request(
-        &mut self,
-        from: ClientAddress,
-        queue: QueueRef,
-        request: QueueRequest,
-    ) {
+    pub fn send_request(&mut self, from: ClientAddress, queue: QueueRef, request: QueueRequest) {
         // A later publish must not overtake this request.
         self.run.next = None;
         let items = &mut self.requests.get_or_begin(queue.log.0).requests.items;

@@ -419,6 +419,7 @@ impl Channels {
         };
         self.open.insert(number, Box::new(slot));
         context.client.server.churn.channels_opened.add(1);
+        context.client.announce_channel("channel.created", id);
         context.writer.method(number, Method::ChannelOpenOk);
         Ok(())
     }
@@ -438,6 +439,9 @@ impl Channels {
         if let Some(mut slot) = self.open.remove(&number) {
             slot.channel.flush(context);
             context.client.server.churn.channels_closed.add(1);
+            context
+                .client
+                .announce_channel("channel.closed", slot.channel.id());
         }
     }
 }

@@ -13,6 +13,7 @@ use super::method_error::{MethodError, parse_method, take_frame};
 use super::output::Output;
 use crate::auth::Reply;
 use crate::base::{Alarm, ChannelId, ConnectionId, ConsumerId, Error, SteadyTime};
+use crate::client::Peer;
 use crate::client::{ChannelReport, Cleanup, ClientSession, ConnectionStatus, Login, ShardContext};
 use crate::message::{Deliveries, Event, Payload};
 
@@ -57,12 +58,13 @@ enum Stage {
 impl OpenConnection {
     pub(super) fn open(
         id: ConnectionId,
+        peer: &Peer,
         request: OpenRequest,
         context: &ShardContext,
     ) -> Result<Self, AmqpError> {
         let OpenRequest { principal, login } = request;
         Ok(Self {
-            session: ClientSession::open(id, principal, &login.vhost, context)?,
+            session: ClientSession::open(id, peer, principal, &login.vhost, context)?,
             negotiated: Negotiated::new(&login),
             login,
             channels: Channels::default(),

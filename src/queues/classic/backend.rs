@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use crate::base::{ClientAddress, Seq, SteadyTime};
 use crate::catalog::QueueDef;
+use crate::message::MessageStatus;
 use crate::message::{DeliveryState, Event, Outbox};
 use crate::queues::QueueContext;
 use crate::queues::body_source::BodySource;
 use crate::queues::confirms::ConfirmsAndCredit;
 use crate::queues::driver::Backend;
+use crate::queues::driver::MustWait;
 use crate::runtime::disk::Disk;
 use crate::storage::{Lsn, Store};
 
@@ -61,6 +63,20 @@ impl<D: Disk> Backend for StoreBackend<'_, D> {
     fn save_delivery_state(&mut self, seq: Seq, state: DeliveryState) {
         self.store
             .save_delivery_state(self.def.queue.id, seq, state);
+    }
+
+    fn make_durable(&mut self, seq: Seq, status: MessageStatus) -> Result<(), MustWait> {
+        let queue = self.def.queue.id;
+        if self.store.is_congested() {
+            return Err(MustWait);
+        }
+        self.store
+            .make_durable(queue, seq, status.meta)
+            .ok_or(MustWait)?;
+        if let Some(state) = status.delivery_state {
+            self.store.save_delivery_state(queue, seq, state);
+        }
+        Ok(())
     }
 
     #[inline]

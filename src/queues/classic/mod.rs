@@ -7,6 +7,8 @@ mod backend;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use self::backend::{StoreBackend, UnsyncedDeletion};
 use super::QueueContext;
 use super::cluster_resources::ClusterResources;
@@ -23,7 +25,10 @@ use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq, SteadyTime};
 use crate::catalog::QueueDef;
 use crate::cluster::links::ByteChain;
 use crate::message::{EventGroup, Message, Messages, Meta, Outbox, QueueRequest};
+use crate::queues::conversion::FinishRequest;
+use crate::queues::wire::ProxyRequest;
 use crate::runtime::disk::Disk;
+use crate::storage::Recovered;
 use crate::storage::{Store, Target, TransientRoom};
 
 /// Its end has two steps. [`close`](Self::close) ends the service to clients, after which the
@@ -34,6 +39,8 @@ pub(crate) struct ClassicQueue {
     /// The sessions of other nodes' proxies. `None` on a lone node, and once the queue is closed.
     sessions: Option<Box<ProxySessions>>,
     deletion: Option<UnsyncedDeletion>,
+    /// Only while the queue is to become a replicated one, and all its messages are durable.
+    conversion: Option<Box<FinishRequest>>,
     /// Whether the catalog no longer has the queue, even as one that drains.
     is_removed: bool,
 }
@@ -65,13 +72,37 @@ impl ClassicQueue {
             driver: QueueDriver::new(Queue::new(def.settings.clone(), stored, first_seq, now)),
             sessions: None,
             deletion: None,
+            conversion: None,
             is_removed: false,
         }
     }
 
     /// Lets other nodes' proxies open sessions.
-    pub(super) fn serve_proxies(&mut self, def: &QueueDef) {
-        self.sessions = Some(Box::new(ProxySessions::new(def.queue)));
+    pub(super) fn serve_proxies(&mut self, sessions: ProxySessions) {
+        self.sessions = Some(Box::new(sessions));
+    }
+
+    pub(super) fn hold_deliveries(&mut self) {
+        self.driver.queue.hold_deliveries();
+    }
+
+    /// Whether it has done all that it was asked for.
+    pub(super) fn is_at_rest(&self) -> bool {
+        let queue = &self.driver.queue;
+        self.driver.effects.is_empty() && !queue.has_bulk_work() && !queue.is_ending()
+    }
+
+    /// What a replica takes over from a queue that is at rest.
+    pub(super) fn into_parts(self) -> (Recovered, ProxySessions) {
+        let stored = self.driver.queue.into_stored();
+        let messages = Recovered {
+            messages: stored.messages,
+            delivery_states: stored.delivery_states,
+        };
+        let sessions = self
+            .sessions
+            .expect("an open queue of a cluster has sessions");
+        (messages, *sessions)
     }
 
     pub(super) fn serves_proxies(&self) -> bool {
@@ -155,25 +186,38 @@ impl ClassicQueue {
         now: SteadyTime,
         outbox: &mut Outbox,
     ) {
+        for (message, payload) in wire::peer_messages(batch) {
+            if let PeerMessage::ProxyRequest(number, request) = message {
+                let session = SessionId { node, number };
+                self.handle_proxy_request(def, session, request, payload, now, outbox);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn handle_proxy_request(
+        &mut self,
+        def: &QueueDef,
+        session: SessionId,
+        request: ProxyRequest,
+        payload: Bytes,
+        now: SteadyTime,
+        outbox: &mut Outbox,
+    ) {
         let Some(sessions) = &mut self.sessions else {
             return;
         };
-        for (message, payload) in wire::peer_messages(batch) {
-            let PeerMessage::ProxyRequest(number, request) = message else {
-                continue;
-            };
-            match sessions.handle_request(SessionId { node, number }, request, now) {
-                Some(ClientInput::Request { from, request }) => {
-                    outbox.send_request(from, def.queue, request);
-                }
-                Some(ClientInput::Publish { from, header }) => {
-                    let run = PackedRun::from_bytes(payload);
-                    for ((meta, message), number) in run.iter().zip(header.first_number..) {
-                        outbox.publish(from, &Message::read(message), meta, &[def.queue], number);
-                    }
-                }
-                None => {}
+        match sessions.handle_request(session, request, now) {
+            Some(ClientInput::Request { from, request }) => {
+                outbox.send_request(from, def.queue, request);
             }
+            Some(ClientInput::Publish { from, header }) => {
+                let run = PackedRun::from_bytes(payload);
+                for ((meta, message), number) in run.iter().zip(header.first_number..) {
+                    outbox.publish(from, &Message::read(message), meta, &[def.queue], number);
+                }
+            }
+            None => {}
         }
     }
 
@@ -207,6 +251,7 @@ impl ClassicQueue {
     /// proxy answers its own clients, once its node's catalog shows the deletion.
     pub(super) fn close(&mut self, now: Now, outbox: &mut Outbox) {
         self.sessions = None;
+        self.conversion = None;
         self.deletion = None;
         for (to, event) in self.driver.close(now) {
             outbox.send_event(to, event);
@@ -259,11 +304,34 @@ impl ClassicQueue {
             context.shard.submit(def.delete_command());
         }
 
+        if self.sessions.is_some() {
+            self.advance_conversion(def, store, &mut context.shard);
+        }
+
         let queue = &mut self.driver.queue;
         if context.shard.has_lease {
             def.metrics.next_seq_under_lease.set(queue.next_seq().0);
         }
         queue.report(&def.metrics, context.shard.counters);
+    }
+
+    fn advance_conversion<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        store: &Store<D>,
+        context: &mut QueueContext,
+    ) {
+        if !def.is_converting() {
+            self.conversion = None;
+            return;
+        }
+        let is_left = |effect: &Effect| matches!(effect, Effect::MakeDurable(_));
+        if !self.driver.queue.is_making_durable() && !self.driver.effects.iter().any(is_left) {
+            let new = || Box::new(FinishRequest::new(store));
+            self.conversion
+                .get_or_insert_with(new)
+                .advance(def, store, context);
+        }
     }
 
     /// Sends other nodes' proxies their confirms and the queue's counts.
@@ -291,8 +359,11 @@ impl ClassicQueue {
     pub(super) fn wakeup(&self) -> Wakeup {
         let mut wakeup = Wakeup {
             deadline: self.driver.queue.next_timeout(),
-            awaits_disk: false,
+            awaits_disk: matches!(self.driver.effects.front(), Some(Effect::MakeDurable(_))),
         };
+        if let Some(conversion) = &self.conversion {
+            conversion.add_to(&mut wakeup);
+        }
         if let Some(deletion) = &self.deletion {
             wakeup.add_deadline(Deadline::steady(Some(deletion.give_up_at)));
             wakeup.awaits_disk = true;

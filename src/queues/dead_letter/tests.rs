@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::memory::BUDGET_BYTES;
 use super::*;
-use crate::base::{BootEpoch, ChannelAddress, Now, QueueId, ShardId};
+use crate::base::{BootEpoch, Now, QueueId, ShardId};
 use crate::catalog::{Binding, Catalog, Command, Defaults, Destination, QueueDef, Routes};
 use crate::message::{Event, Message, Meta, Outbox, Request, ShardCounters, Table, Value};
 use crate::queues::QueueContext;
@@ -45,7 +45,8 @@ struct ShardState {
     catalog: Catalog,
     has_lease: bool,
     outbox: Outbox,
-    commands: Vec<(Option<ChannelAddress>, Command)>,
+    commands: Vec<crate::queues::Submission>,
+    facts: Vec<crate::audit::Fact>,
     routes: Routes,
     routing_budget: RoutingBudget,
     counters: ShardCounters,
@@ -59,6 +60,7 @@ impl ShardState {
             has_lease: true,
             outbox: Outbox::default(),
             commands: Vec::new(),
+            facts: Vec::new(),
             routes: Routes::default(),
             routing_budget: RoutingBudget::default(),
             counters: ShardCounters::default(),
@@ -72,6 +74,7 @@ impl ShardState {
             has_lease: self.has_lease,
             outbox: &mut self.outbox,
             commands: &mut self.commands,
+            facts: &mut self.facts,
             routes: &mut self.routes,
             routing_budget: &mut self.routing_budget,
             counters: &self.counters,

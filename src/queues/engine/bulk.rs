@@ -28,6 +28,8 @@ pub(super) enum BulkOp {
     /// Indexes the waiting messages under new settings.
     Reindex,
     Peek(Peek),
+    /// Has the messages with these numbers stored durably, as the queue has become a quorum queue.
+    MakeDurable(Range<Seq>),
     /// Emits an effect, once the operations before it are done.
     Emit(Effect),
 }
@@ -116,6 +118,16 @@ impl Queue {
                 }
             }
             BulkOp::Peek(peek) => peek.step(&self.states, effects),
+            BulkOp::MakeDurable(seqs) => {
+                match self.states.index.metas().iter_from(seqs.start).next() {
+                    Some((seq, _)) if seq < seqs.end => {
+                        seqs.start = seq.next();
+                        effects.push_back(Effect::MakeDurable(seq));
+                        Progress::Unfinished
+                    }
+                    _ => Progress::Finished,
+                }
+            }
             BulkOp::Emit(effect) => {
                 effects.push_back(*effect);
                 Progress::Finished

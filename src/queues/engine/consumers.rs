@@ -98,6 +98,19 @@ impl Consumers {
         self.subscribed.values().copied()
     }
 
+    pub(super) fn with_options(&self) -> impl Iterator<Item = (ClientAddress, ConsumerOptions)> {
+        self.subscribed()
+            .filter_map(|client| Some((client, self.clients[&client].consumer.as_ref()?.options)))
+    }
+
+    /// They are sorted, because the order of the hash map must not decide the order of events.
+    pub(super) fn with_unacked(&self) -> Vec<ClientAddress> {
+        let holders = self.clients.iter().filter(|(_, it)| !it.unacked.is_empty());
+        let mut clients: Vec<_> = holders.map(|(&client, _)| client).collect();
+        clients.sort_unstable();
+        clients
+    }
+
     /// The clients that are on the same channel as `client`. They are sorted, because the order of
     /// the hash map must not decide the order of effects.
     pub(super) fn on_channel_of(&self, client: ClientAddress) -> BTreeSet<ClientAddress> {

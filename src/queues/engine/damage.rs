@@ -27,6 +27,10 @@ impl Queue {
                         dropped_count += 1;
                     }
                 }
+                Effect::SendScanned { seq, .. } | Effect::MakeDurable(seq) if is_lost(seq) => {
+                    effects.remove(position);
+                    has_undone_delivery = true;
+                }
                 _ => position += 1,
             }
         }

@@ -26,6 +26,8 @@ pub(super) enum Lifecycle {
         retry_at: SteadyTime,
         /// They wait for the deletion, so that a client which gets one finds the queue gone.
         deferred_replies: Vec<Effect>,
+        /// Whether no client has asked for it, and the audit trail has yet to hear of that.
+        is_unreported: bool,
     },
     /// The queue is closed, and is still finding out which of its messages had died by then.
     Closing {
@@ -60,6 +62,15 @@ impl Queue {
             // A delayed exchange that has been deleted can route nothing more.
             Lifecycle::Draining { .. } if self.settings().kind == QueueKind::Delay => true,
             Lifecycle::Draining { .. } => self.states.dead_letters.count() == 0,
+            _ => false,
+        }
+    }
+
+    /// Returns true once, after the queue has decided on its deletion because it was unused.
+    #[inline]
+    pub(crate) fn take_own_deletion(&mut self) -> bool {
+        match &mut self.lifecycle {
+            Lifecycle::Deleting { is_unreported, .. } => mem::take(is_unreported),
             _ => false,
         }
     }
@@ -164,6 +175,8 @@ impl Queue {
             Reply::Refused(Refusal::NotEmpty)
         } else {
             self.request_deletion(now, effects);
+            // The client's own node reports the deletion, with its user.
+            self.take_own_deletion();
             Reply::Removed(self.waiting_count())
         };
         self.reply_in_order(from, reply, effects);
@@ -197,6 +210,7 @@ impl Queue {
             self.lifecycle = Lifecycle::Deleting {
                 retry_at: next_retry,
                 deferred_replies: Vec::new(),
+                is_unreported: true,
             };
         }
         if self.settings().dead_letter.is_some() {

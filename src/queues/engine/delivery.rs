@@ -46,7 +46,11 @@ impl Queue {
     /// which may be putting older messages back.
     #[inline]
     pub(super) fn can_deliver(&self) -> bool {
-        self.consumers.has_ready_consumer() && !self.has_bulk_work() && !self.is_ending()
+        let is_stopped = self.states.settings.is_paused | self.is_held;
+        self.consumers.has_ready_consumer()
+            && !self.has_bulk_work()
+            && !self.is_ending()
+            && !is_stopped
     }
 
     /// Whether a new message would be the next to leave, and a consumer has room for it.
@@ -109,15 +113,24 @@ impl Queue {
         }
     }
 
+    /// Answers a `Get` or a `Take`.
     pub(super) fn get(
         &mut self,
         from: ClientAddress,
-        no_ack: bool,
+        request: QueueRequest,
         now: Now,
         effects: &mut Effects,
     ) {
         self.last_used = now.steady;
-        let Some((seq, meta)) = self.states.index.take_head() else {
+        let index = &mut self.states.index;
+        let taken = match request {
+            QueueRequest::Take(Some(seq)) => {
+                index.take_if_ready(seq).then(|| (seq, index.meta(seq)))
+            }
+            QueueRequest::Get { .. } if self.states.settings.is_paused => None,
+            _ => index.take_head(),
+        };
+        let Some((seq, meta)) = taken else {
             self.states.counters.add(Counter::GetEmpty, 1);
             effects.push_back(Effect::reply(from, Reply::Empty));
             return;
@@ -126,10 +139,11 @@ impl Queue {
             // Expiry has just run, but it can miss a message if enqueue times are in great
             // disorder. The get is tried again.
             self.states.dead_letter(seq, meta, Reason::Expired, effects);
-            self.deferred
-                .push_front((from, QueueRequest::Get { no_ack }));
+            self.deferred.push_front((from, request));
             return;
         }
+
+        let no_ack = request == QueueRequest::Get { no_ack: true };
         if no_ack {
             self.states.counters.add(Counter::GotNoAck, 1);
         } else {

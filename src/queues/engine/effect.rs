@@ -12,6 +12,10 @@ pub type Effects = VecDeque<Effect>;
 pub enum Effect {
     /// Send a client a copy of a message.
     Deliver(Dispatch),
+    /// Send a client a copy of a message with its status, if the queue still has it.
+    SendScanned { to: ClientAddress, seq: Seq },
+    /// Store a transient message durably, if the queue still has it.
+    MakeDurable(Seq),
     /// Remove the message from the store.
     Remove(Seq),
     /// Remove the messages from `first` up to, but not including, `end`.

@@ -156,6 +156,19 @@ impl MessageIndex {
             .expect("a message keeps its entry until it is forgotten")
     }
 
+    /// Every message, whatever its state.
+    pub(super) fn metas(&self) -> &SeqMap<Meta> {
+        &self.metas
+    }
+
+    pub(super) fn into_metas(self) -> SeqMap<Meta> {
+        self.metas
+    }
+
+    pub(super) fn is_ready(&self, seq: Seq, meta: Meta) -> bool {
+        self.ready.contains(self.rules.level(meta), seq)
+    }
+
     /// The ready messages in delivery order, from `start` on.
     pub(super) fn ready_from(&self, start: Position) -> impl Iterator<Item = Position> {
         let priorities = Priorities::new(&self.metas, &self.rules);
@@ -385,7 +398,13 @@ impl MessageIndex {
 
     pub(super) fn reconfigure(&mut self, settings: &QueueSettings) -> Reconfigured {
         let old = mem::replace(&mut self.rules, Rules::of(settings));
-        if old.max_priority != self.rules.max_priority {
+        if old.default_priority != self.rules.default_priority {
+            self.lowest_level_seen = u8::MAX;
+            self.highest_level_seen = 0;
+        }
+        let has_other_levels = old.max_priority != self.rules.max_priority
+            || old.default_priority != self.rules.default_priority;
+        if has_other_levels {
             let levels = mem::take(&mut self.ready).into_sets();
             self.outdated.extend(levels.map(Detached::Set));
         }

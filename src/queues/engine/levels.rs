@@ -87,6 +87,16 @@ impl PriorityLevels {
             .is_some_and(|far| far.remove(priority, seq))
     }
 
+    /// `priority` must be the message's level.
+    pub(super) fn contains(&self, priority: u8, seq: Seq) -> bool {
+        let near = self
+            .find(priority)
+            .ok()
+            .map(|index| &self.levels[index].near);
+        let far = self.far.as_ref().map(|far| far.messages());
+        near.into_iter().chain(far).any(|set| set.contains(seq))
+    }
+
     /// Takes the oldest message of the highest level.
     #[inline]
     pub(super) fn pop_head(&mut self, priorities: Priorities) -> Option<Seq> {

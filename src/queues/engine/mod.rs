@@ -30,6 +30,7 @@ mod effect;
 mod enqueue;
 mod far;
 mod index;
+mod inspection;
 mod latecomers;
 mod levels;
 mod parked;
@@ -115,6 +116,8 @@ pub struct Queue {
     paused_at: Option<SteadyTime>,
     /// Whether the undone work waits for effects to be carried out. It then needs no timeout.
     is_suspended: bool,
+    /// Whether consumers get nothing, because a conversion is handing the queue over.
+    is_held: bool,
     lifecycle: Lifecycle,
 }
 
@@ -138,6 +141,7 @@ impl Queue {
             last_used: now.steady,
             paused_at: None,
             is_suspended: false,
+            is_held: false,
             lifecycle,
         }
     }
@@ -196,7 +200,23 @@ impl Queue {
             // It goes first, because the other operations may read the index.
             self.bulk_ops.push_front(BulkOp::Reindex);
         }
+        let old = &self.states.settings;
+        if settings.kind.persists_everything() && !old.kind.persists_everything() {
+            self.bulk_ops
+                .push_back(BulkOp::MakeDurable(Seq(0)..self.next_seq));
+        }
         self.states.settings = settings;
+    }
+
+    /// Ends deliveries to consumers for good.
+    pub(crate) fn hold_deliveries(&mut self) {
+        self.is_held = true;
+    }
+
+    /// Whether it has yet to find all the messages that a conversion must make durable.
+    pub(crate) fn is_making_durable(&self) -> bool {
+        let mut operations = self.bulk_ops.iter();
+        operations.any(|operation| matches!(operation, BulkOp::MakeDurable(_)))
     }
 
     /// Does a slice of whatever is due: bulk operations, expiry, deliveries and the length limit.
@@ -329,6 +349,9 @@ impl Queue {
         }
         self.states.report(metrics, shard_counters);
         metrics.consumers.set(self.consumers.count() as u64);
+        if self.consumers.count() > 0 {
+            metrics.has_had_consumers.set(1);
+        }
     }
 
     fn advance_open(&mut self, now: Now, slice: &mut WorkBudget, effects: &mut Effects) {

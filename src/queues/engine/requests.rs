@@ -127,7 +127,10 @@ impl Queue {
                 self.reply_in_order(from, Reply::Released, effects);
             }
             QueueRequest::Leave => self.release_channel(from, now, effects),
-            QueueRequest::Get { no_ack } => self.get(from, no_ack, now, effects),
+            QueueRequest::Get { .. } | QueueRequest::Take(_) => {
+                self.get(from, request, now, effects)
+            }
+            QueueRequest::Scan { from: first, count } => self.scan(from, first, count, effects),
             QueueRequest::Peek { offset, count } => {
                 let peek = Peek::new(from, offset, count, self.states.index.ready_count());
                 self.start_bulk_op(BulkOp::Peek(peek), now, effects);
@@ -238,6 +241,8 @@ fn depends_on_ready_messages(request: QueueRequest) -> bool {
             | QueueRequest::Get { .. }
             | QueueRequest::Peek { .. }
             | QueueRequest::Purge
+            | QueueRequest::Take(_)
+            | QueueRequest::Scan { .. }
     )
 }
 

@@ -10,7 +10,7 @@ const DEFAULT_QUORUM_PRIORITY: u8 = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Rules {
     pub(super) max_priority: u8,
-    default_priority: u8,
+    pub(super) default_priority: u8,
     pub(super) message_ttl: Option<Duration>,
     ignores_own_ttl: bool,
 }

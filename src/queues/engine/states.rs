@@ -15,6 +15,9 @@ use crate::message::{
     ShardCounters,
 };
 
+/// Keeps new numbers clear of those of the messages that were removed before a restart.
+const SEQ_GAP: u64 = 1 << 32;
+
 /// What a queue finds on disk at start-up. The default is nothing.
 #[derive(Debug, Default)]
 pub struct Stored {
@@ -23,6 +26,18 @@ pub struct Stored {
     pub(crate) delivery_states: SeqMap<DeliveryState>,
     /// Messages below this were in the queue at a crash, so they may have been delivered.
     pub(crate) maybe_delivered_below: Seq,
+}
+
+impl Stored {
+    /// The number for the next new message, which is `first_seq` unless some are stored above it.
+    /// Those were numbered by another node before a conversion, and may all have been delivered.
+    pub(crate) fn first_free_seq(&mut self, first_seq: Seq) -> Seq {
+        let Some((last, _)) = self.messages.iter_from(first_seq).last() else {
+            return first_seq;
+        };
+        self.maybe_delivered_below = Seq(last.0 + SEQ_GAP);
+        self.maybe_delivered_below
+    }
 }
 
 /// Publishes that have been accepted and are not in the queue yet. They count towards its length
@@ -50,7 +65,7 @@ pub(super) struct MessageStates {
     /// reported.
     pub(super) over_limit_count: u32,
     pub(super) dead_letters: DeadLetters,
-    /// Only for the messages that have been delivered before.
+    /// Only for the messages that have been delivered before, or have died.
     delivery_states: SeqMap<DeliveryState>,
     maybe_delivered_below: Seq,
     unacked_count: u64,
@@ -100,6 +115,18 @@ impl MessageStates {
         }
         self.index.add(seq, meta, now);
         self.place_stored(seq, meta, now);
+    }
+
+    pub(super) fn delivery_states(&self) -> &SeqMap<DeliveryState> {
+        &self.delivery_states
+    }
+
+    pub(super) fn into_stored(self, next_seq: Seq) -> Stored {
+        Stored {
+            messages: self.index.into_metas(),
+            delivery_states: self.delivery_states,
+            maybe_delivered_below: next_seq,
+        }
     }
 
     /// Describes a message as a client is to see it.
@@ -254,6 +281,7 @@ impl MessageStates {
                 death: reason.to_stored(),
                 ..DeliveryState::default()
             };
+            self.delivery_states.insert(seq, state);
             effects.push_back(Effect::SaveDeliveryState(seq, state));
         }
     }

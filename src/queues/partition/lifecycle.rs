@@ -4,13 +4,16 @@
 use std::sync::Arc;
 
 use super::Partition;
+use super::conversion::remove_former_replica;
 use crate::base::{Now, QueueId, Seq};
 use crate::catalog::{Placement, PolicyChange, QueueDef};
 use crate::message::{Outbox, QueueKind};
 use crate::queues::classic::ClassicQueue;
 use crate::queues::engine::Stored;
+use crate::queues::proxy::ProxySessions;
 use crate::queues::proxy::{ProxyTarget, QueueProxy};
 use crate::queues::quorum::QuorumQueue;
+use crate::queues::quorum::raft_log_queue_id;
 use crate::queues::slot::{QueueSlot, expect_cluster};
 use crate::runtime::disk::Disk;
 use crate::storage::Recovered;
@@ -32,10 +35,15 @@ impl<D: Disk> Partition<D> {
         let first_seq = self.first_seq;
         let me = self.cluster.as_ref().map(|cluster| cluster.peers.me());
         let is_deleted = def.settings.deleted_at.is_some();
+        if let Placement::Home(home) = def.placement
+            && def.conversions.has_any
+        {
+            remove_former_replica(id, Some(home) == me, &self.store);
+        }
         let slot = match (&def.placement, me) {
-            (Placement::Replicas { initial, .. }, Some(_)) => {
-                let quorum =
-                    QuorumQueue::new(&def, initial.clone(), take_recovered, first_seq, now);
+            (Placement::Replicas { .. }, Some(_)) => {
+                let messages = take_recovered(id);
+                let quorum = QuorumQueue::new(&def, messages, first_seq, now, &self.store);
                 QueueSlot::Quorum(Box::new(quorum))
             }
             (&Placement::Home(home), Some(me)) if home != me => {
@@ -51,15 +59,16 @@ impl<D: Disk> Partition<D> {
                     messages,
                     delivery_states: returns,
                 } = take_recovered(id);
-                let stored = Stored {
+                let mut stored = Stored {
                     messages,
                     delivery_states: returns,
                     maybe_delivered_below,
                 };
+                let first_seq = stored.first_free_seq(first_seq);
                 let mut classic = ClassicQueue::new(&def, stored, first_seq, now);
                 let is_in_cluster = me.is_some() && *placement != Placement::Local;
                 if is_in_cluster && !is_deleted {
-                    classic.serve_proxies(&def);
+                    classic.serve_proxies(ProxySessions::new(def.queue));
                 }
                 QueueSlot::Classic(Box::new(classic))
             }
@@ -67,13 +76,16 @@ impl<D: Disk> Partition<D> {
         self.queues.insert(def, slot);
     }
 
-    pub(crate) fn change_queue(&mut self, def: Arc<QueueDef>, now: Now) {
-        if let Some(entry) = self.queues.mark_dirty(def.queue.id) {
+    pub(crate) fn change_queue(&mut self, def: Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
+        let id = def.queue.id;
+        self.do_parts_for(id, now, outbox);
+        if let Some(entry) = self.queues.mark_dirty(id) {
             entry
                 .slot
                 .reconfigure(&entry.def, &def, &mut self.cluster, now);
             entry.def = def;
         }
+        self.fit_slot_to_placement(id, now, outbox);
     }
 
     /// From now on each queue gets these policies before its next input. The caller must also
@@ -95,21 +107,18 @@ impl<D: Disk> Partition<D> {
     /// dead letters have left.
     pub(crate) fn close_queue(&mut self, def: Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
         let id = def.queue.id;
-        self.do_parts_for(id, now, outbox);
-        self.change_queue(def, now);
+        self.change_queue(def, now, outbox);
+        self.close_proxy(id, now, outbox);
         let Some(entry) = self.queues.mark_dirty(id) else {
             return;
         };
-        if let Some(proxy) = entry.slot.proxy() {
-            let context = &mut expect_cluster(&mut self.cluster).proxy_context(now, outbox);
-            proxy.close(&entry.def.metrics, context);
-        }
         match &mut entry.slot {
             QueueSlot::Classic(classic) => classic.close(now, outbox),
             // The group lives on to send the dead letters. Its proxy keeps its session, by which
             // this node knows the group's leader and voters.
             QueueSlot::Quorum(_) => {}
-            QueueSlot::RemoteClassic(_) => self.queues.remove(id),
+            QueueSlot::RemoteClassic(_) => self.remove_remote_queue(id),
+            QueueSlot::ProxiedClassic(_) => unreachable!("its proxy has been dropped"),
         }
     }
 
@@ -117,14 +126,11 @@ impl<D: Disk> Partition<D> {
     /// messages are dropped with it. Only the node that serves the queue counts them.
     pub(crate) fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) -> u64 {
         self.do_parts_for(id, now, outbox);
+        self.close_proxy(id, now, outbox);
         let Some(entry) = self.queues.mark_dirty(id) else {
             return 0;
         };
         let def = &entry.def;
-        if let Some(proxy) = entry.slot.proxy() {
-            let context = &mut expect_cluster(&mut self.cluster).proxy_context(now, outbox);
-            proxy.close(&def.metrics, context);
-        }
         match &mut entry.slot {
             // It leaves the table in the flush that finds it finished.
             QueueSlot::Classic(classic) => {
@@ -148,10 +154,28 @@ impl<D: Disk> Partition<D> {
                 dropped_count
             }
             QueueSlot::RemoteClassic(_) => {
-                self.queues.remove(id);
+                self.remove_remote_queue(id);
                 0
             }
+            QueueSlot::ProxiedClassic(_) => unreachable!("its proxy has been dropped"),
         }
+    }
+
+    /// Answers the clients of a deleted queue's proxy, if it has one.
+    fn close_proxy(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) {
+        if let Some(entry) = self.queues.mark_dirty(id)
+            && let Some(proxy) = entry.slot.proxy()
+        {
+            let context = &mut expect_cluster(&mut self.cluster).proxy_context(now, outbox);
+            proxy.close(&entry.def.metrics, context);
+            self.drop_proxy_of_classic(id);
+        }
+    }
+
+    fn remove_remote_queue(&mut self, id: QueueId) {
+        // A conversion may have left the Raft log of a former replica.
+        self.store.drop_queue(raft_log_queue_id(id));
+        self.queues.remove(id);
     }
 }
 

@@ -3,6 +3,7 @@
 //! Input only changes state and marks queues as dirty. The work that follows from it is done once
 //! for a whole batch, by the flush, so a busy queue pays for it once for many messages.
 
+mod conversion;
 mod lifecycle;
 mod publish;
 mod table;
@@ -48,6 +49,8 @@ pub(crate) struct Partition<D: Disk> {
     budget: WorkBudget,
     admission: RunAdmission,
     wide_work: WideWork,
+    /// The classic queues that the last flush found ready to become replicas.
+    handed_over: Vec<QueueId>,
 }
 
 /// What is needed to open one log.
@@ -93,6 +96,7 @@ impl<D: Disk> Partition<D> {
             budget: WorkBudget::for_turn(),
             admission: RunAdmission::default(),
             wide_work: WideWork::default(),
+            handed_over: Vec::new(),
         };
         for def in defs.into_values() {
             let take_recovered = |id| recovered.remove(&id).unwrap_or_default();
@@ -143,6 +147,10 @@ impl<D: Disk> Partition<D> {
     /// Has the next flush go on with a queue that waited for room in the delivery budget.
     pub(super) fn resume_deliveries(&mut self, id: QueueId) {
         self.queues.mark_dirty(id);
+    }
+
+    pub(super) fn wake_all(&mut self) {
+        _ = self.queues.mark_all_dirty();
     }
 
     pub(super) fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
@@ -259,6 +267,9 @@ impl<D: Disk> Partition<D> {
         context: &mut QueueContext,
     ) {
         self.advance_wide_work(context.now, context.outbox);
+        while let Some(id) = self.handed_over.pop() {
+            self.fit_slot_to_placement(id, context.now, context.outbox);
+        }
         let disk_state = DiskState {
             synced: self.store.synced(),
             is_congested: self.store.is_congested(),
@@ -292,7 +303,7 @@ impl<D: Disk> Partition<D> {
         self.finish_wide_work(context.now, context.outbox);
         // A quorum queue needs nothing: its next leader takes every message as maybe delivered.
         for entry in self.queues.mark_all_dirty() {
-            if let QueueSlot::Classic(classic) = &mut entry.slot {
+            if let Some(classic) = entry.slot.classic() {
                 classic.prepare_to_stop(&entry.def, &self.store, &mut self.confirms, context);
             }
         }
@@ -361,7 +372,7 @@ impl<D: Disk> Partition<D> {
                     && let Some(entry) = self.queues.mark_dirty(queue)
                 {
                     let slot = &mut entry.slot;
-                    slot.send_to_proxy(to, group, cluster, context.now, context.outbox);
+                    slot.send_to_proxy(&entry.def, to, group, cluster, context.now, context.outbox);
                 }
             }
             context.outbox.recycle_proxy_events(events);
@@ -370,6 +381,9 @@ impl<D: Disk> Partition<D> {
             let slot = &mut entry.slot;
             let wakeup =
                 slot.flush_sessions(&entry.def, disk_state.is_congested, cluster, context.now);
+            if matches!(slot, QueueSlot::ProxiedClassic(it) if it.is_handed_over()) {
+                self.handed_over.push(entry.def.queue.id);
+            }
             AfterVisit::Sleep(wakeup)
         });
     }

@@ -14,6 +14,7 @@ use crate::base::{Address, ClientAddress, Now, QueueId};
 use crate::message::{Event, Messages, Outbox, Overflow, PublishRun, QueueKind};
 use crate::queues::classic::Enqueued;
 use crate::queues::confirms::{PublishOutcome, depth_bytes, is_held_back};
+use crate::queues::conversion::is_proxied_client;
 use crate::queues::driver::{record_dead_letter_received, with_delay_as_ttl};
 use crate::queues::packed_run::PackedRun;
 use crate::queues::proxy::{OwedConfirm, PendingId, ProxiedPublish, RunOutcomes};
@@ -32,6 +33,8 @@ pub(super) struct RunAdmission {
     pub(super) needs_classic_sync: bool,
     /// The targets that are reached through a proxy.
     pub(super) proxied_targets: Vec<QueueId>,
+    /// Whether the run has come through the proxy of its queue already.
+    is_from_proxy: bool,
     /// The targets of the messages that are being appended to the store.
     targets: Vec<Target>,
 }
@@ -87,7 +90,9 @@ impl<D: Disk> Partition<D> {
     }
 
     fn publish(&mut self, from: ClientAddress, run: PublishRun, now: Now, outbox: &mut Outbox) {
+        self.admission.is_from_proxy = is_proxied_client(from);
         self.enqueue_run(run.targets, run.messages, now, outbox);
+        self.admission.is_from_proxy = false;
         let credit_to_return_now = if self.admission.proxied_targets.is_empty() {
             self.confirm_run(from, run);
             run.cost_bytes()
@@ -298,12 +303,14 @@ impl<D: Disk> Partition<D> {
             return Offered::NoQueue;
         };
         let def = &*entry.def;
-        let QueueSlot::Classic(classic) = &mut entry.slot else {
-            if def.settings.deleted_at.is_some() {
-                return Offered::NoQueue;
+        let classic = match &mut entry.slot {
+            QueueSlot::Classic(classic) => &mut **classic,
+            QueueSlot::ProxiedClassic(it) if self.admission.is_from_proxy => &mut it.classic,
+            _ if def.settings.deleted_at.is_some() => return Offered::NoQueue,
+            _ => {
+                self.admission.proxied_targets.push(id);
+                return Offered::NeedsProxy;
             }
-            self.admission.proxied_targets.push(id);
-            return Offered::NeedsProxy;
         };
 
         let mut start = 0;

@@ -80,12 +80,29 @@ impl QueueTable {
     }
 
     pub(super) fn remove(&mut self, id: QueueId) {
-        if let Some(mut entry) = self.entries.remove(&id) {
-            self.timers
-                .of(entry.timer_set())
-                .cancel(id, &mut entry.timer);
-            self.classic_count -= usize::from(entry.is_classic());
+        self.take(id);
+    }
+
+    /// Gives a queue the slot that `change` makes of its present one, and marks it as dirty.
+    pub(super) fn replace_slot(
+        &mut self,
+        id: QueueId,
+        change: impl FnOnce(&QueueDef, QueueSlot) -> QueueSlot,
+    ) {
+        self.mark_dirty(id);
+        if let Some(mut entry) = self.take(id) {
+            entry.slot = change(&entry.def, entry.slot);
+            self.classic_count += usize::from(entry.is_classic());
+            self.entries.insert(id, entry);
         }
+    }
+
+    fn take(&mut self, id: QueueId) -> Option<QueueEntry> {
+        let mut entry = self.entries.remove(&id)?;
+        let timers = self.timers.of(entry.timer_set());
+        timers.cancel(id, &mut entry.timer);
+        self.classic_count -= usize::from(entry.is_classic());
+        Some(entry)
     }
 
     pub(super) fn get(&self, id: QueueId) -> Option<&QueueEntry> {

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 
 use super::ProxyTarget;
 use crate::base::ClientAddress;
+use crate::base::Seq;
 use crate::message::{ConsumerOptions, Event, Outbox, QueueRequest, Refusal, Reply};
 
 /// The only deletion that needs no answer from the queue itself.
@@ -148,6 +149,17 @@ impl ProxiedClients {
         self.forget_idle();
     }
 
+    /// The credit that a channel has given such a consumer cannot pass to another session.
+    pub(super) fn cancel_those_with_global_prefetch(&mut self, outbox: &mut Outbox) {
+        for client in self.by_handle.values_mut() {
+            let shared = client.subscription.take_if(|it| it.uses_global_prefetch);
+            if shared.is_some() && !client.is_leaving() {
+                outbox.send_event(client.address, Event::ConsumerCancelled);
+            }
+        }
+        self.forget_idle();
+    }
+
     /// Answers the clients that have asked to leave. Call it only without a session: no queue then
     /// knows them, so they have nothing to wait for.
     pub(super) fn release_leaving(&mut self, target: ProxyTarget, outbox: &mut Outbox) {
@@ -197,6 +209,10 @@ impl ProxiedClient {
     #[inline]
     pub(super) fn address(&self) -> ClientAddress {
         self.address
+    }
+
+    pub(super) fn set_subscription(&mut self, options: ConsumerOptions) {
+        self.subscription = Some(options);
     }
 
     /// Whether there is nothing to remember.
@@ -253,7 +269,7 @@ impl ProxiedClient {
                     .spent_window_bytes
                     .saturating_add(delivery.weight_bytes);
             }
-            Event::GetOk(..) => self.handle_get_ok(),
+            Event::GetOk(delivery, _) => self.handle_get_ok(delivery.seq),
             Event::CreditRevoked => {
                 self.take_unanswered(|request| *request == QueueRequest::RevokeCredit);
             }
@@ -319,23 +335,23 @@ impl ProxiedClient {
         Reaction::TellClient(Event::Reply(reply))
     }
 
-    fn handle_get_ok(&mut self) {
-        let mut unanswered = self.unanswered.iter_mut();
-        let oldest = unanswered.find(|request| {
-            matches!(
-                request,
-                QueueRequest::Get { .. } | QueueRequest::Peek { .. }
-            )
-        });
-        if let Some(QueueRequest::Peek { offset, count }) = oldest {
-            // If the peek is repeated, it goes on behind this message.
-            *offset += 1;
-            *count = count.saturating_sub(1);
-            return;
-        }
-        let get = self.take_unanswered(|request| matches!(request, QueueRequest::Get { .. }));
-        if get == Some(QueueRequest::Get { no_ack: false }) {
-            self.unacked_count += 1;
+    fn handle_get_ok(&mut self, seq: Seq) {
+        // If a peek or a scan is repeated, it goes on behind this message.
+        match self.unanswered.iter_mut().find(|it| yields_messages(it)) {
+            Some(QueueRequest::Peek { offset, count }) => {
+                *offset += 1;
+                *count = count.saturating_sub(1);
+            }
+            Some(QueueRequest::Scan { from, count }) => {
+                *from = seq.next();
+                *count = count.saturating_sub(1);
+            }
+            _ => {
+                let get = self.take_unanswered(yields_messages);
+                if get.is_some_and(|get| get != QueueRequest::Get { no_ack: true }) {
+                    self.unacked_count += 1;
+                }
+            }
         }
     }
 
@@ -380,6 +396,16 @@ impl ProxiedClient {
         let index = self.unanswered.iter().position(matches)?;
         self.unanswered.remove(index)
     }
+}
+
+fn yields_messages(request: &QueueRequest) -> bool {
+    matches!(
+        request,
+        QueueRequest::Get { .. }
+            | QueueRequest::Take(_)
+            | QueueRequest::Peek { .. }
+            | QueueRequest::Scan { .. }
+    )
 }
 
 /// The reply to a request that no queue will see. One that only lets go of something succeeds.

@@ -31,6 +31,7 @@ use super::packed_run::PackedRun;
 use super::peer_outbox::PeerOutbox;
 use super::wire::{self, PeerMessage, ProxyRequest, ProxyResponse, PublishHeader, QueueStatus};
 use crate::base::{ClientAddress, NodeId, QueueId, SteadyTime};
+use crate::message::ConsumerOptions;
 use crate::message::{
     BUDGET_POLL_INTERVAL, Event, EventGroup, LARGE_MESSAGE_BYTES, Outbox, QueueMetrics,
     QueueRequest, Refusal, Reply,
@@ -67,6 +68,8 @@ pub struct QueueProxy {
     status: Option<Box<QueueStatus>>,
     /// The large messages that have come in this session, and that the server has not been told of.
     received_large_count: u32,
+    /// Whether the session began with a classic queue, whose consumers may share a prefetch.
+    has_classic_consumers: bool,
 }
 
 /// Where a proxy finds its queue.
@@ -83,6 +86,13 @@ pub enum ProxyTarget {
 pub struct SessionId {
     pub node: NodeId,
     pub number: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum SessionEnd {
+    /// By the serving node.
+    Closed,
+    LinkLost,
 }
 
 /// Where a proxy's output goes.
@@ -121,6 +131,7 @@ impl QueueProxy {
             clients: ProxiedClients::default(),
             status: None,
             received_large_count: 0,
+            has_classic_consumers: false,
         }
     }
 
@@ -129,12 +140,26 @@ impl QueueProxy {
         self.serving_node
     }
 
-    /// Follows a classic queue whose node has rejoined under a new id. Its old id was down by then.
-    pub(crate) fn set_home(&mut self, home: NodeId, now: SteadyTime) {
-        if self.target != ProxyTarget::Home(home) {
-            self.target = ProxyTarget::Home(home);
+    /// Follows a conversion, or a classic queue whose node has rejoined under a new id.
+    pub(crate) fn set_target(&mut self, target: ProxyTarget, now: SteadyTime) {
+        if self.target != target {
+            self.target = target;
             self.retry_at = now;
         }
+    }
+
+    /// Takes on a consumer that has reached the queue directly so far.
+    pub(crate) fn adopt_consumer(
+        &mut self,
+        address: ClientAddress,
+        options: ConsumerOptions,
+        outbox: &mut Outbox,
+    ) {
+        if options.uses_global_prefetch {
+            return outbox.send_event(address, Event::ConsumerCancelled);
+        }
+        let (_, client) = self.clients.get_or_add(address);
+        client.set_subscription(options);
     }
 
     /// Keeps a run until it is confirmed, and sends it now if there is a session. It is nacked if
@@ -194,7 +219,7 @@ impl QueueProxy {
             }
             ProxyResponse::Opened => {}
             _ if !is_from_server => {}
-            ProxyResponse::Closed => self.end_session(context),
+            ProxyResponse::Closed => self.end_session(SessionEnd::Closed, context),
             ProxyResponse::Event { handle, event } => {
                 self.handle_event(handle, event, payload, context);
             }
@@ -238,7 +263,9 @@ impl QueueProxy {
         context: &mut ProxyContext,
     ) {
         match self.serving_node {
-            Some(server) if server == node && !is_up => self.end_session(context),
+            Some(server) if server == node && !is_up => {
+                self.end_session(SessionEnd::LinkLost, context)
+            }
             Some(_) => {}
             None => self.retry_at = context.now,
         }
@@ -322,6 +349,7 @@ impl QueueProxy {
     fn begin_session(&mut self, server: NodeId, context: &mut ProxyContext) {
         self.clients.release_leaving(self.target, context.outbox);
         self.serving_node = Some(server);
+        self.has_classic_consumers = self.target != ProxyTarget::Leader;
         let mut subscriptions = Vec::new();
         let mut requests = Vec::new();
         for (handle, client) in self.clients.iter_mut() {
@@ -345,7 +373,7 @@ impl QueueProxy {
         }
     }
 
-    fn end_session(&mut self, context: &mut ProxyContext) {
+    fn end_session(&mut self, end: SessionEnd, context: &mut ProxyContext) {
         self.serving_node = None;
         self.status = None;
         self.received_large_count = 0;
@@ -353,11 +381,16 @@ impl QueueProxy {
         self.session_lost_at = context.now;
         self.retry_at = context.now;
         self.clients.report_requeues(context.outbox);
-        // A classic queue cannot tell a repeat from a new message, so nothing is repeated to it.
-        if let ProxyTarget::Home(_) = self.target {
+        // A classic queue cannot tell a repeat from a new message. So nothing is repeated to it,
+        // unless a conversion has closed the session and answered all that was carried out.
+        if end == SessionEnd::LinkLost && self.target != ProxyTarget::Leader {
             let reply_to =
                 |request: QueueRequest| reply_without_queue(request, Refusal::Unreachable);
             self.abandon(PublishOutcome::Unreachable, reply_to, context);
+        }
+        if self.has_classic_consumers {
+            self.clients
+                .cancel_those_with_global_prefetch(context.outbox);
         }
         self.clients.refuse_purges(context.outbox);
     }

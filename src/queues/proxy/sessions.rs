@@ -153,6 +153,20 @@ impl ProxySessions {
         self.status_due = None;
     }
 
+    /// Sends the confirms that are left, and closes every session, for a change of the queue's type.
+    /// A proxy then knows that the queue has taken none of its other publishes.
+    pub(crate) fn hand_over(
+        &mut self,
+        metrics: &QueueMetrics,
+        now: SteadyTime,
+        peers: &mut PeerOutbox,
+    ) {
+        if !self.open.is_empty() {
+            self.flush(metrics, ConfirmGate::Send, now, peers);
+            self.close_all(peers);
+        }
+    }
+
     /// Confirms the publishes that the proxy on `node` gave these numbers.
     #[inline]
     pub(crate) fn buffer_confirms(

@@ -11,14 +11,18 @@ use bytes::Bytes;
 
 use super::leader::{ProxiedRun, QuorumLeader};
 use super::{Loader, Replica, ReplicaContext, Survey, raft_log_queue_id};
-use crate::base::{ClientAddress, Deadline, NodeId, Now, QueueId, Seq, SteadyTime};
+use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq, SteadyTime};
+use crate::catalog::Placement;
 use crate::catalog::QueueDef;
 use crate::cluster::links::ByteChain;
 use crate::message::{EventGroup, Outbox, QueueRequest};
+use crate::queues::QueueContext;
 use crate::queues::cluster_resources::ClusterResources;
 use crate::queues::confirms::PublishOutcome;
+use crate::queues::conversion::{FinishRequest, SETTLE_TIMEOUT, is_taken_while_settling};
 use crate::queues::dead_letter::Notice;
 use crate::queues::driver::EffectContext;
+use crate::queues::engine::Stored;
 use crate::queues::packed_run::PackedRun;
 use crate::queues::peer_outbox::PeerOutbox;
 use crate::queues::proxy::{
@@ -28,6 +32,7 @@ use crate::queues::slot::Wakeup;
 use crate::queues::wire::{self, PeerMessage, ProxyRequest, ReplicaMessage};
 use crate::runtime::disk::Disk;
 use crate::storage::Recovered;
+use crate::storage::{Lsn, Store};
 
 /// After any input, and at its [`wakeup`](Self::wakeup), advance its proxy, and then call
 /// [`advance`](Self::advance) and [`flush_sessions`](Self::flush_sessions).
@@ -40,6 +45,8 @@ pub(crate) struct QuorumQueue {
     replica: Option<Box<Replica>>,
     /// Exists only while `replica` leads, and only for one term.
     leader: Option<Box<QuorumLeader>>,
+    /// It ends with `leader`.
+    handover: Option<Box<Handover>>,
     survey: Survey,
     /// What the replica held of its Raft log in memory at the last flush.
     raft_log_memory_bytes: usize,
@@ -50,33 +57,94 @@ struct UnopenedReplica {
     initial_members: Vec<NodeId>,
     raft_log: Loader,
     messages: Recovered,
+    /// The least number for a new message, if this node founds the group.
+    next_seq: Seq,
+    /// The removal of an earlier replica's messages must be synced before they can come in again.
+    after_sync: Option<Lsn>,
+}
+
+/// A leader whose queue is to become a classic one, and that is the group's last voter. It takes
+/// only settlements from then on: the catalog may end the group at any moment.
+struct Handover {
+    settle_until: SteadyTime,
+    /// Set once every publish has been applied, and its message copied to the store.
+    finish: Option<FinishRequest>,
 }
 
 impl QuorumQueue {
-    /// `take_recovered` gives what the store has under an id. `first_seq` is where this boot's
-    /// numbers start, both for the Raft log's records and for the proxy's publishes.
-    pub(crate) fn new(
+    /// `messages` are what the store has of them. `first_seq` is where this boot's numbers start,
+    /// both for the Raft log's records and for the proxy's publishes.
+    pub(crate) fn new<D: Disk>(
         def: &QueueDef,
-        initial_members: Vec<NodeId>,
-        mut take_recovered: impl FnMut(QueueId) -> Recovered,
+        messages: Recovered,
         first_seq: Seq,
         now: Now,
+        store: &Store<D>,
     ) -> Self {
+        let proxy = QueueProxy::new(def.queue.id, ProxyTarget::Leader, first_seq.0, now.steady);
+        let sessions = ProxySessions::new(def.queue);
+        Self::from_parts(def, proxy, sessions, messages, first_seq, first_seq, store)
+    }
+
+    /// If this node founds the group, its new messages are numbered above `next_seq`.
+    pub(crate) fn from_parts<D: Disk>(
+        def: &QueueDef,
+        proxy: QueueProxy,
+        sessions: ProxySessions,
+        messages: Recovered,
+        first_record: Seq,
+        next_seq: Seq,
+        store: &Store<D>,
+    ) -> Self {
+        let Placement::Replicas { initial, .. } = &def.placement else {
+            unreachable!("only a replicated queue has a group");
+        };
         let id = def.queue.id;
+        let was_converted = def.conversions.has_any;
         let unopened = UnopenedReplica {
-            initial_members,
-            raft_log: Loader::new(id, &take_recovered(raft_log_queue_id(id)), first_seq),
-            messages: take_recovered(id),
+            initial_members: initial.clone(),
+            raft_log: Loader::new(id, store.seqs_of(raft_log_queue_id(id)), first_record),
+            messages,
+            next_seq: if was_converted { next_seq } else { Seq(1) },
+            after_sync: was_converted.then(|| store.request_sync()),
         };
         Self {
-            proxy: QueueProxy::new(id, ProxyTarget::Leader, first_seq.0, now.steady),
-            sessions: ProxySessions::new(def.queue),
+            proxy,
+            sessions,
             unopened: Some(unopened),
             replica: None,
             leader: None,
+            handover: None,
             survey: Survey::default(),
             raft_log_memory_bytes: 0,
         }
+    }
+
+    /// What a classic queue takes over. All the messages are in the store on return.
+    pub(crate) fn into_parts<D: Disk>(
+        mut self,
+        def: &QueueDef,
+        cluster: &mut ClusterResources<D>,
+    ) -> (QueueProxy, ProxySessions, Stored) {
+        cluster.raft_log_memory_bytes -= self.raft_log_memory_bytes;
+        let metrics = &def.metrics;
+        metrics.in_sync.set(0);
+        metrics.is_leaderless.set(0);
+        metrics.members.store(None);
+        metrics.reports.store(None);
+        let stored = match (self.replica.take(), self.unopened.take()) {
+            (Some(replica), _) => replica.into_stored(&cluster.store),
+            (None, unopened) => {
+                let found = unopened.map(|it| it.messages).unwrap_or_default();
+                let last = found.messages.iter().last();
+                Stored {
+                    maybe_delivered_below: last.map_or(Seq(0), |(seq, _)| seq.next()),
+                    messages: found.messages,
+                    delivery_states: found.delivery_states,
+                }
+            }
+        };
+        (self.proxy, self.sessions, stored)
     }
 
     pub(crate) fn proxy(&self) -> &QueueProxy {
@@ -251,6 +319,12 @@ impl QuorumQueue {
             self.advance_replica(def, context, effect_context);
         }
 
+        if def.is_converting() {
+            self.advance_handover(def, context.store, &mut effect_context.shard);
+        } else {
+            self.handover = None;
+        }
+
         let server = if self.is_serving() {
             Some(context.peers.me())
         } else {
@@ -288,7 +362,7 @@ impl QuorumQueue {
         cluster.raft_log_memory_bytes += self.raft_log_memory_bytes;
     }
 
-    pub(crate) fn wakeup(&self, peers: &PeerOutbox) -> Wakeup {
+    pub(crate) fn wakeup(&self, peers: &PeerOutbox, now: SteadyTime) -> Wakeup {
         let mut wakeup = Wakeup {
             deadline: Deadline::steady(self.proxy.next_timeout(peers)),
             // Confirms are left unsent only while the store is congested.
@@ -302,6 +376,16 @@ impl QuorumQueue {
         }
         if let Some(leader) = &self.leader {
             wakeup.add_deadline(leader.next_timeout());
+        }
+        if let Some(unopened) = &self.unopened {
+            wakeup.awaits_disk |= unopened.after_sync.is_some();
+        }
+        if let Some(handover) = &self.handover {
+            let settle_until = Some(handover.settle_until).filter(|&time| now < time);
+            wakeup.add_deadline(Deadline::steady(settle_until));
+            if let Some(finish) = &handover.finish {
+                finish.add_to(&mut wakeup);
+            }
         }
         wakeup
     }
@@ -333,6 +417,9 @@ impl QuorumQueue {
         let Some(unopened) = &mut self.unopened else {
             return;
         };
+        unopened
+            .after_sync
+            .take_if(|lsn| *lsn <= context.store.synced());
         let me = context.peers.me();
         // A former member needs its replica until the group has removed it.
         let has_data = !unopened.raft_log.is_empty() || !unopened.messages.messages.is_empty();
@@ -340,13 +427,14 @@ impl QuorumQueue {
         if !has_data && !is_member {
             return;
         }
-        let is_loaded = unopened.raft_log.advance(context.store);
+        let is_loaded = unopened.after_sync.is_none() && unopened.raft_log.advance(context.store);
         if is_loaded && let Some(unopened) = self.unopened.take() {
             let replica = Replica::new(
                 def.queue.id,
                 unopened.raft_log,
                 unopened.messages,
                 &unopened.initial_members,
+                unopened.next_seq,
                 context,
             );
             self.replica = Some(Box::new(replica));
@@ -362,6 +450,9 @@ impl QuorumQueue {
         payload: Bytes,
         now: Now,
     ) {
+        if self.handover.is_some() && !is_taken_while_settling(request) {
+            return;
+        }
         // A request for a session is remembered even by a follower, in case it comes to lead.
         let Some(input) = self.sessions.handle_request(session, request, now.steady) else {
             return;
@@ -434,6 +525,7 @@ impl QuorumQueue {
                 self.leader =
                     term.map(|term| Box::new(QuorumLeader::new(term, def, replica.state(), now)));
                 self.sessions.close_all(context.peers);
+                self.handover = None;
                 applied_changes.clear();
             }
             let Some(leader) = &mut self.leader else {
@@ -449,6 +541,44 @@ impl QuorumQueue {
             if !replica.has_work() {
                 return;
             }
+        }
+    }
+
+    /// A new leader that is the last voter begins this before it opens any session. So it takes no
+    /// publish after an earlier leader has asked the catalog to finish the conversion.
+    fn advance_handover<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        store: &Store<D>,
+        context: &mut QueueContext,
+    ) {
+        let (Some(replica), Some(leader)) = (&mut self.replica, &mut self.leader) else {
+            return;
+        };
+        let members = replica.members();
+        let is_alone = members
+            .all_voters()
+            .eq(def.placement.nodes().iter().copied())
+            && members.learners.is_empty()
+            && !members.is_joint();
+        if !is_alone && self.handover.is_none() {
+            return;
+        }
+        let now = context.now.steady;
+        leader.hold_deliveries();
+        let handover = self.handover.get_or_insert_with(|| {
+            Box::new(Handover {
+                settle_until: now + SETTLE_TIMEOUT,
+                finish: None,
+            })
+        });
+        let is_settled = handover.settle_until <= now || !leader.queue().has_unacked();
+        if handover.finish.is_none() && is_settled && leader.is_at_rest() {
+            replica.copy_all_to_store(store);
+            handover.finish = Some(FinishRequest::new(store));
+        }
+        if let Some(finish) = &mut handover.finish {
+            finish.advance(def, store, context);
         }
     }
 

@@ -16,6 +16,7 @@ use super::log_command::{self, Change, KeptMessages, PublishDecision};
 use super::raft_log::AppliedState;
 use crate::base::{NodeId, QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};
+use crate::queues::engine::Stored;
 use crate::queues::packed_run::RunMask;
 use crate::runtime::disk::Disk;
 use crate::storage::{Recovered, Store, Target};
@@ -78,6 +79,14 @@ impl ReplicaState {
     ) -> impl Iterator<Item = (Seq, Meta, Option<DeliveryState>)> {
         let messages = self.messages.iter_from(start);
         messages.map(|(seq, meta)| (seq, meta, self.delivery_states.get(seq)))
+    }
+
+    pub(super) fn into_stored(self) -> Stored {
+        Stored {
+            maybe_delivered_below: self.end(),
+            messages: self.messages,
+            delivery_states: self.delivery_states,
+        }
     }
 
     /// Whether a publish from the proxy on `node` was accepted. `None` if it has not been applied.

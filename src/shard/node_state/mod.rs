@@ -1,10 +1,12 @@
 //! The state that all of a node's threads share. A shard must be able to read it without a lock.
 
 mod link_listener;
+mod publishing;
 mod resource_monitor;
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -43,6 +45,8 @@ pub struct NodeState {
     /// Set once, before any client is served.
     pub(crate) listeners: OnceLock<Vec<Listener>>,
     is_drained: AtomicBool,
+    /// How many backups want the dead letters to stay where they are.
+    dead_letter_holds: AtomicUsize,
 }
 
 /// Written by one shard in each turn. The alignment keeps two shards off the same cache line.
@@ -101,6 +105,7 @@ impl NodeState {
             queues_deleted: AtomicCounter::default(),
             listeners: OnceLock::new(),
             is_drained: AtomicBool::new(false),
+            dead_letter_holds: AtomicUsize::new(0),
         }
     }
 
@@ -120,6 +125,14 @@ impl NodeState {
 
     /// Passes a change of the catalog to the shards that it concerns.
     pub(crate) fn announce(&self, change: CatalogChange) {
+        if let CatalogChange::BoundToHistory {
+            history,
+            vhost,
+            destination,
+        } = &change
+        {
+            return self.replay_history(history, vhost, destination);
+        }
         let (CatalogChange::QueueCreated(def)
         | CatalogChange::QueueChanged(def)
         | CatalogChange::QueueDeleted(def)) = &change
@@ -172,6 +185,22 @@ impl NodeState {
         self.resources
             .alarm()
             .or_else(|| self.cluster.as_ref()?.links.alarm())
+    }
+
+    #[inline]
+    pub(crate) fn holds_dead_letters(&self) -> bool {
+        self.dead_letter_holds.load(Ordering::Acquire) > 0
+    }
+
+    /// Keeps dead letters and delayed messages in their queues, until each call has been followed by
+    /// one of [`release_dead_letters`](Self::release_dead_letters).
+    pub(crate) fn hold_dead_letters(&self) {
+        self.dead_letter_holds.fetch_add(1, Ordering::AcqRel);
+    }
+
+    pub(crate) fn release_dead_letters(&self) {
+        self.dead_letter_holds.fetch_sub(1, Ordering::AcqRel);
+        self.inboxes.broadcast(|| ShardMessage::DeadLettersReleased);
     }
 
     /// Whether the node is under maintenance, and refuses AMQP connections.

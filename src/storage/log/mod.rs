@@ -42,6 +42,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::iter;
 use std::ops::Range;
+use std::path::Path;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -59,6 +60,7 @@ use self::state::State;
 use self::writer::HeadSegment;
 use super::format::index_records::{MAX_BODY_OFFSET, MAX_TARGETS};
 use super::{Error, LogEnd, Target};
+use crate::base::SeqSet;
 use crate::base::{QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};
 use crate::runtime::disk::Disk;
@@ -271,6 +273,35 @@ impl<D: Disk> Store<D> {
             .read(MessageId { queue, seq }, visit)
     }
 
+    /// Stores a transient message again as a durable one. Returns `None` if it has to be loaded
+    /// first, as [`read`](Self::read) does.
+    pub(crate) fn make_durable(&self, queue: QueueId, seq: Seq, meta: Meta) -> Option<()> {
+        let location = location::locate(&self.0.state.borrow().queues, MessageId { queue, seq });
+        if location.is_some_and(|location| !location.is_durable) {
+            let message = self.read(queue, seq, <[u8]>::to_vec)?;
+            self.remove(queue, seq);
+            let durable = true;
+            self.append(
+                &message,
+                meta,
+                &[Target {
+                    queue,
+                    seq,
+                    durable,
+                }],
+            );
+        }
+        Some(())
+    }
+
+    /// The numbers of a queue's messages. It takes time in proportion to how many there are.
+    pub(crate) fn seqs_of(&self, queue: QueueId) -> SeqSet {
+        let state = self.0.state.borrow();
+        let index = state.queues.get(&queue).into_iter();
+        let locations = index.flat_map(|index| index.locations.iter());
+        locations.map(|(seq, _)| seq).collect()
+    }
+
     /// Loads the first few of the messages that `queue` will read next.
     pub fn prefetch(&self, queue: QueueId, upcoming: impl Iterator<Item = Seq>) {
         self.0.state.borrow_mut().prefetch(queue, upcoming);
@@ -342,6 +373,19 @@ impl<D: Disk> Store<D> {
     /// Every change up to and including this LSN will survive a power cut.
     pub fn synced(&self) -> Lsn {
         self.0.state.borrow().synced
+    }
+
+    /// For a tool that writes a log in `path`: waits until all changes so far are synced.
+    pub(super) async fn sync(&self, path: &Path) -> Result<(), Error> {
+        let lsn = self.request_sync();
+        while self.synced() < lsn {
+            if self.is_full() {
+                let path = path.to_owned();
+                return Err(Error::Full { path });
+            }
+            poll_fn(|context| self.poll_progress(context)).await;
+        }
+        Ok(())
     }
 
     /// Whether publishers should wait: too much is unwritten, compaction lags or the disk is full.

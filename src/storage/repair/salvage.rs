@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 
 use bytes::Bytes;
-use futures_lite::future::{self, poll_fn};
+use futures_lite::future::{self};
 
 use super::selection::{NeededSegment, Selection};
 use super::{
@@ -148,12 +148,12 @@ impl Salvage {
             let mut copied = HashMap::new();
             for segment in &self.segments {
                 self.copy_segment(segment, &store, &mut copied)?;
-                wait_for_sync(&store, to).await?;
+                store.sync(to).await?;
                 progress.add(segment.contents.file_bytes as u64);
             }
             for (&queue, edit) in &self.edits {
                 edit.write_added(queue, &store);
-                wait_for_sync(&store, to).await?;
+                store.sync(to).await?;
             }
             // The result is the driver's, which returns once it has closed the log.
             store.close();
@@ -278,19 +278,6 @@ impl QueueEdit {
             }
         }
     }
-}
-
-async fn wait_for_sync(store: &Store<DirectDisk>, path: &Path) -> Result<(), Error> {
-    let lsn = store.request_sync();
-    while store.synced() < lsn {
-        if store.is_full() {
-            return Err(Error::Full {
-                path: path.to_owned(),
-            });
-        }
-        poll_fn(|context| store.poll_progress(context)).await;
-    }
-    Ok(())
 }
 
 /// The slots of a log's segment files, in no order.

@@ -6,6 +6,7 @@ mod consumer;
 mod dead_client;
 mod flows;
 mod inspector;
+mod operator;
 mod publisher;
 mod rpc;
 pub mod scripted;
@@ -184,6 +185,9 @@ async fn direct(env: Rc<Environment>) {
     }
     queues.push(dead_client::start(&env, &queues).await);
     queues.push(topology::start(&env).await);
+    if env.chance(0.5) {
+        queues.extend(operator::start(&env).await);
+    }
     rpc::start(&env).await;
     env.phase.set(Phase::Faults);
 

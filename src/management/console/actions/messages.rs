@@ -1,20 +1,21 @@
 //! Actions on messages and on the connections that carry them.
 
-use std::time::Duration;
-
+use crate::auth::Permission;
 use crate::management::console::action::Next::{GoTo, ShowAnswer};
-use crate::management::console::action::{Action, Answer};
+use crate::management::console::action::{Action, Answer, Question};
 use crate::management::console::form::Form;
+use crate::management::console::link::Link;
 use crate::management::documents::message::Outgoing;
+use crate::management::format::counted;
 use crate::management::operations::connections;
 use crate::management::operations::exchanges::resolve_alias;
+use crate::management::operations::follows;
 use crate::management::operations::messages::{self, GetOptions};
 use crate::management::{Error, RequestContext, Result};
 
-/// How long a page waits for a replay to end or fail. After that the page shows its progress.
-const REPLAY_WAIT: Duration = Duration::from_millis(500);
+const MAX_GET_COUNT: u64 = 100;
 
-pub(super) static ALL: &[&Action] = &[&PUBLISH, &GET, &REPLAY, &CLOSE_CONNECTION];
+pub(super) static ALL: &[&Action] = &[&PUBLISH, &GET, &FOLLOW, &STOP_FOLLOWING, &CLOSE_CONNECTION];
 
 pub(crate) static PUBLISH: Action =
     Action::new("Publish", |context, form| Box::pin(publish(context, form))).then(ShowAnswer);
@@ -45,40 +46,68 @@ async fn publish(context: &RequestContext, form: &Form) -> Result<Answer> {
 
 pub(crate) static GET: Action =
     Action::new("Get messages", |context, form| Box::pin(get(context, form)))
-        .asking("Take up to {count} from queue '{name}' in vhost '{vhost}'? They are not put back.")
-        .unless(|form| form.get("ackmode").ends_with("requeue_true"))
+        .reviewed_by(|context, form| Box::pin(review_get(context, form)))
         .then(ShowAnswer);
+
+async fn review_get(context: &RequestContext, form: &Form) -> Result<Option<Question>> {
+    let queue = context
+        .queue(
+            form.required("vhost")?,
+            form.required("name")?,
+            Permission::Read,
+        )
+        .await?;
+    let options = get_options(form)?;
+    let text = format!(
+        "Take up to {} from queue '{}' in vhost '{}'? They are not put back.",
+        counted(options.count, "message"),
+        queue.name,
+        queue.vhost
+    );
+    Ok(options.removes().then(|| text.into()))
+}
+
+fn get_options(form: &Form) -> Result<GetOptions> {
+    let options = GetOptions::parse(&form.pick(&["count", "ackmode"]))?;
+    if options.count > MAX_GET_COUNT {
+        return Err(Error::bad_request(format!(
+            "A page shows at most {MAX_GET_COUNT} messages, so no more are taken at once"
+        )));
+    }
+    Ok(options)
+}
 
 async fn get(context: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?;
     let queue = form.required("name")?;
     // As in the API, a refusal of the vhost comes before a fault in the fields.
     context.vhost(vhost)?;
-    let options = GetOptions::parse(&form.pick(&["count", "ackmode"]))?;
-    let fetched = messages::get(context, vhost, queue, options).await?;
+    let fetched = messages::get(context, vhost, queue, get_options(form)?).await?;
     Ok(Answer::Messages(fetched))
 }
 
-pub(crate) static REPLAY: Action =
-    Action::new("Replay", |context, form| Box::pin(replay(context, form)));
+pub(crate) static FOLLOW: Action = Action::new("Start following", |context, form| {
+    Box::pin(follow(context, form))
+});
 
-async fn replay(context: &RequestContext, form: &Form) -> Result<Answer> {
-    let vhost = form.required("vhost")?.to_owned();
-    let queue = form.required("name")?.to_owned();
-    let fields = form.pick_filled(&["count"]);
-    let context = context.clone();
-    // A task of its own, so that the replay goes on after the page has been sent.
-    let task = tokio::spawn(async move {
-        let context = context.admit().await?;
-        messages::replay(&context, &vhost, &queue, &fields).await
-    });
-    let Ok(ended) = tokio::time::timeout(REPLAY_WAIT, task).await else {
-        return Ok(Answer::Done);
+async fn follow(context: &RequestContext, form: &Form) -> Result<Answer> {
+    let vhost = form.required("vhost")?;
+    let fields = form.pick_filled(&["queue", "exchange", "routing_key", "header", "seconds"]);
+    let id = follows::start(&context.admit().await?, vhost, &fields).await?;
+    let page = match form.optional("queue") {
+        Some(queue) => Link::within("follow-queue", vhost, queue),
+        None => Link::within("follow-exchange", vhost, form.get("exchange")),
     };
-    match ended {
-        Ok(result) => result.map(|_| Answer::Done),
-        Err(_cancelled) => Err(Error::unavailable("the broker is shutting down")),
-    }
+    Ok(Answer::GoTo(page.with("id", id)))
+}
+
+pub(crate) static STOP_FOLLOWING: Action = Action::new("Stop following", |context, form| {
+    Box::pin(stop_following(context, form))
+});
+
+async fn stop_following(context: &RequestContext, form: &Form) -> Result<Answer> {
+    follows::stop(context, form.required("vhost")?, form.required("id")?).await?;
+    Ok(Answer::Done)
 }
 
 pub(crate) static CLOSE_CONNECTION: Action = Action::new("Close connection", |context, form| {

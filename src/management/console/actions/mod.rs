@@ -5,14 +5,28 @@
 
 pub(super) mod admin;
 pub(super) mod messages;
+pub(super) mod nodes;
+pub(super) mod policies;
 pub(super) mod topology;
+pub(super) mod transfers;
+pub(super) mod users;
 
 use super::action::Action;
 use crate::management::{Error, Result};
 
+static GROUPS: [&[&Action]; 7] = [
+    admin::ALL,
+    messages::ALL,
+    nodes::ALL,
+    policies::ALL,
+    topology::ALL,
+    transfers::ALL,
+    users::ALL,
+];
+
 /// The action whose button has this label.
 pub(super) fn named(label: &str) -> Result<&'static Action> {
-    [topology::ALL, messages::ALL, admin::ALL]
+    GROUPS
         .into_iter()
         .flatten()
         .copied()
@@ -26,7 +40,7 @@ mod tests {
 
     #[test]
     fn every_action_is_found_by_its_own_label() {
-        for action in [topology::ALL, messages::ALL, admin::ALL].concat() {
+        for action in GROUPS.concat() {
             assert!(std::ptr::eq(named(action.label).unwrap(), action));
         }
     }

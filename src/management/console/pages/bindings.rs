@@ -29,7 +29,9 @@ pub(crate) const KEY: Column = Column::text("Routing key", "routing_key", |_, ro
     html! { @if is_linkable { a href=(link(row)) { (key) } } @else { (key) } }
 });
 pub(crate) const ARGUMENTS: Column =
-    Column::text("Arguments", "", |_, row| pairs(&row["arguments"])).minor();
+    Column::text("Arguments", "", |_, row| pairs(&row["arguments"]))
+        .also_showing("arguments")
+        .minor();
 const REMOVE: Column = Column::number("", "", unbind_button);
 
 pub(crate) const INBOUND: [Column; 4] = [SOURCE, KEY, ARGUMENTS, REMOVE];

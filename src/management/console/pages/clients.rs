@@ -20,7 +20,7 @@ use crate::management::documents::projection::Document;
 use crate::management::format::{size, span};
 use crate::management::operations::connections::{self, Filter};
 
-const USER: Column = Column::text("User", "user", |_, row| plain(&row["user"])).minor();
+const USER: Column = Column::text("User", "user", |_, row| plain(&row["user"]));
 const STATE: Column = Column::text("State", "state", |_, row| state(&row["state"]));
 const UNACKED: Column = Column::number("Unacked", "messages_unacknowledged", |_, row| {
     count(&row["messages_unacknowledged"])
@@ -32,12 +32,13 @@ const CONNECTIONS: [Column; 9] = [
             (client_link("connection", &row["name"]))
             small { (text(&row["user_provided_name"])) }
         }
-    }),
+    })
+    .also_showing("user_provided_name"),
     Column::VHOST,
     Column::NODE,
     USER,
     STATE,
-    Column::number("Channels", "channels", |_, row| count(&row["channels"])),
+    Column::number("Channels", "channels", |_, row| count(&row["channels"])).minor(),
     Column::number("From client", "recv_oct_details.rate", |_, row| {
         byte_rate(&row["recv_oct_details"])
     })
@@ -99,8 +100,7 @@ pub(super) const CONSUMERS: [Column; 7] = [
     Column::text("State", "activity_status", |_, row| {
         let auto_ack = badges(&[(row["ack_required"] == false, "auto-ack")]);
         html! { (state(&row["activity_status"])) " " (auto_ack) }
-    })
-    .minor(),
+    }),
     Column::number("Prefetch", "prefetch_count", |_, row| {
         limit(&row["prefetch_count"])
     })

@@ -8,6 +8,7 @@ use crate::management::Result;
 use crate::management::console::action::{Answer, reword_not_found};
 use crate::management::console::actions::admin::{IMPORT, PREVIEW_IMPORT};
 use crate::management::console::form::{Form, PREVIEWED_FILE};
+use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
 use crate::management::console::view::field::Field;
 use crate::management::console::view::layout::Page;
@@ -46,6 +47,13 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         }
         (request.form(&PREVIEW_IMPORT, &[Field::file("File"), scope("into", "Into"), faults]))
     };
+    let backup = html! {
+        p {
+            "A backup is a data directory, so the command line writes it, here or on another host: "
+            code { "lepus ctl backup DIR" } ". "
+            (Link::to("activity").with("q", "backup.taken").labelled("See the recent backups"))
+        }
+    };
     let mut dry_run = Markup::default();
     if let Some(submission) = request.submission(&PREVIEW_IMPORT)
         && let Ok(Answer::ImportPreview(report)) = &submission.result
@@ -55,6 +63,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
     let body = html! {
         (dry_run)
         .columns { (card("Download", download)) (card("Upload", upload)) }
+        (card("Backup with messages", backup))
     };
     Ok(Page::new("Definitions", body))
 }

@@ -3,7 +3,8 @@
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::{bindings, messages};
+use super::{activity, bindings, messages};
+use crate::audit::ObjectKind;
 use crate::catalog::Exchange;
 use crate::management::Result;
 use crate::management::console::action::reword_not_found;
@@ -87,6 +88,13 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         ("Policy", plain(&exchange["policy"])),
         ("Delayed messages", plain(&exchange["messages_delayed"])),
     ]);
+    let activity = activity::card(
+        request,
+        ObjectKind::Exchange,
+        Some(vhost),
+        resolve_alias(name),
+    )
+    .await?;
     let summary = html! {
         (tiles(&[
             ("In/s", rate(&stats["publish_in_details"])),
@@ -97,6 +105,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         .columns { (card("Settings", settings)) (unroutable_card(request, &exchange)) }
         (card("Bindings from here", outbound))
         (card("Bindings to here", inbound))
+        (activity)
     };
     let binding_fields = bindings::form_fields([
         Field::hidden("vhost", vhost),
@@ -131,6 +140,7 @@ pub(super) fn tabbed_page(request: &PageRequest, current_tab: &str, body: Markup
     let views = [
         ("Summary", Link::exchange(vhost, name)),
         ("Explain", Link::within("explain", vhost, name)),
+        ("Follow", Link::within("follow-exchange", vhost, name)),
         (
             "Routes",
             Link::to("topology")

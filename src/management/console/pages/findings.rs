@@ -16,7 +16,8 @@ const COLUMNS: [Column; 3] = [
     Column::text("Finding", "kind", |_, row| {
         let advice = Advice::on(row);
         html! { b.(advice.tone) { (advice.title) } span.prose { (text(&row["message"])) } }
-    }),
+    })
+    .also_showing("name,message"),
     Column::VHOST,
     Column::number("", "", |_, row| Advice::on(row).button()),
 ];
@@ -94,6 +95,7 @@ impl Advice {
             "unacked_stuck" => ("Unacked and stuck", "bad", Queue),
             "backlog_growing" => ("Backlog growing", "warn", Queue),
             "no_consumers" => ("No consumers", "warn", Queue),
+            "queue_paused" => ("Paused", "warn", Queue),
             "unroutable_messages" => ("Unroutable", "warn", Explain),
             "dead_letters_dropped" => ("Dead letters dropped", "bad", Queue),
             "delayed_messages_dropped" => ("Delayed messages dropped", "bad", Exchange),
@@ -107,7 +109,7 @@ impl Advice {
         let vhost = text(&finding["vhost"]);
         let name = text(&finding["name"]);
         let (link_label, link) = match target {
-            Nodes => ("See nodes", Link::to("")),
+            Nodes => ("Open node", Link::named("node", name)),
             Queue => ("Open queue", Link::within("queue", vhost, name)),
             Messages => ("Peek", Link::within("messages", vhost, name)),
             Exchange => ("Open exchange", Link::within("exchange", vhost, name)),

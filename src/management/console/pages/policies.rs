@@ -3,20 +3,32 @@
 use maud::{Markup, html};
 use serde_json::Value;
 
+use super::activity;
+use crate::audit::ObjectKind;
 use crate::catalog::{ApplyTo, PolicyKind};
 use crate::management::Result;
 use crate::management::access::rule::Rule;
 use crate::management::console::action::{Action, reword_not_found};
-use crate::management::console::actions::admin::{
-    DELETE_OPERATOR_POLICY, DELETE_POLICY, PUT_OPERATOR_POLICY, PUT_POLICY,
+use crate::management::console::actions::policies::{
+    DELETE_OPERATOR_POLICY, DELETE_POLICY, NUMBER_KEYS, PUT_OPERATOR_POLICY, PUT_POLICY, TEXT_KEYS,
 };
+use crate::management::console::form::fingerprint;
 use crate::management::console::link::Link;
+use crate::management::console::link::exchange_label;
 use crate::management::console::page_request::PageRequest;
 use crate::management::console::view::field::Field;
 use crate::management::console::view::layout::Page;
 use crate::management::console::view::table::{Column, Table};
 use crate::management::console::view::widgets::{card, literal, pairs, plain, tabs, text};
 use crate::management::operations::policies::{self, Kind};
+
+const OVERFLOWS: [&str; 5] = [
+    "",
+    "drop-head",
+    "drop-lowest-priority",
+    "reject-publish",
+    "reject-publish-dlx",
+];
 
 /// The words, links and actions in which the pages of the two kinds of policy differ.
 struct Wording {
@@ -61,7 +73,8 @@ fn columns<K: Kind>() -> [Column; 6] {
             literal(text(&row["pattern"]))
         }),
         Column::text("Applies to", "apply-to", |_, row| plain(&row["apply-to"])).minor(),
-        Column::text("Definition", "", |_, row| pairs(&row["definition"])),
+        Column::text("Definition", "", |_, row| pairs(&row["definition"]))
+            .also_showing("definition"),
         Column::number("Priority", "priority", |_, row| plain(&row["priority"])).minor(),
     ]
 }
@@ -76,8 +89,13 @@ pub(crate) async fn list<K: Kind>(request: &PageRequest) -> Result<Page> {
     let name = Field::text("name", "Name")
         .required()
         .hint("It replaces one of the same name");
-    let fields = form_fields(name, request.vhost_field(), &Value::Null);
-    let kinds = [&ORDINARY, &OPERATOR].map(|kind| (kind.plural, Link::to(kind.list_path)));
+    let fields = form_fields::<K>(name, request.vhost_field(), &Value::Null);
+    let kinds = [&ORDINARY, &OPERATOR].map(|kind| {
+        (
+            kind.plural,
+            Link::to(kind.list_path).with("vhost", request.query("vhost")),
+        )
+    });
     let body = html! {
         (tabs("Kinds of policy", &kinds, wording.plural))
         @if may_edit::<K>(request) { (request.folded_form("New policy", wording.put, &fields)) }
@@ -92,16 +110,20 @@ pub(crate) async fn show<K: Kind>(request: &PageRequest) -> Result<Page> {
     let name = request.query("name");
     let lookup = async { policies::find::<K>(&request.admit().await?, vhost, name) };
     let policy = request.find("policy", &["vhost", "name"], lookup).await?;
-    let fields = form_fields(
+    let mut fields = form_fields::<K>(
         Field::hidden("name", name),
         Field::hidden("vhost", vhost),
         &policy,
     );
+    fields.push(Field::seen(&fingerprint(&policy)));
+    let activity = activity::card(request, ObjectKind::Policy, Some(vhost), name).await?;
     let form = request.form(wording.put, &fields);
     let delete = request.button(wording.delete, &[("vhost", vhost), ("name", name)]);
-    Ok(Page::new(name, card("Settings", form))
-        .about(wording.singular, vhost)
-        .with_tools(delete))
+    Ok(
+        Page::new(name, html! { (card("Settings", form)) (activity) })
+            .about(wording.singular, vhost)
+            .with_tools(delete),
+    )
 }
 
 /// Decides only what is offered. The operations check the tag themselves.
@@ -118,25 +140,65 @@ fn name_cell<K: Kind>(request: &PageRequest, policy: &Value) -> Markup {
 }
 
 /// `policy` fills the form in. It is null for a new policy.
-fn form_fields(name: Field, vhost: Field, policy: &Value) -> [Field; 6] {
-    let mut definition = String::new();
-    if let Value::Object(settings) = &policy["definition"] {
-        for (key, value) in settings {
-            definition += &format!("{key} = {value}\n");
-        }
-    }
-    [
+fn form_fields<K: Kind>(name: Field, vhost: Field, policy: &Value) -> Vec<Field> {
+    let mut fields = vec![
         name,
         vhost,
         Field::text("pattern", "Pattern")
             .value(text(&policy["pattern"]))
-            .hint("A regular expression for names"),
+            .required()
+            .hint("A regular expression for names; .* matches all"),
         Field::choice("apply-to", "Applies to", ApplyTo::ALL.map(ApplyTo::name))
             .value(text(&policy["apply-to"])),
         Field::number("priority", "Priority")
             .value(&policy["priority"].as_i64().unwrap_or_default().to_string()),
-        Field::table("definition", "Definition")
-            .value(&definition)
-            .hint("One on each line, such as max-length = 1000"),
-    ]
+    ];
+    let mut definition = policy["definition"]
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
+    let text_keys = if K::KIND == PolicyKind::Ordinary {
+        &TEXT_KEYS[..]
+    } else {
+        &[]
+    };
+    for &key in NUMBER_KEYS.iter().chain(text_keys) {
+        let value = match definition.get(key) {
+            Some(Value::String(name)) if key == "dead-letter-exchange" => {
+                exchange_label(name).to_owned()
+            }
+            Some(Value::String(text)) => text.clone(),
+            Some(number) => number.to_string(),
+            None => String::new(),
+        };
+        // A blank field means no key, so an empty value stays among the other keys.
+        if !value.is_empty() {
+            definition.remove(key);
+        }
+        fields.push(key_field(key).value(&value));
+    }
+    let others: Vec<_> = definition
+        .iter()
+        .map(|(key, value)| format!("{key} = {value}"))
+        .collect();
+    let hint = "One name = value on each line, such as alternate-exchange, consumer-timeout or dead-letter-strategy";
+    fields.push(
+        Field::table("definition", "Other keys")
+            .value(&others.join("\n"))
+            .hint(hint),
+    );
+    fields
+}
+
+fn key_field(key: &'static str) -> Field {
+    match key {
+        "max-length" => Field::number(key, key).hint("The most ready messages"),
+        "max-length-bytes" => Field::number(key, key).hint("The most bytes of ready messages"),
+        "message-ttl" => Field::number(key, key).hint("Milliseconds until a message expires"),
+        "expires" => Field::number(key, key).hint("Milliseconds until an unused queue is deleted"),
+        "delivery-limit" => Field::number(key, key).hint("How often a message may be requeued"),
+        "overflow" => Field::choice(key, key, OVERFLOWS).hint("What a full queue does"),
+        "dead-letter-exchange" => Field::text(key, key).hint("amq.default routes by queue name"),
+        _ => Field::text(key, key),
+    }
 }

@@ -3,11 +3,13 @@
 use maud::{Markup, Render, html};
 use serde_json::Value;
 
-use super::{bindings, clients, findings};
+use super::{activity, bindings, clients, findings};
+use crate::audit::ObjectKind;
+use crate::catalog::QueueDef;
 use crate::management::Result;
 use crate::management::console::action::reword_not_found;
 use crate::management::console::actions::topology::{
-    BIND, DECLARE_QUEUE, DELETE_QUEUE, PURGE_QUEUE,
+    BIND, CONVERT_QUEUE, DECLARE_QUEUE, DELETE_QUEUE, PAUSE_QUEUE, PURGE_QUEUE, RESUME_QUEUE,
 };
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
@@ -23,10 +25,16 @@ use crate::management::diagnostics::FindingScope;
 use crate::management::documents::projection::Document;
 use crate::management::format::size;
 use crate::management::operations::{self, queues};
+use crate::message::QueueKind;
 
-const COLUMNS: [Column; 11] = [
+pub(super) const COLUMNS: [Column; 11] = [
     Column::text("Name", "name", |_, row| {
-        Link::queue(text(&row["vhost"]), text(&row["name"])).labelled(text(&row["name"]))
+        let link = Link::queue(text(&row["vhost"]), text(&row["name"]));
+        html! {
+            (link.labelled(text(&row["name"])))
+            @if row["paused"] == true { " " span.badge.warn { "paused" } }
+            @else if row["state"] != "running" { " " (state(&row["state"])) }
+        }
     }),
     Column::VHOST,
     Column::text(
@@ -36,19 +44,16 @@ const COLUMNS: [Column; 11] = [
     )
     .minor(),
     Column::NODE,
-    Column::text(
-        "State",
-        "state",
-        |request, row| html! { @if !request.nodes.is_lone() { (availability(row)) } },
-    )
-    .minor(),
+    Column::text("State", "state", |_, row| availability(row))
+        .minor()
+        .only_in_cluster(),
     Column::number("Ready", "messages_ready", |_, row| {
         count(&row["messages_ready"])
     }),
     Column::number("Unacked", "messages_unacknowledged", |_, row| {
         count(&row["messages_unacknowledged"])
     }),
-    Column::number("Consumers", "consumers", |_, row| count(&row["consumers"])).minor(),
+    Column::number("Consumers", "consumers", |_, row| count(&row["consumers"])),
     Column::number("In/s", "message_stats.publish_details.rate", |_, row| {
         rate(&row["message_stats"]["publish_details"])
     })
@@ -116,6 +121,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
     // The last of the rates is that of confirms, which are not counted by queue.
     let rates = &RATES[..3];
     let consumers = items(&queue["consumer_details"]);
+    let activity = activity::card(request, ObjectKind::Queue, Some(vhost), name).await?;
     let summary = html! {
         (findings::cards(request, &found))
         (tiles(&[
@@ -129,6 +135,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         (charts(request, &[trace], rates, since, now))
         (card("Consumers", rows(request, &clients::CONSUMERS, consumers)))
         .columns { (card("Settings", settings(request, &queue))) (card("Bindings", inbound)) }
+        (activity)
     };
     let binding_fields = bindings::form_fields([
         Field::hidden("vhost", vhost),
@@ -138,18 +145,47 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
     ]);
     let body = html! {
         (live("queue", summary))
-        (request.folded_form("New binding", &BIND, &binding_fields))
+        .folds {
+            (request.folded_form("New binding", &BIND, &binding_fields))
+            (conversion_form(request, &details.queue))
+        }
     };
-    Ok(tabbed_page(request, "Summary", body))
+    Ok(tabbed_page(request, &details.queue, "Summary", body))
+}
+
+/// Empty for a queue that cannot be a quorum queue.
+fn conversion_form(request: &PageRequest, queue: &QueueDef) -> Markup {
+    let other_type = if queue.settings.kind == QueueKind::Quorum {
+        "classic"
+    } else {
+        "quorum"
+    };
+    let fields = [
+        Field::hidden("vhost", &queue.vhost),
+        Field::hidden("name", &queue.name),
+        Field::choice("type", "New type", [other_type])
+            .hint("It keeps its messages and bindings, and clients go on"),
+    ];
+    html! {
+        @if queue.settings.survives_restart && !queue.settings.auto_delete {
+            (request.folded_form("Change the type", &CONVERT_QUEUE, &fields))
+        }
+    }
 }
 
 /// Puts `body` under the title, buttons and tabs that the pages about one queue share.
-pub(super) fn tabbed_page(request: &PageRequest, current_tab: &str, body: Markup) -> Page {
+pub(super) fn tabbed_page(
+    request: &PageRequest,
+    queue: &QueueDef,
+    current_tab: &str,
+    body: Markup,
+) -> Page {
     let vhost = request.query("vhost");
     let name = request.query("name");
     let views = [
         ("Summary", Link::queue(vhost, name)),
         ("Messages", Link::within("messages", vhost, name)),
+        ("Follow", Link::within("follow-queue", vhost, name)),
         (
             "Routes",
             Link::to("topology")
@@ -159,6 +195,7 @@ pub(super) fn tabbed_page(request: &PageRequest, current_tab: &str, body: Markup
     ];
     let fields = [("vhost", vhost), ("name", name)];
     let tools = html! {
+        (request.button(if queue.settings.is_paused { &RESUME_QUEUE } else { &PAUSE_QUEUE }, &fields))
         (request.button(&PURGE_QUEUE, &fields))
         (request.button(&DELETE_QUEUE, &fields))
     };

@@ -42,12 +42,18 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
     let has_chosen = sought.is_some() || queue.is_some() || exchange.is_some();
 
     let excerpt = choose_excerpt(vhost, wanted);
+    let is_fitted = request.query("size") != "full";
     let drawing = html! {
         p.context {
             @if has_search_failed { "No queue or exchange has that in its name. " }
-            (caption(vhost, &excerpt, has_chosen))
+            (caption(vhost, &excerpt, has_chosen)) " "
+            @if is_fitted {
+                (request.here().with("size", "full").labelled("Show it at full size"))
+            } @else {
+                (request.here().with("size", "").labelled("Fit it to the screen"))
+            }
         }
-        .card.scroll {
+        .card.scroll.fitted[is_fitted] {
             @if excerpt.topology.nodes.is_empty() {
                 p.empty { "Nothing has been declared in this vhost." }
             } @else {

@@ -3,13 +3,17 @@
 use maud::{Markup, html};
 use serde_json::Value;
 
+use super::activity;
+use crate::audit::ObjectKind;
 use crate::definitions::commands::USER_LIMITS;
+use crate::management::Error;
 use crate::management::Result;
 use crate::management::console::action::Action;
-use crate::management::console::actions::admin::{
+use crate::management::console::actions::users::{
     ADD_USER, CLEAR_PERMISSIONS, CLEAR_TOPIC_PERMISSIONS, DELETE_USER, LIFT_USER_LIMIT,
-    SET_PERMISSIONS, SET_TOPIC_PERMISSIONS, SET_USER_LIMIT, UPDATE_USER,
+    SAVE_PERMISSIONS, SET_PERMISSIONS, SET_TOPIC_PERMISSIONS, SET_USER_LIMIT, UPDATE_USER,
 };
+use crate::management::console::form::fingerprint;
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
 use crate::management::console::view::field::Field;
@@ -58,10 +62,9 @@ pub(super) const PERMISSIONS: [Column; 6] = [
     WRITE,
     READ,
     Column::number("", "", |request, row| {
-        request.button(
-            &CLEAR_PERMISSIONS,
-            &["vhost", "user"].map(|name| (name, text(&row[name]))),
-        )
+        let edit = Link::within("permission", text(&row["vhost"]), text(&row["user"]));
+        let fields = ["vhost", "user"].map(|name| (name, text(&row[name])));
+        html! { a.button href=(edit) { "Edit" } " " (request.button(&CLEAR_PERMISSIONS, &fields)) }
     }),
 ];
 
@@ -109,6 +112,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         Field::text("tags", "Tags")
             .value(&comma_separated(&user["tags"]))
             .hint(TAGS_HINT),
+        Field::seen(&user["tags"].to_string()),
         Field::password("password", "New password").hint("If blank, it stays as it is"),
     ];
     let topic_fields = [
@@ -125,6 +129,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         set: &SET_USER_LIMIT,
         lift: &LIFT_USER_LIMIT,
     };
+    let activity = activity::card(request, ObjectKind::User, None, name).await?;
     let body = html! {
         (card("Permissions", html! {
             (permissions)
@@ -138,26 +143,56 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
             (card("Settings", request.form(&UPDATE_USER, &settings)))
             (limits_card(request, &user["limits"], limit_names, Some(limit_actions)))
         }
+        (activity)
     };
     Ok(Page::new(name, body)
         .about("User", "")
         .with_tools(request.button(&DELETE_USER, &[("name", name)])))
 }
 
-pub(super) fn permissions_form(request: &PageRequest, user: Field, vhost: Field) -> Markup {
-    let pattern = |name, label| {
-        Field::text(name, label)
-            .value(".*")
-            .hint("A regular expression for names; blank allows none")
+/// The permissions of the user `name` in one vhost, in a form that is filled in with them.
+pub(crate) async fn edit_permissions(request: &PageRequest) -> Result<Page> {
+    let vhost = request.query("vhost");
+    let name = request.query("name");
+    let filter = Filter {
+        vhost: Some(vhost),
+        user: Some(name),
     };
-    let fields = [
-        user,
-        vhost,
-        pattern("configure", "Configure"),
-        pattern("write", "Write"),
-        pattern("read", "Read"),
+    let lookup = async {
+        users::permissions(&request.admit().await?, filter)?
+            .pop()
+            .ok_or_else(Error::not_found)
+    };
+    let present = request
+        .find("permission of", &["vhost", "name"], lookup)
+        .await?;
+    let mut fields = vec![
+        Field::hidden("user", name),
+        Field::hidden("vhost", vhost),
+        Field::seen(&fingerprint(&present)),
     ];
+    fields.extend(pattern_fields(|name| text(&present[name])));
+    let body = card("Permissions", request.form(&SAVE_PERMISSIONS, &fields));
+    Ok(Page::new(name, body).about("User", vhost))
+}
+
+pub(super) fn permissions_form(request: &PageRequest, user: Field, vhost: Field) -> Markup {
+    let mut fields = vec![user, vhost];
+    fields.extend(pattern_fields(|_| ".*"));
     request.folded_form("Grant permissions", &SET_PERMISSIONS, &fields)
+}
+
+fn pattern_fields<'a>(value_of: impl Fn(&str) -> &'a str) -> [Field; 3] {
+    let labels = [
+        ("configure", "Configure"),
+        ("write", "Write"),
+        ("read", "Read"),
+    ];
+    labels.map(|(name, label)| {
+        Field::text(name, label)
+            .value(value_of(name))
+            .hint("A regular expression for names; blank allows none")
+    })
 }
 
 #[derive(Clone, Copy)]

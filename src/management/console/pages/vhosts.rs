@@ -3,12 +3,14 @@
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::overview;
 use super::users::{LimitActions, PERMISSIONS, limits_card, permissions_form};
+use super::{activity, overview};
+use crate::audit::ObjectKind;
 use crate::definitions::commands::VHOST_LIMITS;
 use crate::management::console::actions::admin::{
-    ADD_VHOST, DELETE_VHOST, LIFT_VHOST_LIMIT, SET_VHOST_LIMIT, UPDATE_VHOST,
+    ADD_VHOST, DELETE_VHOST, LIFT_VHOST_LIMIT, SET_VHOST_LIMIT, UPDATE_VHOST, vhost_settings,
 };
+use crate::management::console::form::fingerprint;
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
 use crate::management::console::view::field::Field;
@@ -70,7 +72,16 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
 
     let is_administrator = request.caller.is(UserTag::Administrator);
     let settings = if is_administrator {
-        let fields = form_fields(Field::hidden("name", name), &vhost);
+        let mut fields = form_fields(Field::hidden("name", name), &vhost).to_vec();
+        fields.push(Field::checkbox(
+            "tracing",
+            "Copy messages to amq.rabbitmq.trace",
+            vhost["tracing"] == true,
+        ));
+        fields.push(Field::seen(&fingerprint(&vhost_settings(
+            &request.catalog,
+            &found,
+        ))));
         request.form(&UPDATE_VHOST, &fields)
     } else {
         facts(&[
@@ -83,10 +94,12 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
     } else {
         Markup::default()
     };
+    let activity = activity::card(request, ObjectKind::Vhost, None, name).await?;
     let body = html! {
         (live("vhost", overview::history(request, [&found].into_iter())))
         .columns { (card("Settings", settings)) (limits(request, name, is_administrator)) }
         (permissions)
+        (activity)
     };
     let tools = html! {
         a.button href=(Link::to("queues").with("vhost", name)) { "Queues" }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 
-use super::widgets::tabs;
+use super::widgets::{clock_time, tabs};
 use crate::base::Timestamp;
 use crate::management::console::page_request::PageRequest;
 use crate::management::diagnostics::{Point, Trace};
-use crate::management::format::{brief, rounded, span};
+use crate::management::format::{brief, rounded};
 
 /// How far back a chart reaches.
 #[derive(Clone, Copy)]
@@ -159,9 +159,9 @@ impl TimeAxis {
                     svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } preserveAspectRatio="none" {
                         path.rule d=(grid_lines) {}
                         @for line in lines { (self.plot(line, top)) }
-                        @for index in 1..self.times.len() { (self.tooltip(lines, index)) }
+                        @for index in 1..self.times.len() { (self.readout(lines, index)) }
                     }
-                    .times { span { (span(self.range)) " ago" } span { "now" } }
+                    .times { @for share in [1.0, 0.5, 0.0] { (clock_time(self.time_before(share).0)) } }
                 }
             }
         }
@@ -183,18 +183,26 @@ impl TimeAxis {
         }
     }
 
-    /// An invisible strip over one step, which shows that step's values when it is pointed at.
-    fn tooltip(&self, lines: &[Line], index: usize) -> Markup {
+    /// An invisible strip over one step. The script shows its time and values when it is pointed at.
+    fn readout(&self, lines: &[Line], index: usize) -> Markup {
         let left = self.x(self.times[index - 1]);
         let width = self.x(self.times[index]) - left;
+        let values = lines
+            .iter()
+            .map(|line| format!("{}: {}", line.label, rounded(line.values[index])));
         html! {
-            rect x=(format!("{left:.1}")) width=(format!("{width:.1}")) height=(HEIGHT) {
-                title {
-                    (span(self.now.since(self.times[index]))) " ago"
-                    @for line in lines { "\n" (line.label) ": " (rounded(line.values[index])) }
-                }
-            }
+            rect x=(format!("{left:.1}")) width=(format!("{width:.1}")) height=(HEIGHT)
+                data-time=(self.times[index].0) data-values=(Vec::from_iter(values).join("\n")) {}
         }
+    }
+
+    /// The time that lies this share of the range before now.
+    fn time_before(&self, share: f64) -> Timestamp {
+        Timestamp(
+            self.now
+                .0
+                .saturating_sub(self.range.mul_f64(share).as_millis() as u64),
+        )
     }
 
     fn x(&self, at: Timestamp) -> f64 {

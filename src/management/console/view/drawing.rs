@@ -58,9 +58,9 @@ pub(crate) fn draw(vhost: &Vhost, topology: &Topology, focus: Option<&GraphNode>
                     path d="M0 0L8 4L0 8z" {}
                 }
             }
-            @for ((&(from, _), vias), route) in arrows.iter().zip(&layout.routes) {
+            @for ((&(from, to), vias), route) in arrows.iter().zip(&layout.routes) {
                 @let runs_back = route[0] != layout.nodes[from];
-                (draw_arrow(route, runs_back, vias))
+                g.broken[!exists(vhost, nodes[to])] { (draw_arrow(route, runs_back, vias)) }
             }
             @for (&node, &position) in nodes.iter().zip(&layout.nodes) {
                 (draw_node(vhost, node, position, focus == Some(node)))
@@ -133,16 +133,29 @@ impl<'a> NodeBox<'a> {
     }
 }
 
+/// Only the end of a broken dead-letter route does not.
+fn exists(vhost: &Vhost, node: &GraphNode) -> bool {
+    match node {
+        GraphNode::Queue(name) => vhost.queue(name).is_some(),
+        GraphNode::Exchange(name) => vhost.exchange(name).is_some(),
+    }
+}
+
 fn draw_node(vhost: &Vhost, node: &GraphNode, position: Position, is_focus: bool) -> Markup {
-    let shown = match node {
+    let mut shown = match node {
         GraphNode::Queue(name) => NodeBox::of_queue(vhost, name),
         GraphNode::Exchange(name) => NodeBox::of_exchange(vhost, name),
     };
+    let is_missing = !exists(vhost, node);
+    if is_missing {
+        shown.detail = "does not exist".into();
+        shown.link = Link::to(&format!("{}s", node.kind())).with("vhost", &vhost.name);
+    }
     let left = left_of(position);
     let top = middle_of(position) - NODE_HEIGHT / 2.0;
     let centre = left + NODE_WIDTH / 2.0;
     html! {
-        a.node.(node.kind()).focus[is_focus].waiting[shown.has_ready_messages] href=(shown.link)
+        a.node.(node.kind()).focus[is_focus].waiting[shown.has_ready_messages].missing[is_missing] href=(shown.link)
             aria-label={ (node.kind()) " " (shown.name) ", " (shown.detail) } {
             title { (shown.name) }
             rect x=(left) y=(top) width=(NODE_WIDTH) height=(NODE_HEIGHT)

@@ -5,6 +5,7 @@ use maud::{Markup, html};
 
 use super::widgets::error_alert;
 use crate::management::console::action::Action;
+use crate::management::console::form::{ONCE, SEEN};
 use crate::management::console::page_request::PageRequest;
 
 #[derive(Clone)]
@@ -20,6 +21,8 @@ pub(crate) struct Field {
 #[derive(Clone)]
 enum Control {
     Hidden,
+    /// Hidden, and after a failure it keeps the posted value, as the fields that it belongs to do.
+    Remembered,
     /// An `input` of this type.
     Input(&'static str),
     TextArea,
@@ -31,6 +34,11 @@ enum Control {
 impl Field {
     pub(crate) fn hidden(name: &'static str, value: &str) -> Self {
         Self::new(name, "", Control::Hidden).value(value)
+    }
+
+    /// See [`SEEN`].
+    pub(crate) fn seen(value: &str) -> Self {
+        Self::new(SEEN, "", Control::Remembered).value(value)
     }
 
     pub(crate) fn text(name: &'static str, label: &'static str) -> Self {
@@ -120,6 +128,7 @@ impl Field {
         let value = typed.unwrap_or(&self.value);
         match &self.control {
             Control::Hidden => html! { input type="hidden" name=(name) value=(self.value); },
+            Control::Remembered => html! { input type="hidden" name=(name) value=(value); },
             Control::Checkbox => html! {
                 label.tick {
                     input type="checkbox" name=(name) checked[!value.is_empty()];
@@ -168,7 +177,7 @@ impl PageRequest {
         let encoding = has_file.then_some("multipart/form-data");
         html! {
             form.fields method="post" action=(self.here()) enctype=[encoding] {
-                input type="hidden" name="token" value=(self.form_token);
+                (self.guards())
                 @if let Some(error) = failure { (error_alert(&error.reason)) }
                 @for field in fields { (field.render(posted.map(|form| form.get(field.name)))) }
                 .whole { button.primary name="action" value=(action.label) { (action.label) } }
@@ -188,14 +197,33 @@ impl PageRequest {
 
     /// A form that is only a button. `fields` are the names and values of its hidden fields.
     pub(crate) fn button(&self, action: &Action, fields: &[(&str, &str)]) -> Markup {
+        self.button_after(&Markup::default(), action, fields)
+    }
+
+    /// As [`button`](Self::button), with an input in front.
+    pub(crate) fn button_after(
+        &self,
+        input: &Markup,
+        action: &Action,
+        fields: &[(&str, &str)],
+    ) -> Markup {
         html! {
             form.inline method="post" action=(self.here()) {
-                input type="hidden" name="token" value=(self.form_token);
+                (self.guards())
                 @for (name, value) in fields { input type="hidden" name=(name) value=(value); }
-                button.danger[action.is_destructive()] name="action" value=(action.label) {
+                (input)
+                button.danger[action.is_destructive] name="action" value=(action.label) {
                     (action.label)
                 }
             }
+        }
+    }
+
+    /// The fields that keep another site from posting a form, and a form from being posted twice.
+    fn guards(&self) -> Markup {
+        html! {
+            input type="hidden" name="token" value=(self.form_token);
+            input type="hidden" name=(ONCE) value=(fastrand::u64(..));
         }
     }
 

@@ -1,6 +1,8 @@
 //! The frame around every page, and the pages that stand in for another: login, confirmation and
 //! failure.
 
+use std::collections::BTreeMap;
+
 use axum::http::StatusCode;
 use axum::response::{Html, IntoResponse, Response};
 use maud::{DOCTYPE, Markup, html};
@@ -9,9 +11,9 @@ use super::widgets::error_alert;
 use crate::config::{Api, Flow};
 use crate::definitions::parameters;
 use crate::management::Error;
-use crate::management::console::action::Action;
+use crate::management::console::action::{Action, Question};
 use crate::management::console::assets;
-use crate::management::console::form::Form;
+use crate::management::console::form::{Form, ONCE};
 use crate::management::console::link::Link;
 use crate::management::console::menu::MENU;
 use crate::management::console::page_request::PageRequest;
@@ -133,13 +135,26 @@ fn password_fields(user: &str) -> Markup {
 pub(crate) fn confirmation(
     request: &PageRequest,
     action: &Action,
-    question: &str,
+    question: &Question,
     form: &Form,
 ) -> Response {
+    let mut fields: BTreeMap<&str, &str> = form
+        .fields()
+        .map(|(name, value)| (&**name, &**value))
+        .collect();
+    fields.extend(
+        question
+            .agreed
+            .iter()
+            .map(|(name, value)| (*name, &**value)),
+    );
+    let once = fastrand::u64(..).to_string();
+    fields.insert(ONCE, &once);
     let body = html! {
         form.card.question method="post" action=(request.here()) {
-            p { (question) }
-            @for (name, value) in form.fields() {
+            p { (question.text) }
+            (question.details)
+            @for (name, value) in fields {
                 input type="hidden" name=(name) value=(value);
             }
             .tools {

@@ -8,27 +8,47 @@ use super::widgets::{
     badges, comma_separated, date_time, facts, integer, items, literal, pairs, text,
 };
 use crate::management::console::link::{Link, exchange_label};
-use crate::management::direct_client::Fetched;
 use crate::management::documents::message::describe_properties;
 use crate::management::format::{amount, size};
+use crate::message::{Message, Properties, ValueView};
 
 const MAX_TEXT_BYTES: usize = 32 * 1024;
 const MAX_HEX_BYTES: usize = 1024;
 const HEX_BYTES_PER_LINE: usize = 16;
+/// As seconds, this is in the year 5138.
+const FIRST_MILLIS_TIMESTAMP: u64 = 100_000_000_000;
 /// Headers that start like this only repeat what `x-death` says.
 const DEATH_SUMMARY_PREFIXES: [&str; 2] = ["x-first-death-", "x-last-death-"];
 
-/// `position` counts from 1.
-pub(crate) fn message_card(vhost: &str, position: u64, fetched: &Fetched) -> Markup {
-    let message = fetched.message();
-    let mut properties = describe_properties(&message.decoded_properties());
+/// What a card has besides the message itself.
+pub(crate) struct Frame {
+    pub(crate) title: String,
+    pub(crate) is_redelivered: bool,
+    /// Of the whole body, of which the message may have only the start.
+    pub(crate) body_bytes: usize,
+    pub(crate) facts: Vec<(&'static str, Markup)>,
+    pub(crate) tools: Markup,
+}
+
+pub(crate) fn message_card(vhost: &str, message: &Message, frame: Frame) -> Markup {
+    let decoded = message.decoded_properties();
+    let mut properties = describe_properties(&decoded);
     let mut headers = match properties.remove("headers") {
         Some(Value::Object(headers)) => headers,
         _ => Map::new(),
     };
     let deaths = take_deaths(&mut headers);
     let exchange = message.exchange;
-    let details = facts(&[
+    let header_dates = take_dates(&decoded, &mut headers);
+    let timestamp = decoded
+        .timestamp
+        .map(date_of)
+        .filter(|date| !date.0.is_empty());
+    if timestamp.is_some() {
+        properties.remove("timestamp");
+    }
+    let mut details = frame.facts;
+    details.extend([
         (
             "Exchange",
             Link::exchange(vhost, exchange).labelled(exchange_label(exchange)),
@@ -37,24 +57,25 @@ pub(crate) fn message_card(vhost: &str, position: u64, fetched: &Fetched) -> Mar
             "Routing key",
             literal(&String::from_utf8_lossy(message.routing_key)),
         ),
+        ("Timestamp", timestamp.unwrap_or_default()),
         ("Properties", pairs(&properties.into())),
-        ("Headers", pairs(&headers.into())),
+        ("Headers", html! { (pairs(&headers.into())) (header_dates) }),
     ]);
 
-    let body_bytes = message.body.len();
-    let start = &message.body[..body_bytes.min(MAX_TEXT_BYTES)];
+    let body_bytes = frame.body_bytes;
+    let start = &message.body[..message.body.len().min(MAX_TEXT_BYTES)];
     let shown = readable(start, start.len() < body_bytes);
     let labels = badges(&[
         (true, &size(body_bytes as u64)),
         (body_bytes > 0, shown.format),
-        (fetched.redelivered, "redelivered"),
+        (frame.is_redelivered, "redelivered"),
     ]);
     html! {
         article.card.letter {
-            h2 { "Message " (amount(position)) " " (labels) }
+            .heading { h2 { (frame.title) " " (labels) } .tools { (frame.tools) } }
             .columns {
                 div {
-                    (details)
+                    (facts(&details))
                     @if let Some(deaths) = deaths {
                         ol.deaths aria-label="History" {
                             // `x-death` has the latest death first.
@@ -75,6 +96,32 @@ pub(crate) fn message_card(vhost: &str, position: u64, fetched: &Fetched) -> Mar
             }
         }
     }
+}
+
+/// Takes the headers that are timestamps out of `headers`, and shows them as dates.
+fn take_dates(properties: &Properties, headers: &mut Map<String, Value>) -> Markup {
+    let mut dates = Vec::new();
+    for (name, value) in properties.headers.iter().flat_map(|table| table.iter()) {
+        let date = match (name, value) {
+            (_, ValueView::Timestamp(time)) => date_of(time),
+            (b"timestamp_in_ms", ValueView::I64(millis)) => date_time(millis.cast_unsigned()),
+            _ => continue,
+        };
+        let name = String::from_utf8_lossy(name);
+        if !date.0.is_empty() && headers.remove(&*name).is_some() {
+            dates.push(html! { code.pair { b { (name) } " " (date) } " " });
+        }
+    }
+    html! { @for date in dates { (date) } }
+}
+
+/// AMQP's timestamps are in seconds, but many clients send milliseconds.
+fn date_of(timestamp: u64) -> Markup {
+    date_time(if timestamp < FIRST_MILLIS_TIMESTAMP {
+        timestamp * 1000
+    } else {
+        timestamp
+    })
 }
 
 /// Takes `x-death` out of the headers, and drops those that summarise it. If a publisher has put

@@ -6,5 +6,6 @@ pub(super) mod field;
 mod graph_layout;
 pub(super) mod layout;
 pub(super) mod message;
+mod search;
 pub(super) mod table;
 pub(super) mod widgets;

@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use maud::{Markup, html};
 use serde_json::Value;
 
+use super::search;
 use super::widgets::{live, text};
 use crate::management::Result;
 use crate::management::console::link::Link;
@@ -22,6 +23,11 @@ pub(crate) struct Column {
     title: &'static str,
     /// The path of the field that the column sorts by. Empty if it cannot be sorted.
     sort_field: &'static str,
+    /// Further fields that its cells show, with commas. A search looks at these, and at the field that a
+    /// text column sorts by.
+    other_fields: &'static str,
+    /// Whether it is left out on a lone node.
+    needs_cluster: bool,
     cell: RenderCell,
     is_number: bool,
     /// A minor column is left out on a narrow screen, and whenever all its cells are empty.
@@ -36,11 +42,10 @@ impl Column {
     pub(crate) const VHOST: Self =
         Self::text("Vhost", "vhost", |_, row| html! { (text(&row["vhost"])) }).minor();
 
-    /// Shown only in a cluster.
-    pub(crate) const NODE: Self = Self::text("Node", "node", |request, row| {
-        html! { @if !request.nodes.is_lone() { (text(&row["node"])) } }
-    })
-    .minor();
+    pub(crate) const NODE: Self =
+        Self::text("Node", "node", |_, row| html! { (text(&row["node"])) })
+            .minor()
+            .only_in_cluster();
 
     pub(crate) const fn text(
         title: &'static str,
@@ -50,6 +55,8 @@ impl Column {
         Self {
             title,
             sort_field,
+            other_fields: "",
+            needs_cluster: false,
             cell,
             is_number: false,
             is_minor: false,
@@ -71,6 +78,20 @@ impl Column {
     pub(crate) const fn minor(self) -> Self {
         Self {
             is_minor: true,
+            ..self
+        }
+    }
+
+    pub(crate) const fn also_showing(self, other_fields: &'static str) -> Self {
+        Self {
+            other_fields,
+            ..self
+        }
+    }
+
+    pub(crate) const fn only_in_cluster(self) -> Self {
+        Self {
+            needs_cluster: true,
             ..self
         }
     }
@@ -107,7 +128,16 @@ impl<'a> Table<'a> {
         items: impl IntoIterator<Item = &'i T>,
     ) -> Result<Markup> {
         let view = View::of(request, "");
-        let selected = view.select(request, request.query("q").trim(), items)?;
+        let items: Vec<&T> = items.into_iter().collect();
+        let total_count = items.len();
+        let found = search::filter(
+            request,
+            request.query("q").trim(),
+            &self.searched_fields(request),
+            items,
+        )?;
+        let mut selected = view.select(request, found)?;
+        selected.rows.total_count = total_count;
         let table = self.render(request, &view, &selected, Pager::Always);
         Ok(html! {
             (self.search_form(request))
@@ -122,17 +152,21 @@ impl<'a> Table<'a> {
         items: impl IntoIterator<Item = &'i T>,
     ) -> Result<Markup> {
         let view = View::of(request, &format!("{}-", self.noun.replace(' ', "-")));
-        let selected = view.select(request, "", items)?;
+        let selected = view.select(request, items)?;
         Ok(self.render(request, &view, &selected, Pager::IfSeveralPages))
     }
 
+    fn searched_fields(&self, request: &PageRequest) -> String {
+        let is_searched = |column: &&Column| !column.is_number && is_possible(request, column);
+        let columns = self.columns.iter().filter(is_searched);
+        let fields: Vec<_> = columns
+            .flat_map(|column| [column.sort_field, column.other_fields])
+            .collect();
+        fields.join(",")
+    }
+
     fn search_form(&self, request: &PageRequest) -> Markup {
-        let prompt = match self.noun {
-            "bindings" => "Search by destination",
-            "connections" | "channels" => "Search by address",
-            "consumers" => "Search by tag",
-            _ => "Search by name",
-        };
+        let prompt = "Search, or type a pattern";
         let vhosts: Vec<_> = request.vhosts().map(|vhost| &*vhost.name).collect();
         let chosen = request.query("vhost");
         html! {
@@ -216,14 +250,13 @@ impl<'a> View<'a> {
     fn select<'i, T: Document>(
         &self,
         request: &PageRequest,
-        search: &str,
         items: impl IntoIterator<Item = &'i T>,
     ) -> Result<PageOfRows> {
         let items: Vec<&T> = items.into_iter().collect();
-        match self.select_page(request, search, items.clone(), self.page) {
+        match self.select_page(request, items.clone(), self.page) {
             // The list may have become shorter since the link to this page was made.
             Err(error) if self.page != 1 && error.status == StatusCode::BAD_REQUEST => {
-                self.select_page(request, search, items, 1)
+                self.select_page(request, items, 1)
             }
             result => result,
         }
@@ -232,12 +265,11 @@ impl<'a> View<'a> {
     fn select_page<T: Document>(
         &self,
         request: &PageRequest,
-        search: &str,
         items: Vec<&T>,
         page: usize,
     ) -> Result<PageOfRows> {
         let selection = Selection {
-            name: search,
+            name: "",
             use_regex: false,
             sort: self.sort_field,
             sort_reverse: self.is_descending,
@@ -317,17 +349,19 @@ fn grid(request: &PageRequest, columns: &[Column], rows: &[Value], view: Option<
     }
 }
 
-fn is_worth_showing(request: &PageRequest, column: &Column, rows: &[Value]) -> bool {
-    if !column.is_minor {
-        return true;
-    }
+/// Whether the column can say anything on this page, whatever the rows are.
+fn is_possible(request: &PageRequest, column: &Column) -> bool {
     let is_about_one_vhost =
         request.optional_query("vhost").is_some() || request.catalog.vhosts().nth(1).is_none();
-    if column.title == Column::VHOST.title && is_about_one_vhost {
-        return false;
-    }
+    let repeats_vhost =
+        column.is_minor && column.title == Column::VHOST.title && is_about_one_vhost;
+    let lacks_cluster = column.needs_cluster && request.nodes.is_lone();
+    !repeats_vhost && !lacks_cluster
+}
+
+fn is_worth_showing(request: &PageRequest, column: &Column, rows: &[Value]) -> bool {
     let has_content = |row| !(column.cell)(request, row).0.is_empty();
-    rows.iter().any(has_content)
+    is_possible(request, column) && (!column.is_minor || rows.iter().any(has_content))
 }
 
 fn heading(request: &PageRequest, column: &Column, view: Option<&View>) -> Markup {

@@ -91,12 +91,20 @@ pub(crate) fn state(value: &Value) -> Markup {
 
 /// A time in UTC, which the script converts to the reader's time zone.
 pub(crate) fn date_time(unix_millis: u64) -> Markup {
-    let time = i64::try_from(unix_millis / 1000)
-        .ok()
-        .and_then(|seconds| jiff::Timestamp::from_second(seconds).ok());
     html! {
-        @if let Some(time) = time { time datetime=(time.to_string()) { (time.to_string()) } }
+        @if let Some(time) = whole_second(unix_millis) { time datetime=(time) { (time) } }
     }
+}
+
+/// As [`date_time`], without the date.
+pub(crate) fn clock_time(unix_millis: u64) -> Markup {
+    html! {
+        @if let Some(time) = whole_second(unix_millis) { time.clock datetime=(time) { (time.strftime("%T")) } }
+    }
+}
+
+fn whole_second(unix_millis: u64) -> Option<jiff::Timestamp> {
+    jiff::Timestamp::from_second(i64::try_from(unix_millis / 1000).ok()?).ok()
 }
 
 /// Labels with their values. Those without a value are left out.

@@ -148,6 +148,12 @@ impl Connection {
         if let Phase::Open(mut open) = mem::replace(&mut self.phase, next) {
             open.abort(&mut self.output, context);
             context.server.churn.connections_closed.add(1);
+            context.announce_connection(
+                "connection.closed",
+                open.session(),
+                &self.peer,
+                open.login(),
+            );
         }
     }
 }

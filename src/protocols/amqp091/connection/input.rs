@@ -115,7 +115,7 @@ impl Connection {
 
     /// Answers `connection.open`, the last step of the handshake.
     fn open(&mut self, request: OpenRequest, context: &mut ShardContext) {
-        let open = match OpenConnection::open(self.id, request, context) {
+        let open = match OpenConnection::open(self.id, &self.peer, request, context) {
             Ok(open) => open,
             Err(error) => {
                 let method = MethodId::CONNECTION_OPEN;
@@ -137,6 +137,7 @@ impl Connection {
             "connection opened"
         );
         context.server.churn.connections_opened.add(1);
+        context.announce_connection("connection.created", open.session(), &self.peer, login);
         self.heartbeat.set_timeout(login.tuning.heartbeat_seconds);
         self.output.method(0, Method::ConnectionOpenOk);
         self.phase = Phase::Open(Box::new(open));

@@ -130,7 +130,9 @@ impl Harness {
                 Effect::RemoveRange { first, end } => {
                     self.output.removed.extend((first.0..end.0).map(Seq))
                 }
-                Effect::SaveDeliveryState(..) => {}
+                Effect::SaveDeliveryState(..)
+                | Effect::SendScanned { .. }
+                | Effect::MakeDurable(_) => {}
                 Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
                     self.output.events.push((to, event))
                 }

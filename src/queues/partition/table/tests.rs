@@ -60,7 +60,9 @@ impl Fixture {
                     self.table.add_policy_change(change.clone());
                     self.backlog.add_policy_change(change);
                 }
-                CatalogChange::QueueChanged(_) | CatalogChange::AccessChanged => {}
+                CatalogChange::QueueChanged(_)
+                | CatalogChange::AccessChanged
+                | CatalogChange::BoundToHistory { .. } => {}
             }
         }
     }

@@ -106,6 +106,19 @@ impl QuorumLeader {
         self.restore_from.is_none()
     }
 
+    pub(super) fn hold_deliveries(&mut self) {
+        self.driver.queue.hold_deliveries();
+    }
+
+    /// Whether it has done all that it was asked for, and every change has been applied.
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.is_ready()
+            && self.last_applied_entry == self.proposals.last_entry()
+            && self.deferred.is_empty()
+            && self.driver.effects.is_empty()
+            && !self.queue().has_bulk_work()
+    }
+
     pub(super) fn next_timeout(&self) -> Deadline {
         let linger_end = Deadline::steady(self.proposals.next_timeout());
         self.queue().next_timeout().or(linger_end)

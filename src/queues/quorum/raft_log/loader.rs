@@ -8,7 +8,7 @@ use super::{RaftLog, raft_log_queue_id};
 use crate::base::{QueueId, Seq, SeqSet};
 use crate::raft::{Entry, Log};
 use crate::runtime::disk::Disk;
-use crate::storage::{Recovered, Store};
+use crate::storage::Store;
 
 /// Reads a log at start-up, as fast as the store loads its records. Call
 /// [`advance`](Self::advance) until it returns `true`, and then start the replica with it.
@@ -37,12 +37,14 @@ pub(crate) struct StoredLog {
 }
 
 impl Loader {
-    /// `found` is what recovery found under [`raft_log_queue_id`]. New records will be numbered
-    /// from `next_record`.
-    pub(crate) fn new(queue: QueueId, found: &Recovered, next_record: Seq) -> Self {
+    /// `records` are those that the store has under [`raft_log_queue_id`]. New ones will be numbered
+    /// after them, and from `first_record` at the least.
+    pub(crate) fn new(queue: QueueId, records: SeqSet, first_record: Seq) -> Self {
+        let last_record = records.iter_from(first_record).last();
+        let next_record = last_record.map_or(first_record, Seq::next);
         Self {
             id: raft_log_queue_id(queue),
-            unread: found.messages.iter().map(|(seq, _)| seq).collect(),
+            unread: records,
             whole: Vec::new(),
             damaged: Vec::new(),
             next_record,
@@ -162,7 +164,7 @@ mod tests {
     use crate::raft::{EntryKind, HardState};
 
     fn load(records: Vec<Vec<u8>>) -> RaftLog {
-        let mut loader = Loader::new(QueueId(1), &Recovered::default(), Seq(100));
+        let mut loader = Loader::new(QueueId(1), SeqSet::default(), Seq(100));
         let records = records.into_iter().map(Bytes::from);
         loader.whole = (1..).map(Seq).zip(records).collect();
         loader.finish(AppliedState::default()).log

@@ -36,6 +36,7 @@ use super::ticker::Ticker;
 use super::{Applied, Loader, ReplicaContext, ReplicaState};
 use crate::base::{NodeId, QueueId, Seq, SteadyTime};
 use crate::message::{GroupMembers, RaftMetrics};
+use crate::queues::engine::Stored;
 use crate::raft::{ElectionBackoff, GroupConfig, Message, Replication, SyncMode};
 use crate::runtime::disk::Disk;
 use crate::storage::{Lsn, Recovered, Store};
@@ -111,11 +112,13 @@ impl Replica {
     /// One of the queue's `initial` members starts as a voter. Any other waits for a snapshot.
     ///
     /// `loader` has read all of the Raft log, and `found` is what the store has of the messages.
+    /// A founder numbers new ones from `least_seq` at the least.
     pub(crate) fn new<D: Disk>(
         queue: QueueId,
         loader: Loader,
         found: Recovered,
         initial: &[NodeId],
+        least_seq: Seq,
         context: &mut ReplicaContext<D>,
     ) -> Self {
         let me = context.peers.me();
@@ -125,7 +128,8 @@ impl Replica {
             AppliedState::empty(context.generation.number)
         } else if initial.contains(&me) {
             let last_message = found.messages.iter().last();
-            AppliedState::founding(initial, last_message.map_or(Seq(1), |(seq, _)| seq.next()))
+            let next_seq = last_message.map_or(least_seq, |(seq, _)| seq.next().max(least_seq));
+            AppliedState::founding(initial, next_seq)
         } else {
             AppliedState::default()
         };
@@ -172,6 +176,16 @@ impl Replica {
 
     pub(crate) fn state(&self) -> &ReplicaState {
         &self.state
+    }
+
+    pub(crate) fn copy_all_to_store<D: Disk>(&mut self, store: &Store<D>) {
+        self.state.copy_all_to_store(store);
+    }
+
+    /// The messages as a classic queue takes them over.
+    pub(crate) fn into_stored<D: Disk>(mut self, store: &Store<D>) -> Stored {
+        self.copy_all_to_store(store);
+        self.state.into_stored()
     }
 
     /// As this replica has applied them. One that has no log yet knows of none.

@@ -352,7 +352,8 @@ fn original_of(state: &State, target: Target) -> Option<Location> {
             let segment = state.segments.get(location.slot);
             segment.tombstones.is_dead(location.entry)
         };
-        !location.is_buffered && !is_dead()
+        // A conversion may have stored a transient message again, as a durable one.
+        !location.is_buffered && location.is_durable == target.durable && !is_dead()
     })
 }
 
