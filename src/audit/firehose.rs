@@ -2,7 +2,9 @@
 
 use super::publish::{Announcement, Destination};
 use super::{Actor, Audit, Output};
+use crate::base::SteadyTime;
 use crate::base::{Address, Name, QueueId, QueueRef};
+use crate::catalog::Catalog;
 use crate::catalog::{TRACE_EXCHANGE, Vhost};
 use crate::message::{Message, Properties, Table, Value, header_keys};
 
@@ -26,6 +28,17 @@ pub(crate) enum SightingKind<'a> {
 pub(crate) struct QueueNames(foldhash::HashMap<QueueId, Name>);
 
 impl Audit {
+    /// Whether anybody wants to see the messages of this vhost.
+    #[inline]
+    pub(crate) fn observes(&self, vhost: &str, catalog: &Catalog, now: SteadyTime) -> bool {
+        let is_traced = || {
+            catalog.is_traced(vhost)
+                && Destination::if_bound(catalog, vhost, TRACE_EXCHANGE).is_some()
+        };
+        (catalog.has_traced_vhosts() && is_traced())
+            || (self.follows.are_any_active(now) && self.follows.are_any_active_in(vhost, now))
+    }
+
     /// Copies a message to the firehose of its vhost, if that is on. Returns the credit that will
     /// come back to `from`.
     pub(crate) fn trace(

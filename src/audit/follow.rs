@@ -17,6 +17,7 @@ use crate::definitions::json::from_field;
 use crate::message::{Message, Properties};
 
 const MAX_FOLLOWS: usize = 16;
+const MAX_FOLLOWS_PER_USER: usize = 4;
 const KEPT_COUNT: usize = 200;
 const MAX_BODY_BYTES: usize = 1024;
 const MAX_PROPERTIES_BYTES: usize = 16 << 10;
@@ -88,13 +89,24 @@ pub(crate) struct Sighted {
 
 impl Follows {
     #[inline]
-    pub(crate) fn are_any_active(&self, now: SteadyTime) -> bool {
+    pub(super) fn are_any_active(&self, now: SteadyTime) -> bool {
         now.0 < self.active_until.load(Relaxed)
+    }
+
+    pub(super) fn are_any_active_in(&self, vhost: &str, now: SteadyTime) -> bool {
+        self.all
+            .load()
+            .iter()
+            .any(|follow| follow.is_active(now) && *follow.watch.vhost == *vhost)
     }
 
     /// Returns false if too many are under way. Only one thread may start and stop follows.
     pub(crate) fn start(&self, watch: Watch, now: SteadyTime) -> bool {
         let mut all = Vec::clone(&self.all.load());
+        let is_own = |it: &&Arc<Follow>| it.watch.user == watch.user && it.is_active(now);
+        if all.iter().filter(is_own).count() == MAX_FOLLOWS_PER_USER {
+            return false;
+        }
         if all.len() == MAX_FOLLOWS {
             let Some(ended) = all.iter().position(|follow| !follow.is_active(now)) else {
                 return false;

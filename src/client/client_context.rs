@@ -75,8 +75,11 @@ impl<'a> ClientContext<'a> {
             can_publish_at_once: shard.has_lease
                 && !session.access.is_remote()
                 && shard.server.stamps.is_none(),
-            is_observed: shard.catalog.has_traced_vhosts()
-                || shard.server.audit.follows.are_any_active(shard.now.steady),
+            is_observed: shard.server.audit.observes(
+                session.access.vhost(),
+                &shard.catalog,
+                shard.now.steady,
+            ),
             has_alarm: shard.alarm.is_some(),
             removals: &mut shard.removals,
             queue_names: &mut shard.queue_names,

@@ -2,7 +2,7 @@
 //!
 //! A message is acked in its queue only once its copy is confirmed, so a failure can duplicate a
 //! message but never lose one. Those that stay are held until the end, and then get their places
-//! back. A transfer never takes a target over its length limit, since that would drop messages.
+//! back. It sends a target no more than that has room for just then, since more could drop messages.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -243,7 +243,8 @@ impl Transfer {
         }
         self.stage = Stage::Taking {
             awaited_count: wanted.len() as u64,
-            asked: wanted.into_iter().collect(),
+            asked: matches!(self.selection, Selection::Listed(_))
+                .then(|| wanted.into_iter().flatten().collect()),
             taken: Vec::new(),
         };
     }

@@ -6,7 +6,7 @@ const VHOST: &str = "event_exchange.vhost";
 pub(super) const PLUGIN: &str = "rabbitmq_event_exchange";
 
 #[derive(Clone, Debug)]
-pub(crate) struct Events {
+pub struct Events {
     /// Where the events of all vhosts are published.
     pub(crate) vhost: String,
     /// Whether the operator has asked for the exchange, by its plugin or by this setting. If not, a

@@ -98,8 +98,8 @@ const BUSY_POLL: &str = "busy_poll_us";
 #[derive(Clone, Debug)]
 pub struct Config {
     pub data_dir: PathBuf,
-    pub(crate) plugins_file: PathBuf,
-    pub(crate) events: events::Events,
+    pub plugins_file: PathBuf,
+    pub events: events::Events,
     /// `None` asks for one shard for each CPU.
     pub shards: Option<u16>,
     /// `None` asks for io_uring where it works, and for epoll elsewhere.

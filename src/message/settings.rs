@@ -66,6 +66,13 @@ pub enum Overflow {
     RejectPublishDlx,
 }
 
+impl Overflow {
+    /// Whether a full queue makes room by dropping messages that it has.
+    pub(crate) fn drops_queued(self) -> bool {
+        matches!(self, Self::DropHead | Self::DropLowestPriority)
+    }
+}
+
 /// Where a queue's dead letters are published.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeadLetter {

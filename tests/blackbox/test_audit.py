@@ -94,3 +94,19 @@ def test_a_follow_shows_no_more_than_its_user_could_consume(broker, ch, wanted):
     assert clerk.send("POST", "follows/%2F", wanted).status_code == 401
     others = broker.api.post("follows/%2F", wanted)["id"]
     assert clerk.send("GET", f"follows/%2F/{others}").status_code == 404
+
+
+def test_a_follow_hides_the_addresses_of_others_and_one_user_cannot_take_all_follows(broker, ch):
+    clerk = broker.api.add_user("clerk", "management")
+    replies = [clerk.send("POST", "follows/%2F", {"exchange": "amq.direct"}) for _ in range(5)]
+    assert [reply.status_code for reply in replies] == [200] * 4 + [503]
+    ch.publish("amq.direct", "key")
+    ch.outcomes()
+    [seen] = clerk.get(f"follows/%2F/{replies[0].json()['id']}")["messages"]
+    assert (seen["user"], seen["connection"]) == ("guest", "")
+
+
+def test_a_log_level_that_hides_the_audit_is_itself_logged(broker):
+    broker.api.put("node/log-level", {"level": "error"})
+    [line] = lines(broker, "node.log_level.set")
+    assert "error" in line

@@ -34,8 +34,9 @@ def upload(console, definitions):
 
 def test_a_form_that_is_sent_twice_acts_once(ch, console, dead_letters):
     console.open("messages", vhost="/", name="dead")
+    console.submit("Replay", {"How many": "3"})
     with console.page.expect_request(lambda request: request.method == "POST") as posted:
-        console.submit("Replay", {"How many": "3"})
+        console.press("Replay")
     for _ in range(2):
         form = {"Content-Type": "application/x-www-form-urlencoded"}
         assert console.page.request.post(posted.value.url, data=posted.value.post_data, headers=form).ok

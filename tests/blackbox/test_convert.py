@@ -43,7 +43,7 @@ def test_it_keeps_messages_order_and_bindings_while_a_publisher_goes_on(nodes, a
         for each in (kind, arguments.get("x-queue-type", "classic"), kind):
             convert(nodes[2], each)
             publisher.advance()
-    assert not publisher.nacked
+    assert not publisher.nacked and "lost its majority" not in nodes[0].log
     ch.declare_queue("q", arguments)
     ch.declare_queue("q", {"x-queue-type": kind})
     assert numbers(nodes[2]) == list(range(publisher.sent))
@@ -131,3 +131,28 @@ def test_what_cannot_be_converted_is_refused_and_left_alone(broker, ch, flags, k
     reply = broker.api.send("POST", "queues/%2F/q/convert", {"type": kind})
     assert reply.status_code == 400 and reason in reply.json()["reason"]
     assert broker.api.get("queues/%2F/q")["type"] == "classic" and ch.ready("q") == 1
+
+
+def test_it_is_refused_if_a_policy_for_the_new_type_would_drop_messages(broker, ch):
+    ch.declare_queue("q")
+    store(ch, "q", "abcdef")
+    broker.api.put("policies/%2F/cap", {"pattern": "q", "apply-to": "quorum_queues", "definition": {"max-length": 2}})
+    reply = broker.api.send("POST", "queues/%2F/q/convert", {"type": "quorum"})
+    assert reply.status_code == 400 and "drops 4 messages" in reply.json()["reason"]
+    assert ch.ready("q") == 6
+
+
+def test_a_cluster_refuses_while_unacked_messages_would_overflow_or_the_node_is_down(cluster):
+    ch = cluster.nodes[0].channel().confirm_select()
+    ch.declare_queue("q", {"x-max-length": 2})
+    store(ch, "q", "ab")
+    ch.get("q")
+    store(ch, "q", "c")
+    home = cluster.named(cluster.nodes[0].api.get("queues/%2F/q")["node"])
+    other = cluster.others(home)[0]
+    wait_for(lambda: other.api.get("queues/%2F/q")["messages"] == 3, "the counts")
+    assert "1 unacked message" in other.api.send("POST", "queues/%2F/q/convert", {"type": "quorum"}).json()["reason"]
+    other.api.put("policies/%2F/p", {"pattern": "q", "definition": {"overflow": "reject-publish"}})
+    home.kill()
+    assert not other.api.send("POST", "queues/%2F/q/convert", {"type": "quorum"}).ok
+    assert other.api.get("queues/%2F/q")["type"] == "classic"

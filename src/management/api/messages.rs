@@ -95,12 +95,16 @@ pub(super) async fn replay(request: ApiRequest<Leased<Management>>) -> Reply {
 pub(super) async fn replay_progress(request: ApiRequest) -> Reply {
     let vhost = request.param("vhost");
     let progress = transfers::replay_progress(&request, vhost, request.param("name")).await?;
-    request.show(json!({
+    let mut document = json!({
         "replayed": progress.counts.done,
         "skipped": progress.counts.skipped,
         "total": progress.counts.total,
         "running": progress.ended_at.is_none(),
-    }))
+    });
+    if let Some(reason) = progress.failure {
+        document["error"] = reason.into();
+    }
+    request.show(document)
 }
 
 fn list(messages: Vec<Fetched>, format: PayloadFormat) -> Reply {

@@ -7,6 +7,7 @@ use super::response::{self, Reply};
 use crate::catalog::QueueDef;
 use crate::management::access::rule::{Leased, Management};
 use crate::management::documents::queue::describe_replicas;
+use crate::management::operations::conversion;
 use crate::management::operations::queues::{self, DeleteConditions};
 use crate::management::{Error, Result};
 use crate::message::QueueKind;
@@ -90,5 +91,7 @@ pub(super) async fn resume(request: ApiRequest<Leased<Management>>) -> Reply {
 
 pub(super) async fn convert(request: ApiRequest<Leased<Management>>) -> Reply {
     let vhost = request.vhost_param()?;
-    request.show(queues::convert(&request, vhost, request.param("name"), &request.fields()?).await?)
+    request.show(
+        conversion::convert(&request, vhost, request.param("name"), &request.fields()?).await?,
+    )
 }

@@ -4,8 +4,8 @@
 
 const REFRESH_MS = 2000;
 const TYPING_MS = 150;
-// A long name may break after a separator, or else after this many characters.
-const NAME_PART = /[^\s._:/@-]{1,24}[\s._:/@-]*|[\s._:/@-]+/gu;
+// A long name may break after a separator that is not inside a number, or else after 24 characters.
+const NAME_PART = /(?:[^\s._:/@-]|\.(?=\d)){1,24}[\s._:/@-]*|[\s._:/@-]+/gu;
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
 const root = document.documentElement;
@@ -34,7 +34,7 @@ function prepare(page) {
   for (const time of page.querySelectorAll("time")) {
     time.textContent = (time.matches(".clock") ? CLOCK : DATE).format(new Date(time.dateTime));
   }
-  for (const name of page.querySelectorAll("h1, span.name, :is(td, dd) :is(a, code, small, .prose)")) {
+  for (const name of page.querySelectorAll("h1, span.name, .pair b, .findings p, :is(td, dd) :is(a, code, small, .prose)")) {
     for (const text of [...name.childNodes].filter((node) => node.nodeType === Node.TEXT_NODE && node.length > 12)) {
       text.replaceWith(...text.data.match(NAME_PART).flatMap((part) => [part, page.createElement("wbr")]));
     }

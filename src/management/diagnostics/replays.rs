@@ -17,10 +17,12 @@ const REMEMBERED: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub(crate) struct Replays(Mutex<HashMap<QueueId, Progress>>);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Progress {
     pub(crate) counts: transfer::Progress,
     pub(crate) ended_at: Option<Instant>,
+    /// Why it ended early, if it did.
+    pub(crate) failure: Option<String>,
 }
 
 /// A replay counts as running until this is dropped.
@@ -54,7 +56,7 @@ impl Replays {
     pub(crate) fn progress(&self, queue: QueueId) -> Option<Progress> {
         lock(&self.0)
             .get(&queue)
-            .copied()
+            .cloned()
             .filter(Progress::is_remembered)
     }
 }
@@ -70,9 +72,13 @@ impl Running<'_> {
     pub(crate) fn report(&self, counts: transfer::Progress) {
         let progress = Progress {
             counts,
-            ended_at: None,
+            ..Progress::default()
         };
         lock(&self.replays.0).insert(self.queue, progress);
+    }
+
+    pub(crate) fn report_failure(&self, error: &Error) {
+        lock(&self.replays.0).entry(self.queue).or_default().failure = Some(error.reason.clone());
     }
 }
 

@@ -27,6 +27,8 @@ const BUFFERED_COUNT: usize = 4;
 /// How long a queue may be out of reach, as during an election, before the backup fails.
 const OUTAGE_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// Between two batches.
+const MAX_PAUSE: Duration = Duration::from_millis(200);
 /// A node lets its dead letters go after this long, unless the backup has asked again.
 const HOLD_DURATION: Duration = Duration::from_secs(30);
 const HOLD_RENEWAL: Duration = Duration::from_secs(5);
@@ -100,7 +102,7 @@ impl Backup {
             .all_queues()
             .any(|queue| passes_messages_on(&catalog, queue))
         {
-            self.hold_dead_letters().await;
+            self.hold_dead_letters().await?;
             self.pass().await?;
             catalog = self.pass().await?;
             self.renew_hold().await?;
@@ -169,7 +171,7 @@ impl Backup {
             }
             self.message_count += batch.messages.len() as u64;
             // The clients get at least as much of the shard's time as the backup does.
-            let pause = began.elapsed().min(RETRY_PAUSE);
+            let pause = began.elapsed().min(MAX_PAUSE);
             self.send(bytes).await?;
             tokio::time::sleep(pause).await;
         }
@@ -225,9 +227,14 @@ impl Backup {
         Some(record)
     }
 
-    async fn hold_dead_letters(&mut self) {
+    async fn hold_dead_letters(&mut self) -> Result<()> {
         self.held_at = Some(Instant::now());
-        self.ask_to_hold(HOLD_DURATION).await;
+        if self.ask_to_hold(HOLD_DURATION).await {
+            return Ok(());
+        }
+        Err(Error::unavailable(
+            "a node did not answer, so dead letters may have been missed: try again",
+        ))
     }
 
     async fn renew_hold(&mut self) -> Result<()> {
@@ -235,10 +242,7 @@ impl Backup {
             Some(age) if age >= HOLD_DURATION => Err(Error::unavailable(
                 "the backup stood still near its end, and may have missed dead letters: try again",
             )),
-            Some(age) if age >= HOLD_RENEWAL => {
-                self.hold_dead_letters().await;
-                Ok(())
-            }
+            Some(age) if age >= HOLD_RENEWAL => self.hold_dead_letters().await,
             _ => Ok(()),
         }
     }
@@ -249,13 +253,14 @@ impl Backup {
         }
     }
 
-    async fn ask_to_hold(&mut self, duration: Duration) {
+    /// Returns whether every running node has answered.
+    async fn ask_to_hold(&mut self, duration: Duration) -> bool {
         self.context.refresh_nodes();
         let request = Request::HoldDeadLetters {
             backup: self.id,
             duration,
         };
-        rpc::ask_all(&self.context, request).await;
+        rpc::ask_all(&self.context, request).await.len() == self.context.nodes.running().count()
     }
 
     async fn send_frame(&self, frame: Frame) -> Result<()> {

@@ -72,6 +72,11 @@ pub(crate) async fn read(context: &RequestContext, vhost: &str, id: &str) -> Res
                 .extend(latest.into_iter().map(|it| (node.name.clone(), it)));
         }
     }
+    for (_, Sighted { client, .. }) in &mut sightings.latest {
+        if !context.caller.may_view_connections_of(&client.user) {
+            client.peer = "".into();
+        }
+    }
     sightings.latest.sort_by_key(|(_, sighted)| sighted.time);
     Ok(sightings)
 }

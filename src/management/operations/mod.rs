@@ -16,6 +16,7 @@ pub(super) mod audit;
 pub(super) mod backup;
 pub(super) mod bindings;
 pub(super) mod connections;
+pub(super) mod conversion;
 pub(super) mod definitions;
 pub(super) mod exchanges;
 pub(super) mod follows;

@@ -102,9 +102,16 @@ pub(crate) fn resume_listeners(context: &Admitted<Admin>) -> Result<()> {
     opened.map_err(|error| Error::unavailable(error.to_string()))
 }
 
-pub(crate) fn set_log_level(_: &Admitted<Admin>, level: &str) -> Result<()> {
-    logger::set_level(level)
-        .map_err(|expected| Error::bad_request(format!("'level' must be {expected}")))
+pub(crate) fn set_log_level(context: &Admitted<Admin>, level: &str) -> Result<()> {
+    // A higher level hides the audit's lines, so the change is logged under the level `info`.
+    let set = |level| {
+        logger::set_level(level)
+            .map_err(|expected| Error::bad_request(format!("'level' must be {expected}")))
+    };
+    set(level)?;
+    set("info")?;
+    context.record(node_fact(context, "node.log_level.set").with("level", level));
+    set(level)
 }
 
 pub(crate) fn reopen_log(_: &Admitted<Admin>) -> Result<()> {

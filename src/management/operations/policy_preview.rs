@@ -14,7 +14,7 @@ use crate::management::Result;
 use crate::management::access::rule::{Admitted, Leased};
 use crate::management::diagnostics::BrokenRoute;
 use crate::management::format::{counted, size, span};
-use crate::message::{Overflow, QueueSettings};
+use crate::message::QueueSettings;
 
 #[derive(Default, Serialize)]
 pub(crate) struct Preview {
@@ -83,7 +83,7 @@ pub(crate) fn preview<K: Kind>(
 }
 
 /// What a queue would lose if it had the settings `new` in place of `old`.
-fn losses(
+pub(super) fn losses(
     queue: &QueueDef,
     old: &QueueSettings,
     new: &QueueSettings,
@@ -102,11 +102,10 @@ fn losses(
     let excess_bytes = new
         .max_length_bytes
         .map_or(0, |max| metrics.ready_bytes.get().saturating_sub(max));
+    let has_new_limit =
+        (new.max_length, new.max_length_bytes) != (old.max_length, old.max_length_bytes);
     let mut losses = Vec::new();
-    if matches!(
-        new.overflow,
-        Overflow::DropHead | Overflow::DropLowestPriority
-    ) {
+    if new.overflow.drops_queued() {
         if excess_count > 0 {
             losses.push(format!(
                 "{verb} {} over the length limit",
@@ -119,7 +118,7 @@ fn losses(
                 size(excess_bytes)
             ));
         }
-    } else if excess_count > 0 || excess_bytes > 0 {
+    } else if (excess_count > 0 || excess_bytes > 0) && has_new_limit {
         losses.push("refuses new messages, since it is over the limit".into());
     }
     if let Some(ttl) = new

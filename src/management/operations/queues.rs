@@ -1,11 +1,9 @@
-//! Lists, declares, purges, pauses, converts and deletes queues.
+//! Lists, declares, purges, pauses and deletes queues.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use crate::auth::{Permission, Resource};
-use crate::base::NodeId;
-use crate::catalog::{Command, Placement, queue_type_name};
+use crate::catalog::Command;
 use crate::catalog::{Outcome, QueueDef, Vhost};
 use crate::definitions::commands;
 use crate::definitions::json::Object;
@@ -13,14 +11,7 @@ use crate::management::access::rule::{Admitted, Leased, Management};
 use crate::management::documents::queue::QueueDetails;
 use crate::management::operations::connections;
 use crate::management::{Error, RequestContext, Result};
-use crate::message::QueueKind;
 use crate::message::QueueRequest;
-
-/// A conversion takes as long as writing the queue's transient messages does.
-const CONVERSION_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long a conversion waits for the new replicas to catch up.
-const REPLICA_TIMEOUT: Duration = Duration::from_secs(30);
-const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What must hold for a queue to be deleted. By default, nothing need hold.
 #[derive(Clone, Copy, Debug, Default)]
@@ -147,79 +138,4 @@ pub(crate) async fn set_paused(
         is_paused,
     };
     context.run_or_not_found(command).await.map(drop)
-}
-
-/// Gives a queue the `type` in `fields`, and returns it once its messages are as safe as that type
-/// promises.
-pub(crate) async fn convert(
-    context: &Admitted<Leased<Management>>,
-    vhost: &str,
-    name: &str,
-    fields: &Object,
-) -> Result<Arc<QueueDef>> {
-    let queue = context.queue(vhost, name, Permission::Configure).await?;
-    let limits = context.config().declares;
-    let (kind, is_allowed) = match fields.required_text("type")? {
-        "classic" => (QueueKind::Classic, limits.allows_classic_queues),
-        "quorum" => (QueueKind::Quorum, limits.allows_quorum_queues),
-        other => return Err(commands::one_of("type", "classic or quorum", other).into()),
-    };
-    if !is_allowed {
-        let name = queue_type_name(kind);
-        return Err(Error::bad_request(format!(
-            "queue_types.{name}.enabled is false"
-        )));
-    }
-    // Only a queue that answers can hand its messages over.
-    let client = &context.state.direct_client;
-    client.sync(queue).await?;
-    let leader = Some(NodeId(queue.metrics.leader.get()));
-    context.run(queue.convert_command(kind, leader)).await?;
-
-    let converted =
-        await_queue(context, queue, CONVERSION_TIMEOUT, |it| !it.is_converting()).await?;
-    if converted.is_converting() {
-        return Err(Error::unavailable(format!(
-            "queue '{name}' is still being converted. That goes on by itself once its node answers"
-        )));
-    }
-    client.sync(&converted).await?;
-    await_queue(context, queue, REPLICA_TIMEOUT, |it| {
-        has_all_running_voters(context, it)
-    })
-    .await
-}
-
-/// The queue's definition once it `is_ready`, or when the time is up.
-async fn await_queue(
-    context: &RequestContext,
-    queue: &QueueDef,
-    timeout: Duration,
-    is_ready: impl Fn(&QueueDef) -> bool,
-) -> Result<Arc<QueueDef>> {
-    let deadline = Instant::now() + timeout;
-    loop {
-        let catalog = context.node_state().catalog.snapshot();
-        let current = catalog
-            .vhost(&queue.vhost)
-            .and_then(|vhost| vhost.queue(&queue.name));
-        let current = current
-            .filter(|it| it.queue.id == queue.queue.id)
-            .ok_or_else(Error::not_found)?;
-        if is_ready(current) || Instant::now() >= deadline {
-            return Ok(current.clone());
-        }
-        tokio::time::sleep(POLL_INTERVAL).await;
-    }
-}
-
-fn has_all_running_voters(context: &RequestContext, queue: &QueueDef) -> bool {
-    if !matches!(queue.placement, Placement::Replicas { .. }) {
-        return true;
-    }
-    let Some(group) = queue.metrics.members.load_full() else {
-        return false;
-    };
-    let mut running = context.nodes.online_holders(queue);
-    !group.is_joint() && running.all(|node| group.is_voter(node.id))
 }

@@ -83,7 +83,8 @@ pub(crate) async fn replay(
     let running = context.state.diagnostics.replays.begin(source.queue.id)?;
     let fact = Fact::of_queue("queue.messages.replayed", source);
     let report = |progress| running.report(progress);
-    run(context, source, selection, Target::Origin, fact, report).await
+    let result = run(context, source, selection, Target::Origin, fact, report).await;
+    result.inspect_err(|error| running.report_failure(error))
 }
 
 /// Fails with 404 unless a replay of the queue is running or has just ended.

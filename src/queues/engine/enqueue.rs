@@ -115,7 +115,7 @@ impl Queue {
             return;
         }
         let mut budget = WorkBudget::for_request();
-        if self.paused_at.is_some() {
+        if self.yielded_at.is_some() {
             // Each publish helps a queue that is behind, so publishers cannot keep it behind for
             // ever.
             self.catch_up(now, &mut budget, effects);

@@ -113,7 +113,7 @@ pub struct Queue {
     last_used: SteadyTime,
     /// When the last slice of work ended, if it left some undone. It is the queue's next timeout,
     /// so that the queue which has waited longest goes first.
-    paused_at: Option<SteadyTime>,
+    yielded_at: Option<SteadyTime>,
     /// Whether the undone work waits for effects to be carried out. It then needs no timeout.
     is_suspended: bool,
     /// Whether consumers get nothing, because a conversion is handing the queue over.
@@ -139,7 +139,7 @@ impl Queue {
             deferred: VecDeque::new(),
             next_seq: first_seq,
             last_used: now.steady,
-            paused_at: None,
+            yielded_at: None,
             is_suspended: false,
             is_held: false,
             lifecycle,
@@ -222,7 +222,7 @@ impl Queue {
     /// Does a slice of whatever is due: bulk operations, expiry, deliveries and the length limit.
     pub fn advance(&mut self, now: Now, budget: &mut WorkBudget, effects: &mut Effects) {
         self.is_suspended = effects.len() >= MAX_WAITING_EFFECTS
-            && (self.paused_at.is_some() || self.has_bulk_work());
+            && (self.yielded_at.is_some() || self.has_bulk_work());
         if self.is_suspended {
             return;
         }
@@ -234,13 +234,13 @@ impl Queue {
             self.advance_open(now, &mut slice, effects);
         }
         let is_unfinished = !slice.has_steps() || self.has_bulk_work();
-        self.paused_at = is_unfinished.then_some(now.steady);
+        self.yielded_at = is_unfinished.then_some(now.steady);
         budget.give_back(slice);
     }
 
     /// Asks for another [`advance`](Self::advance) as soon as other queues have had their turn.
     pub(crate) fn pause(&mut self, now: Now) {
-        self.paused_at = Some(now.steady);
+        self.yielded_at = Some(now.steady);
         self.is_suspended = false;
     }
 
@@ -255,8 +255,8 @@ impl Queue {
         if self.is_suspended {
             return Deadline::NEVER;
         }
-        if self.paused_at.is_some() {
-            return Deadline::steady(self.paused_at);
+        if self.yielded_at.is_some() {
+            return Deadline::steady(self.yielded_at);
         }
         if self.has_bulk_work() {
             return Deadline::AT_ONCE;

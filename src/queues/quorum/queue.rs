@@ -257,10 +257,10 @@ impl QuorumQueue {
         now: Now,
     ) {
         let generation = new.placement.generation();
-        if generation.number != old.placement.generation().number {
+        if generation.number != old.placement.generation().number && !old.is_converting() {
             tracing::warn!(
-                vhost = ?new.vhost,
-                queue = ?new.name,
+                vhost = &*new.vhost,
+                queue = &*new.name,
                 generation = generation.number,
                 is_founder = generation.founder == Some(cluster.peers.me()),
                 "a quorum queue that had lost its majority starts again from one replica"

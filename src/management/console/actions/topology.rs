@@ -8,6 +8,7 @@ use crate::management::console::form::Form;
 use crate::management::diagnostics::BrokenRoute;
 use crate::management::format::counted;
 use crate::management::operations::bindings::{self, Ends};
+use crate::management::operations::conversion;
 use crate::management::operations::exchanges::{self, DEFAULT_EXCHANGE_ALIAS, resolve_alias};
 use crate::management::operations::queues::{self, DeleteConditions};
 use crate::management::{RequestContext, Result};
@@ -167,7 +168,10 @@ async fn review_conversion(context: &RequestContext, form: &Form) -> Result<Opti
     let queue = named_queue(context, form)?;
     let consequence = match form.required("type")? {
         "classic" => "It then has no replicas, and a restart keeps only its persistent messages.",
-        _ => "It then stores every message, and has a delivery limit of 20 unless one is set.",
+        _ => {
+            "It then stores every message, delivers by priority, refuses consumers with a shared \
+              prefetch, and has a delivery limit of 20 unless one is set."
+        }
     };
     let text = format!(
         "Convert queue '{}' in vhost '{}', with its {}, to a {} queue? {consequence}",
@@ -182,7 +186,7 @@ async fn review_conversion(context: &RequestContext, form: &Form) -> Result<Opti
 async fn convert(context: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?;
     let name = form.required("name")?;
-    queues::convert(&context.admit().await?, vhost, name, &form.pick(&["type"])).await?;
+    conversion::convert(&context.admit().await?, vhost, name, &form.pick(&["type"])).await?;
     Ok(Answer::Done)
 }
 

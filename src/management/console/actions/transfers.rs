@@ -24,15 +24,14 @@ pub(crate) static REPLAY: Action =
 pub(crate) static REPLAY_ONE: Action =
     Action::new("Send back", |context, form| Box::pin(replay(context, form)));
 
-/// Without a count it takes all, but no more than the user is told of.
 async fn review_replay(context: &RequestContext, form: &Form) -> Result<Option<Question>> {
-    if form.has("count") {
-        return Ok(None);
-    }
     let queue = source(context, form).await?;
-    let count = queue.metrics.ready.get();
+    let ready_count = queue.metrics.ready.get();
+    let asked_count = form.pick_filled(&["count"]).integer("count")?;
+    let count = ready_count.min(asked_count.unwrap_or(u64::MAX));
+    let all = if count == ready_count { "all " } else { "" };
     let text = format!(
-        "Replay all {} from queue '{}' in vhost '{}'?",
+        "Replay {all}{} from queue '{}' in vhost '{}'?",
         counted(count, "message"),
         queue.name,
         queue.vhost

@@ -10,38 +10,35 @@ use crate::management::console::link::{Link, exchange_label};
 use crate::management::console::page_request::PageRequest;
 use crate::management::console::view::layout::Page;
 use crate::management::console::view::table::{Column, Table, rows};
-use crate::management::console::view::widgets::{
-    self, count, date_time, integer, pairs, plain, text,
-};
+use crate::management::console::view::widgets::{self, date_time, integer, pairs, plain, text};
 use crate::management::documents::projection::Document;
+use crate::management::format::counted;
 use crate::management::operations::audit;
 
 const MAX_ON_CARD: usize = 10;
 
-const COLUMNS: [Column; 7] = [
+/// The row says these already.
+const REPEATED_DETAILS: [&str; 3] = ["destination_kind", "destination_name", "source_kind"];
+
+const COLUMNS: [Column; 6] = [
     Column::text("When", "time", |_, row| date_time(integer(&row["time"]))),
-    Column::text(
-        "Who",
-        "user",
-        |_, row| html! { (text(&row["user"])) small { (text(&row["peer"])) } },
-    )
+    Column::text("Who", "user", |_, row| {
+        let client_end = text(&row["peer"]).split(" -> ").next().unwrap_or_default();
+        html! { (text(&row["user"])) small { (client_end) } }
+    })
     .also_showing("peer"),
-    Column::text(
-        "What",
-        "action",
-        |_, row| html! { (text(&row["action"]).replace('.', " ")) " " (object(row)) },
-    )
-    .also_showing("name,action"),
+    Column::text("What", "action", |_, row| {
+        html! {
+            (text(&row["action"]).replace('.', " ")) " " (object(row))
+            @if let Some(count) = row["messages"].as_u64() { small { (counted(count, "message")) } }
+        }
+    })
+    .also_showing("name"),
     Column::VHOST,
     Column::NODE,
     Column::text("Details", "", |_, row| details(&row["detail"]))
         .also_showing("detail")
         .minor(),
-    Column::number(
-        "Messages",
-        "messages",
-        |_, row| html! { @if !row["messages"].is_null() { (count(&row["messages"])) } },
-    ),
 ];
 
 pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
@@ -107,5 +104,6 @@ fn details(detail: &Value) -> Markup {
     fields.retain(|name, value| {
         name == "tracing" || (*value != false && value.as_object().is_none_or(|it| !it.is_empty()))
     });
+    fields.retain(|name, _| !REPEATED_DETAILS.contains(&name.as_str()));
     pairs(&fields.into())
 }

@@ -78,7 +78,8 @@ fn seen(request: &PageRequest, sightings: &Sightings) -> Markup {
 
 fn sighted_card(vhost: &str, followed: &Followed, sighted: &Sighted) -> Markup {
     let peer = &sighted.client.peer;
-    let client = html! { (sighted.client.user) " at " span.name { (peer) } };
+    let client =
+        html! { (sighted.client.user) @if !peer.is_empty() { " at " span.name { (peer) } } };
     let queues = html! {
         @for name in &sighted.queues { (Link::queue(vhost, name).labelled(name)) " " }
         @if sighted.queues.is_empty() { span.badge.warn { "no queue" } }

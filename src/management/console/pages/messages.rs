@@ -266,7 +266,9 @@ async fn ready_messages(request: &PageRequest, ready_count: u64) -> Result<Marku
     let peeked = messages::peek(request, vhost, name, range).await;
     let replay = transfers::replay_progress(request, vhost, name).await.ok();
     // Messages must hold still while they are read, so this part refreshes only during a replay.
-    let is_replaying = replay.is_some_and(|replay| replay.ended_at.is_none());
+    let is_replaying = replay
+        .as_ref()
+        .is_some_and(|replay| replay.ended_at.is_none());
     Ok(html! {
         .stack #messages data-live[is_replaying] {
             @if let Some(replay) = &replay { (replay_progress(replay)) }
@@ -280,6 +282,9 @@ async fn ready_messages(request: &PageRequest, ready_count: u64) -> Result<Marku
 
 fn replay_progress(replay: &Progress) -> Markup {
     let counts = replay.counts;
+    if let Some(reason) = &replay.failure {
+        return html! { p.problem role="status" { "The replay " (reason) } };
+    }
     if replay.ended_at.is_none() {
         let handled_count = counts.done + counts.skipped;
         let share = handled_count as f64 / counts.total.max(1) as f64;
