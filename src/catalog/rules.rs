@@ -5,7 +5,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, CatalogEffects, Command, Outcome, QueueDef, precondition_failed};
+use super::{
+    Catalog, CatalogEffects, Command, EVENT_EXCHANGE, Outcome, QueueDef, Vhost, precondition_failed,
+};
 use crate::base::Error;
 use crate::config::DeclareLimits;
 use crate::message::QueueKind;
@@ -106,7 +108,11 @@ impl DeclareRules {
 
     fn objection_to_exchange(self, catalog: &Catalog) -> Option<String> {
         let limit = self.exchange_limit?;
-        let count: usize = catalog.vhosts().map(|vhost| vhost.exchanges().len()).sum();
+        // RabbitMQ has the event exchange only with a plugin, so a limit need not allow for it.
+        let count_in = |vhost: &Vhost| {
+            vhost.exchanges().len() - usize::from(vhost.exchange(EVENT_EXCHANGE).is_some())
+        };
+        let count: usize = catalog.vhosts().map(count_in).sum();
         (count as u64 > limit).then(|| format!("cluster_exchange_limit ({limit}) is reached"))
     }
 }

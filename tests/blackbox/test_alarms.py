@@ -208,7 +208,7 @@ def test_backlog_far_above_the_watermark_goes_to_disk_instead_of_blocking_for_ev
 def test_idle_node_returns_the_memory_that_it_has_freed(new_broker):
     broker = new_broker().start()
     before = broker.rss_bytes
-    broker.api.post("definitions/%2F", {"ignored": ["x" * 1000] * 15_000})
+    broker.api.post("definitions/%2F", {"queues": [], "ignored": ["x" * 1000] * 15_000})
     peak = broker.peak_rss_bytes
     assert peak - before > 15 * MIB
     wait_for(lambda: broker.rss_bytes < (before + peak) / 2, "the memory to be returned")

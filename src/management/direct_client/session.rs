@@ -140,6 +140,8 @@ impl<'a> DirectSession<'a> {
         while !transfer.is_finished() {
             let awaited = transfer.awaited_queue();
             let Some(Incoming { event, message }) = self.next_event_from(awaited).await else {
+                // The proxy's refusal names the cause.
+                self.withdraw(awaited).await?;
                 return Err(no_answer(awaited));
             };
             let context = TransferContext {

@@ -97,7 +97,8 @@ fn dead_letters_that_wait_take_next_to_no_memory() {
         dead_letter: dead_letter(true),
         ..Default::default()
     };
-    Harness::assert_bits_each(settings, 3.0, |harness, depth| {
+    // Each also has its reason among the delivery states, for a backup or a conversion.
+    Harness::assert_bits_each(settings, 3.5, |harness, depth| {
         harness.fill_deep(depth, small);
         assert_eq!(harness.queue.dead_letter_count(), depth);
     });
