@@ -156,3 +156,16 @@ def test_a_cluster_refuses_while_unacked_messages_would_overflow_or_the_node_is_
     home.kill()
     assert not other.api.send("POST", "queues/%2F/q/convert", {"type": "quorum"}).ok
     assert other.api.get("queues/%2F/q")["type"] == "classic"
+
+
+def test_a_client_with_a_shared_prefetch_can_still_consume(nodes):
+    ch = nodes[0].channel().confirm_select()
+    ch.declare_queue("q")
+    store(ch, "q", "abc")
+    convert(nodes[2], "quorum")
+    consumer = nodes[1].channel()
+    consumer.qos(2, shared=True)
+    consumer.consume("q")
+    first, _ = consumer.exactly(2)
+    consumer.ack(first.tag)
+    assert consumer.delivery().body == b"c"

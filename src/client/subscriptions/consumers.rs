@@ -95,7 +95,9 @@ impl Subscriptions {
         new: NewConsumer,
         context: &mut ClientContext,
     ) -> Result<u32, Error> {
-        if queue.settings.kind == QueueKind::Quorum && self.global_prefetch.is_limited() {
+        let cannot_share =
+            queue.settings.kind == QueueKind::Quorum && self.global_prefetch.is_limited();
+        if cannot_share && !queue.conversions.has_any {
             let text = format!(
                 "queue '{}' in vhost '{}' does not support global qos",
                 queue.name, queue.vhost
@@ -106,11 +108,20 @@ impl Subscriptions {
         // RabbitMQ's quorum queues ignore the flag, and one active consumer is exclusive enough.
         let is_single_active_quorum =
             queue.settings.kind == QueueKind::Quorum && queue.settings.single_active_consumer;
-        let options = ConsumerOptions {
+        let mut options = ConsumerOptions {
             exclusive: new.options.exclusive && !is_single_active_quorum,
             window_bytes: window.bytes(),
             ..new.options
         };
+        // The clients of a converted queue must go on as they are, so each consumer gets the limit
+        // for itself.
+        if cannot_share {
+            let limit = self.global_prefetch.limit();
+            options.uses_global_prefetch = false;
+            if !(1..=limit).contains(&options.prefetch_count) {
+                options.prefetch_count = limit;
+            }
+        }
         let consumer = Consumer {
             tag: new.tag.clone(),
             options,
@@ -129,10 +140,10 @@ impl Subscriptions {
             options,
         );
         self.consumers.insert(new.tag, serial);
-        if options.no_ack {
-            self.global_prefetch.add_no_ack(serial);
-        } else {
-            self.global_prefetch.add(serial);
+        match (cannot_share, options.no_ack) {
+            (true, _) => {}
+            (false, true) => self.global_prefetch.add_no_ack(serial),
+            (false, false) => self.global_prefetch.add(serial),
         }
         self.send_request(serial, QueueRequest::Consume(options), context);
         if self.is_paused {

@@ -169,8 +169,8 @@ async fn review_conversion(context: &RequestContext, form: &Form) -> Result<Opti
     let consequence = match form.required("type")? {
         "classic" => "It then has no replicas, and a restart keeps only its persistent messages.",
         _ => {
-            "It then stores every message, delivers by priority, refuses consumers with a shared \
-              prefetch, and has a delivery limit of 20 unless one is set."
+            "It then stores every message, delivers by priority, and \
+             has a delivery limit of 20 unless one is set."
         }
     };
     let text = format!(
