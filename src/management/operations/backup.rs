@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use tokio::sync::mpsc;
 
 use super::nodes::node_fact;
+use super::pace::Pace;
 use crate::base::{ErrorKind, LogId, QueueId, QueueRef, Seq};
 use crate::catalog::{Catalog, QueueDef, Record};
 use crate::management::access::rule::{Admin, Admitted, Leased};
@@ -27,8 +28,6 @@ const BUFFERED_COUNT: usize = 4;
 /// How long a queue may be out of reach, as during an election, before the backup fails.
 const OUTAGE_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-/// Between two batches.
-const MAX_PAUSE: Duration = Duration::from_millis(200);
 /// A node lets its dead letters go after this long, unless the backup has asked again.
 const HOLD_DURATION: Duration = Duration::from_secs(30);
 const HOLD_RENEWAL: Duration = Duration::from_secs(5);
@@ -42,6 +41,7 @@ struct Backup {
     message_count: u64,
     /// When the nodes were last asked to hold their dead letters.
     held_at: Option<Instant>,
+    pace: Pace,
 }
 
 /// A queue in the backup. Queues and messages are numbered from 1 there, below any number that a
@@ -65,6 +65,7 @@ pub(crate) fn start(context: &Admitted<Leased<Admin>>) -> mpsc::Receiver<Vec<u8>
         queues: HashMap::default(),
         message_count: 0,
         held_at: None,
+        pace: Pace::default(),
     };
     tokio::spawn(backup.run());
     stream
@@ -170,10 +171,9 @@ impl Backup {
                 frame.write(&fetched.stored, &mut bytes);
             }
             self.message_count += batch.messages.len() as u64;
-            // The clients get at least as much of the shard's time as the backup does.
-            let pause = began.elapsed().min(MAX_PAUSE);
+            let step = began.elapsed();
             self.send(bytes).await?;
-            tokio::time::sleep(pause).await;
+            self.pace.pause(step, self.context.node_state()).await;
         }
         Ok(())
     }

@@ -23,6 +23,7 @@ pub(super) mod follows;
 pub(super) mod membership;
 pub(super) mod messages;
 pub(super) mod nodes;
+mod pace;
 pub(super) mod parameters;
 pub(super) mod policies;
 pub(super) mod policy_preview;
