@@ -6,6 +6,7 @@
 pub mod audit;
 pub mod auth;
 pub mod base;
+mod bridges;
 pub mod catalog;
 pub mod cli;
 pub mod client;

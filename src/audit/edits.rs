@@ -2,6 +2,7 @@
 
 use super::{Fact, ObjectKind, Weight};
 use crate::base::Name;
+use crate::catalog::ParameterKey;
 use crate::catalog::{
     BindingChange, BindingDef, Destination, Edit, ExchangeRecord, QueueDef, Record, UserRecord,
     VhostRecord, queue_type_name,
@@ -178,10 +179,20 @@ fn recorded(old: Option<Record>, new: Record) -> Vec<Fact> {
         (Record::ParameterCleared { name }, _) => {
             Fact::new("parameter.cleared", ObjectKind::Parameter, &name)
         }
+        (Record::BridgeParameter(parameter), _) => {
+            of_bridge("parameter.set", &parameter.key).with("paused", parameter.is_paused)
+        }
+        (Record::BridgeParameterCleared(key), _) => of_bridge("parameter.cleared", &key),
         // The other records have edits of their own.
         _ => return Vec::new(),
     };
     vec![fact]
+}
+
+fn of_bridge(action: &'static str, key: &ParameterKey) -> Fact {
+    Fact::new(action, ObjectKind::Parameter, &key.name)
+        .in_vhost(&key.vhost)
+        .with("component", key.component.name())
 }
 
 fn user_changed(old: &UserRecord, new: &UserRecord) -> Vec<Fact> {

@@ -1,7 +1,7 @@
 //! Who has logged in. A connection asks its principal about permissions and limits, and never looks
 //! its user up in the catalog.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use imbl::OrdMap;
@@ -81,6 +81,17 @@ impl Principal {
             address,
             vhost_verdicts: OrdMap::new(),
         }
+    }
+
+    /// The broker itself, which may do everything.
+    pub(crate) fn internal(name: Name, catalog: &Catalog) -> Self {
+        let identity = Identity {
+            tags: vec!["impersonator".into(), "monitoring".into()],
+            grants: Grants::All,
+            is_catalog_user: false,
+            ..Identity::of_catalog_user(name)
+        };
+        Self::new(identity, Ipv4Addr::LOCALHOST.into(), catalog)
     }
 
     pub(crate) fn name(&self) -> &Name {

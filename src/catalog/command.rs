@@ -21,6 +21,7 @@ use super::{
     Binding, Catalog, DeclareRules, HiddenReplica, MembershipCommand, Password, PolicyChange,
     PolicyKind, PolicySpec, QueueDef, Record,
 };
+use super::{BridgeChange, ParameterKey};
 use crate::base::NodeId;
 use crate::base::{ConnectionId, Error, Name, QueueId, Timestamp};
 use crate::message::{QueueKind, Table};
@@ -194,6 +195,7 @@ pub enum Command {
         id: QueueId,
         generation: u64,
     },
+    ChangeBridge(ParameterKey, BridgeChange),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -322,6 +324,7 @@ impl Command {
             }
             Self::Membership(command) => command.run(catalog, effects),
             Self::SetHiddenReplica(change) => change.run(catalog, effects),
+            Self::ChangeBridge(key, change) => change.run(key, catalog, effects),
             Self::ReplicatingDelays(command) => {
                 effects.replicates_delays = true;
                 let outcome = command.run(catalog, effects);

@@ -15,6 +15,7 @@ use crate::message::{
     DeadLetter, Properties, QueueKind, QueueSettings, Table, UnroutableKeys, Value,
 };
 use crate::routing::Draws;
+use crate::routing::HopLimit;
 use crate::routing::{HashOn, Matching, Router};
 
 pub(super) const DELAYED: &str = "x-delayed-message";
@@ -23,6 +24,7 @@ pub(super) const DEFAULT_EVENT_VHOST: &str = "/";
 pub(crate) const TRACE_EXCHANGE: &str = "amq.rabbitmq.trace";
 pub(super) const LOCAL_RANDOM: &str = "x-local-random";
 pub(super) const RECENT_HISTORY: &str = "x-recent-history";
+pub(crate) const FEDERATION_UPSTREAM: &str = "x-federation-upstream";
 const HISTORY_LENGTH: &str = "x-recent-history-length";
 const DEFAULT_HISTORY_LENGTH: usize = 20;
 const ALTERNATE: &str = "alternate-exchange";
@@ -86,7 +88,7 @@ impl Exchange {
         counters
     }
 
-    /// The values of `type` that a declare may give.
+    /// The values of `type` that are offered to people. Federation links declare one more.
     pub(crate) const TYPES: [&str; 10] = [
         "direct",
         "fanout",
@@ -103,6 +105,11 @@ impl Exchange {
     /// The bindings whose source this is, by destination and key.
     pub(crate) fn bindings(&self) -> impl ExactSizeIterator<Item = &Arc<BindingDef>> {
         self.bindings.iter()
+    }
+
+    /// It takes constant time, and may answer no for bindings that are equal.
+    pub(crate) fn shares_bindings_with(&self, other: &Self) -> bool {
+        self.bindings.ptr_eq(&other.bindings)
     }
 
     pub(crate) fn is_predeclared(&self) -> bool {
@@ -210,6 +217,9 @@ impl ExchangeDeclare<'_> {
             Some("x-random") => Ok(Matching::OneOf(HashOn::Chance(Draws::default()))),
             _ if self.kind == LOCAL_RANDOM => Ok(Matching::OneOf(HashOn::Chance(Draws::default()))),
             _ if self.kind == RECENT_HISTORY => Ok(Matching::Fanout),
+            _ if self.kind == FEDERATION_UPSTREAM => Ok(Matching::WithinHops(
+                HopLimit::from_arguments(self.arguments),
+            )),
             _ if self.kind == DELAYED => Err(self
                 .subject()
                 .invalid("x-delayed-type", format!("expected {ROUTING_TYPES}"))),

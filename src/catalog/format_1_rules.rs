@@ -5,6 +5,7 @@
 //! queue's messages. So an entry from that release is held to its rules.
 
 use super::Destination;
+use super::FEDERATION_UPSTREAM;
 use super::exchange::{DELAYED, EVENT_EXCHANGE, LOCAL_RANDOM, RECENT_HISTORY};
 use super::pattern::compile_untranslated;
 use super::setting::Setting;
@@ -18,13 +19,21 @@ const REFUSED_ARGUMENTS: &[&str] = &[
     "x-max-in-memory-bytes",
 ];
 
-const REFUSED_EXCHANGE_TYPES: &[&str] =
-    &[LOCAL_RANDOM, "x-modulus-hash", "x-random", RECENT_HISTORY];
+const REFUSED_EXCHANGE_TYPES: &[&str] = &[
+    LOCAL_RANDOM,
+    "x-modulus-hash",
+    "x-random",
+    RECENT_HISTORY,
+    FEDERATION_UPSTREAM,
+];
 const REFUSED_POLICY_KEYS: &[&str] = &[
     "max-age",
     "stream-max-segment-size-bytes",
     "stream-filter-size-bytes",
     "initial-cluster-size",
+    "federation-upstream",
+    "federation-upstream-set",
+    "federation-upstream-pattern",
 ];
 
 impl Command {

@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver, SendError, Sender};
 use std::{mem, thread};
 
 use arc_swap::ArcSwap;
+use tokio::sync::Notify;
 
 use super::{Answer, Catalog, Command};
 use crate::base::{Error, ErrorKind, SteadyTime};
@@ -45,6 +46,8 @@ struct Latest {
     lease_until: AtomicU64,
     /// No node serves a catalog older than this version.
     acknowledged_version: AtomicU64,
+    /// Notified of each snapshot that [has had bridges](Catalog::has_had_bridges).
+    bridges: Notify,
 }
 
 impl CatalogHandle {
@@ -54,6 +57,7 @@ impl CatalogHandle {
             version: catalog.version().into(),
             lease_until: u64::MAX.into(),
             acknowledged_version: u64::MAX.into(),
+            bridges: Notify::new(),
             snapshot: ArcSwap::from_pointee(catalog),
         });
         let handle = Self {
@@ -98,6 +102,11 @@ impl CatalogHandle {
         snapshot.version() <= self.latest.acknowledged_version.load(Ordering::Acquire)
     }
 
+    /// For one task only. It returns after a change, unless the catalog has never had a bridge.
+    pub(crate) async fn await_change_for_bridges(&self) {
+        self.latest.bridges.notified().await;
+    }
+
     /// Queues a command for the writer. If the writer has ended, `reply` runs at once with an
     /// error.
     pub fn submit(&self, command: Command, reply: Reply) {
@@ -140,5 +149,8 @@ impl SnapshotWriter {
         self.latest
             .version
             .store(catalog.version(), Ordering::Release);
+        if catalog.has_had_bridges() {
+            self.latest.bridges.notify_one();
+        }
     }
 }

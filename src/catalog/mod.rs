@@ -6,7 +6,7 @@
 //!
 //! | To learn | Read |
 //! |---|---|
-//! | What is defined | `vhost`, `exchange`, `queue`, `binding`, `user`, `policy`, `setting` |
+//! | What is defined | `vhost`, `exchange`, `queue`, `binding`, `user`, `policy`, `setting`, `bridge` |
 //! | Which policy applies | `policies`, `policy_index`, `policy_change` |
 //! | How it changes | `command`, then `topology`, `administration`, `conversion` and `membership` |
 //! | How a message finds its queues | `route` |
@@ -17,6 +17,7 @@
 mod administration;
 mod allocator;
 mod binding;
+mod bridge;
 mod command;
 mod conversion;
 mod declare_error;
@@ -61,12 +62,13 @@ use serde::{Deserialize, Serialize};
 use self::allocator::QueueAllocator;
 pub(crate) use self::binding::BindingDef;
 pub use self::binding::{Binding, Destination};
+pub use self::bridge::{BridgeChange, BridgeParameter, Component, ParameterKey};
 pub use self::command::{CatalogChange, CatalogEffects, Command, ImportEntry, Limit, Outcome};
 pub use self::edit::Answer;
 pub(crate) use self::edit::{BindingChange, Edit};
 pub use self::exchange::Exchange;
 pub(crate) use self::exchange::delay_of;
-pub(crate) use self::exchange::{EVENT_EXCHANGE, TRACE_EXCHANGE};
+pub(crate) use self::exchange::{EVENT_EXCHANGE, FEDERATION_UPSTREAM, TRACE_EXCHANGE};
 pub use self::generation::Generation;
 pub use self::handle::{CatalogHandle, Reply};
 pub(crate) use self::handle::{CatalogMessage, SnapshotWriter};
@@ -133,6 +135,7 @@ pub struct Catalog {
     parameters: OrdMap<Name, Arc<str>>,
     /// The vhosts whose firehose is on.
     traced_vhosts: OrdSet<Name>,
+    has_had_bridges: bool,
     exclusive_queues: ExclusiveQueues,
     allocator: QueueAllocator,
     /// `None` on a lone node.
@@ -180,6 +183,7 @@ impl Catalog {
             users: OrdMap::new(),
             parameters: OrdMap::new(),
             traced_vhosts: OrdSet::new(),
+            has_had_bridges: false,
             exclusive_queues: ExclusiveQueues::default(),
             cluster: None,
             default_group_size: None,

@@ -14,6 +14,7 @@ use super::setting::{
 };
 use super::{Pattern, check_name, precondition_failed};
 use crate::base::{Error, Name};
+use crate::message::Value;
 use crate::message::{QueueKind, Table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -104,6 +105,21 @@ impl PolicySpec {
                 .check_in_policy(value)
                 .map_err(|why| invalid(key, why))?;
         }
+        let mut federation_keys =
+            named_fields(&self.definition).filter(|(key, _)| key.starts_with("federation-"));
+        if let (Some((first, _)), Some((second, _))) =
+            (federation_keys.next(), federation_keys.next())
+        {
+            return Err(invalid(
+                second,
+                format!("it cannot be combined with {first}"),
+            ));
+        }
+        let pattern = self.definition.get("federation-upstream-pattern");
+        if let Some(pattern) = pattern.and_then(Value::as_str) {
+            Pattern::new(pattern)
+                .map_err(|error| invalid("federation-upstream-pattern", error.text))?;
+        }
         check_retry_delays(&self.definition).map_err(|why| invalid("delayed-retry-max", why))
     }
 
@@ -136,8 +152,6 @@ fn why_unknown(key: &str) -> &'static str {
         .is_some()
     {
         "a policy's keys have no 'x-' in front"
-    } else if key.starts_with("federation-") {
-        "Lepus has no federation"
     } else {
         "no such setting"
     }

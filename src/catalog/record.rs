@@ -12,6 +12,7 @@ use super::{
     BindingDef, Destination, Exchange, Permissions, Placement, PolicyKind, PolicySpec, QueueDef,
     TopicPermissions, User, Vhost, queue_type_name,
 };
+use super::{BridgeParameter, ParameterKey};
 use crate::base::{Error, LogId, Name, QueueId, QueueRef};
 use crate::message::{QueueKind, Table};
 use crate::routing::BindingArguments;
@@ -94,6 +95,8 @@ pub enum Record {
     EventExchange {
         vhost: Name,
     },
+    BridgeParameter(BridgeParameter),
+    BridgeParameterCleared(ParameterKey),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

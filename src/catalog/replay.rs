@@ -191,6 +191,18 @@ impl Catalog {
                 }
             }
             Record::EventExchange { vhost } => self.vhost_mut(vhost)?.add_event_exchange(),
+            Record::BridgeParameter(parameter) => {
+                let key = &parameter.key;
+                self.vhost_mut(&key.vhost)?
+                    .bridge_parameters
+                    .insert((key.component, key.name.clone()), parameter.clone());
+                self.has_had_bridges = true;
+            }
+            Record::BridgeParameterCleared(key) => {
+                self.vhost_mut(&key.vhost)?
+                    .bridge_parameters
+                    .remove(&(key.component, key.name.clone()));
+            }
             Record::Bound(binding) => self.vhost_mut(&binding.vhost)?.bind(binding.into())?,
             Record::Unbound(binding) => self.vhost_mut(&binding.vhost)?.unbind(&binding.into()),
         }
@@ -254,6 +266,12 @@ fn push_vhost_records(vhost: &Vhost, records: &mut Vec<Record>) {
         let vhost = vhost.name.clone();
         records.push(Record::EventExchange { vhost });
     }
+    records.extend(
+        vhost
+            .bridge_parameters()
+            .cloned()
+            .map(Record::BridgeParameter),
+    );
     for kind in [PolicyKind::Ordinary, PolicyKind::Operator] {
         for policy in vhost.policies(kind) {
             records.push(Record::policy(&vhost.name, kind, &policy.spec));

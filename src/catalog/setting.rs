@@ -65,6 +65,9 @@ const SETTINGS: &[Setting] = &[
     Setting::choice("delayed-retry-max", MILLIS, ANYONE),
     Setting::choice("single-active-consumer", Values::Boolean, ARGUMENT),
     Setting::choice("alternate-exchange", Values::String, POLICY),
+    Setting::choice("federation-upstream", Values::String, POLICY),
+    Setting::choice("federation-upstream-set", Values::String, POLICY),
+    Setting::choice("federation-upstream-pattern", Values::String, POLICY),
     // These tune RabbitMQ's storage or its placement of replicas. They are accepted and have no
     // effect.
     Setting::choice(

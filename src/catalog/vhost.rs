@@ -11,6 +11,7 @@ use super::exchange::{DEFAULT_EVENT_VHOST, EVENT_EXCHANGE};
 use super::exchange::{ExchangeDeclare, PREDECLARED};
 use super::policies::Policies;
 use super::{BindingDef, Destination, Exchange, QueueDef, precondition_failed};
+use super::{BridgeParameter, Component};
 use crate::base::LocalCounters;
 use crate::base::NodeId;
 use crate::base::{ConnectionId, Error, ErrorKind, Name, QueueId, Quota, SharedCounters};
@@ -34,6 +35,7 @@ pub struct Vhost {
     /// What the other nodes have counted, as far as management has heard.
     pub(crate) remote_metrics: Arc<SharedCounters>,
     pub(super) policies: Policies,
+    pub(super) bridge_parameters: OrdMap<(Component, Name), BridgeParameter>,
     /// The member of a cluster whose catalog this is.
     node: Option<NodeId>,
     exchanges: HashMap<Name, Arc<Exchange>>,
@@ -80,6 +82,7 @@ impl Vhost {
             metrics: Arc::default(),
             remote_metrics: Arc::default(),
             policies: Policies::default(),
+            bridge_parameters: OrdMap::new(),
             queues: HashMap::default(),
             listed_queues: OrdMap::new(),
             draining_queues: OrdMap::new(),

@@ -6,6 +6,7 @@ mod ctl;
 mod doctor;
 mod local_cluster;
 mod member_directory;
+mod migrate;
 mod recover;
 mod repair;
 mod serve;
@@ -22,6 +23,7 @@ Examples:
   lepus check-config rabbitmq.conf          See what those settings come to
   lepus ctl list_queues name messages       Ask the running broker
   lepus local-cluster                       Try out three nodes on this machine
+  lepus migrate --from http://u:p@mq:15672  Move in from RabbitMQ
   lepus doctor                              Check this host
   source <(lepus completions bash)          Complete commands with Tab";
 
@@ -33,6 +35,7 @@ enum Command {
     LocalCluster(local_cluster::Args),
     CheckConfig(check_config::Args),
     Ctl(Box<ctl::Args>),
+    Migrate(Box<migrate::Args>),
     Doctor(doctor::Args),
     Repair(repair::Args),
     Recover(recover::Args),
@@ -60,6 +63,7 @@ pub fn main() -> ExitCode {
         Command::LocalCluster(args) => local_cluster::run(args),
         Command::CheckConfig(args) => check_config::run(args),
         Command::Ctl(args) => ctl::run(*args),
+        Command::Migrate(args) => migrate::run(*args),
         Command::Doctor(args) => doctor::run(args),
         Command::Repair(args) => repair::run(args),
         Command::Recover(args) => recover::run(args),

@@ -8,6 +8,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::{iter, mem};
 
+use super::Room;
 use crate::base::{ClientAddress, Error, ErrorKind, QueueId, Seq};
 use crate::catalog::{Catalog, QueueDef};
 use crate::message::{
@@ -339,17 +340,12 @@ impl Transfer {
     /// Sends as many of the first group as its target has room for beside `ready_count` messages.
     fn send_group(&mut self, ready_count: u32, context: TransferContext) {
         let Group { target, messages } = &self.groups[0];
-        let in_effect = context.catalog.def_in_effect(target);
-        let settings = &in_effect.settings;
-        let mut bytes = target.metrics.ready_bytes.get();
+        let mut room = Room::in_queue(target, ready_count, context.catalog);
         let mut sent = Vec::new();
         let mut unconfirmed = Unconfirmed::default();
         for (seq, stored) in messages {
             let message = Message::read(stored);
-            let count = u64::from(ready_count) + sent.len() as u64 + 1;
-            bytes += message.body.len() as u64;
-            let has_room = settings.max_length.is_none_or(|max| count <= max)
-                && settings.max_length_bytes.is_none_or(|max| bytes <= max);
+            let has_room = room.take(message.body.len());
             let (true, Ok(meta)) = (has_room, message.meta(&message.decoded_properties())) else {
                 break;
             };

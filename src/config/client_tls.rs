@@ -1,5 +1,6 @@
 //! The TLS settings for a server that the broker calls, such as a directory or an issuer of tokens.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -51,6 +52,30 @@ impl ClientTls {
             password: settings.optional(&key("password")),
             cipher_suites,
         }
+    }
+
+    /// Takes the options in the query of an `amqps` URI. The error names the option.
+    pub(crate) fn from_options(options: &BTreeMap<String, String>) -> Result<Self, String> {
+        let verifies_server = match options.get("verify").map(String::as_str) {
+            None | Some("verify_peer") => true,
+            Some("verify_none") => false,
+            Some(_) => return Err("'verify' must be verify_peer or verify_none".into()),
+        };
+        let path = |name| options.get(name).map(PathBuf::from);
+        Ok(Self {
+            verifies_server,
+            cacertfile: path("cacertfile"),
+            certfile: path("certfile"),
+            keyfile: path("keyfile"),
+            password: options.get("password").map(Secret::new),
+            cipher_suites: crypto_provider().cipher_suites,
+        })
+    }
+
+    pub(crate) fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.cacertfile, &self.certfile, &self.keyfile]
+            .into_iter()
+            .flatten()
     }
 
     /// Reads the files.

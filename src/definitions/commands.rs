@@ -250,7 +250,7 @@ pub(crate) fn one_of(field: &str, allowed: &str, found: &str) -> Error {
 
 pub(crate) fn unknown_component(component: &str) -> Error {
     Error::new(format!(
-        "Lepus has no parameters of the component '{component}', only vhost-limits and \
-         operator_policy"
+        "Lepus has no parameters of the component '{component}', only shovel, \
+         federation-upstream, federation-upstream-set, vhost-limits and operator_policy"
     ))
 }

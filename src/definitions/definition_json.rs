@@ -4,8 +4,10 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
+use super::bridges;
 use super::json::from_table;
 use super::parameters;
+use crate::catalog::BridgeParameter;
 use crate::catalog::{BindingDef, Catalog, Policy, PolicyKind, User, Vhost, queue_type_name};
 
 pub(crate) fn user(user: &User) -> Value {
@@ -117,7 +119,7 @@ fn policy_value(policy: &Policy) -> Value {
     })
 }
 
-/// RabbitMQ keeps a vhost's limits and its operator policies as runtime parameters.
+/// Beside the bridges, these are a vhost's limits and its operator policies, as in RabbitMQ.
 pub(crate) fn parameters(vhost: &Vhost) -> impl Iterator<Item = Value> {
     let entry = |component, name: &str, value: Value| {
         let vhost = &vhost.name;
@@ -127,7 +129,24 @@ pub(crate) fn parameters(vhost: &Vhost) -> impl Iterator<Item = Value> {
         .policies(PolicyKind::Operator)
         .map(move |policy| entry("operator_policy", &policy.spec.name, policy_value(policy)));
     let limits = vhost_limits(vhost).map(|limits| entry("vhost-limits", "limits", limits));
-    operator_policies.chain(limits)
+    operator_policies
+        .chain(limits)
+        .chain(vhost.bridge_parameters().map(bridge_parameter))
+}
+
+/// RabbitMQ ignores the field `paused`.
+fn bridge_parameter(parameter: &BridgeParameter) -> Value {
+    let key = &parameter.key;
+    let mut entry = json!({
+        "vhost": key.vhost,
+        "component": key.component.name(),
+        "name": key.name,
+        "value": bridges::value_of(parameter),
+    });
+    if parameter.is_paused {
+        entry["paused"] = true.into();
+    }
+    entry
 }
 
 /// All but the private ones.

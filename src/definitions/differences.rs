@@ -34,6 +34,10 @@ pub(super) fn describe(edit: &Edit) -> Vec<String> {
             field("max-connections", old.max_connections, new.max_connections),
             field("max-queues", old.max_queues, new.max_queues),
         ],
+        (Record::BridgeParameter(old), Record::BridgeParameter(new)) => vec![
+            (old.json != new.json).then(|| "changes the value".into()),
+            field("paused", old.is_paused, new.is_paused),
+        ],
         (Record::Policy(old), Record::Policy(new)) => vec![
             field("pattern", &old.pattern, &new.pattern),
             field("apply-to", &old.apply_to, &new.apply_to),

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::bridges;
 use super::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
 use super::json::{self, Object, RawFields, missing};
 use super::plan::Entries;
 use super::{Error, Result, mirroring, oddities, parameters, with_defaults};
 use crate::base::Name;
 use crate::catalog::{Catalog, Command, Destination, ImportEntry, PolicyKind};
+use crate::catalog::{Component, ParameterKey};
 use crate::config::VhostDefaults;
 
 /// A list in a definitions file. Sections are applied in this order, in which each comes after
@@ -304,7 +306,16 @@ impl<'a> Import<'a> {
                 let put = commands::policy(vhost, PolicyKind::Operator, name, &value)?;
                 Ok(self.without_mirroring(put, label))
             }
-            other => Err(commands::unknown_component(other)),
+            other => {
+                let component = Component::from_name(other)
+                    .ok_or_else(|| commands::unknown_component(other))?;
+                let key = ParameterKey::new(
+                    self.vhost_of(fields)?,
+                    component,
+                    fields.required_text("name")?,
+                );
+                Ok(vec![bridges::Checked::read(key, fields)?.command])
+            }
         }
     }
 

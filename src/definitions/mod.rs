@@ -6,12 +6,14 @@
 //!   writes the JSON for one object.
 //! - [`Import`] reads whole files, [`Plan`] tries their entries on a copy of the catalog, and
 //!   [`export`](export()) writes a file.
+//! - [`bridges`] reads the parameters of shovels and federation.
 //! - [`boot_command`] builds what a starting node applies before it serves clients.
 //!
 //! The module never changes the catalog and never checks permissions. It returns commands, which
 //! its callers authorise and submit.
 
 mod boot;
+pub(crate) mod bridges;
 pub(crate) mod commands;
 pub(crate) mod definition_json;
 mod differences;
@@ -23,6 +25,7 @@ mod mirroring;
 mod oddities;
 pub(crate) mod parameters;
 mod plan;
+pub(crate) mod properties;
 mod vhost_defaults;
 
 pub use self::boot::boot_command;

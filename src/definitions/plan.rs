@@ -88,13 +88,15 @@ impl Plan {
         }
     }
 
-    /// Turns each fault into a warning.
-    pub(crate) fn skip_faults(&mut self) {
+    /// Turns each fault into a warning, at the end of the list, and returns how many there were.
+    pub(crate) fn skip_faults(&mut self) -> usize {
+        let count = self.faults.len();
         let skipped = self
             .faults
             .drain(..)
             .map(|fault| format!("skipped {fault}"));
         self.warnings.extend(skipped);
+        count
     }
 }
 

@@ -37,6 +37,7 @@ use self::direct_client::DirectClient;
 use self::error::{Error, Result};
 pub(crate) use self::http::ManagementThread;
 use self::rates::Rates;
+use crate::bridges::Bridges;
 use crate::config::Config;
 use crate::shard::{Listener, NodeState};
 
@@ -44,6 +45,7 @@ use crate::shard::{Listener, NodeState};
 pub(crate) struct ManagementState {
     node_state: Arc<NodeState>,
     direct_client: Arc<DirectClient>,
+    bridges: Bridges,
     rates: Rates,
     listings: Listings,
     diagnostics: Diagnostics,

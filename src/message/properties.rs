@@ -28,6 +28,14 @@ macro_rules! properties {
                 reader.end()
             }
 
+            /// Takes from `other` the properties that are absent here.
+            #[must_use]
+            pub(crate) fn or(self, other: Self) -> Self {
+                Self {
+                    $($field: self.$field.or(other.$field),)*
+                }
+            }
+
             /// Appends the flags and the properties.
             pub fn encode(&self, output: &mut Vec<u8>) {
                 let mut writer = Writer::new(output);

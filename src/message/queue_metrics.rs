@@ -23,6 +23,9 @@ pub struct QueueMetrics {
     /// Dead letters that their targets have not yet taken.
     pub(crate) pending_dead_letters: Gauge,
     pub consumers: Gauge,
+    /// 1 while this node serves the queue, and a consumer's priority is not negative. A federation
+    /// link's is.
+    pub(crate) has_regular_consumer: Gauge,
     /// 1 once this node has served the queue with a consumer.
     pub(crate) has_had_consumers: Gauge,
     /// 1 once the queue has been given messages of different priority levels.

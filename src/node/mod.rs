@@ -33,6 +33,7 @@ use self::progress_threads::ProgressThreads;
 use self::shards::Shards;
 use crate::auth::BackendService;
 use crate::base::SystemClock;
+use crate::bridges::BridgeThread;
 use crate::config::{Config, logger};
 use crate::management::ManagementThread;
 use crate::runtime::machine::{self, Cpus};
@@ -116,7 +117,8 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     for acceptor in acceptors {
         acceptor.spawn(node_state.clone())?;
     }
-    management.serve(node_state.clone());
+    let bridges = BridgeThread::start(node_state.clone())?;
+    management.serve(node_state.clone(), bridges.handle.clone());
     tracing::info!("ready");
     notify(NotifyState::Ready);
 
@@ -138,6 +140,7 @@ pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     }
     node_state.close_client_ports();
     management.stop();
+    bridges.stop();
     // Closing connections still need the catalog, which in turn needs the shards.
     shards.quiesce();
     catalog.stop();

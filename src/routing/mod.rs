@@ -10,6 +10,7 @@ mod budget;
 mod consistent_hash;
 mod direct;
 mod headers;
+mod hops;
 mod seen;
 mod small_map;
 mod sorted_map;
@@ -26,6 +27,7 @@ pub(crate) use self::consistent_hash::{Draws, HashOn};
 use self::consistent_hash::{HashSearch, WeightedTargets};
 use self::direct::{DirectIndex, DirectSearch};
 use self::headers::{HeadersIndex, HeadersSearch};
+pub(crate) use self::hops::{HopLimit, RECEIVED_FROM, is_hop_at};
 pub(crate) use self::seen::Seen;
 pub(crate) use self::small_map::SmallMap;
 pub(crate) use self::steps::{Progress, Steps};
@@ -48,6 +50,8 @@ pub(crate) enum Matching {
     ConsistentHash(HashOn),
     /// Chooses one binding, and gives all the same chance whatever their keys are.
     OneOf(HashOn),
+    /// A fanout that leaves out the messages which must not cross a federation link.
+    WithinHops(HopLimit),
 }
 
 impl Matching {
@@ -56,7 +60,7 @@ impl Matching {
     pub(crate) fn reads_only_keys(&self) -> bool {
         match self {
             Self::Direct | Self::Fanout | Self::Topic => true,
-            Self::Headers => false,
+            Self::Headers | Self::WithinHops(_) => false,
             Self::ConsistentHash(on) | Self::OneOf(on) => matches!(on, HashOn::RoutingKey),
         }
     }
@@ -104,6 +108,7 @@ enum Index {
     Topic(Trie),
     Headers(HeadersIndex),
     ConsistentHash(HashOn, WeightedTargets),
+    WithinHops(HopLimit, Targets),
 }
 
 impl Router {
@@ -111,6 +116,7 @@ impl Router {
         Self(match matching {
             Matching::Direct => Index::Direct(DirectIndex::default()),
             Matching::Fanout => Index::Fanout(Targets::default()),
+            Matching::WithinHops(limit) => Index::WithinHops(limit.clone(), Targets::default()),
             Matching::Topic => Index::Topic(Trie::default()),
             Matching::Headers => Index::Headers(HeadersIndex::default()),
             Matching::ConsistentHash(on) => {
@@ -124,7 +130,7 @@ impl Router {
     pub(crate) fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
         match &mut self.0 {
             Index::Direct(index) => index.add(rule.key, rule.target),
-            Index::Fanout(targets) => targets.add(rule.target),
+            Index::Fanout(targets) | Index::WithinHops(_, targets) => targets.add(rule.target),
             Index::Topic(trie) => trie.add(rule.key, rule.target),
             Index::Headers(index) => index.add(rule)?,
             Index::ConsistentHash(_, targets) => targets.add(rule)?,
@@ -136,7 +142,7 @@ impl Router {
     pub(crate) fn remove(&mut self, rule: Rule) {
         match &mut self.0 {
             Index::Direct(index) => index.remove(rule.key, rule.target),
-            Index::Fanout(targets) => targets.remove(rule.target),
+            Index::Fanout(targets) | Index::WithinHops(_, targets) => targets.remove(rule.target),
             Index::Topic(trie) => trie.remove(rule.key, rule.target),
             Index::Headers(index) => index.remove(rule),
             Index::ConsistentHash(_, targets) => targets.remove(rule),
@@ -184,6 +190,14 @@ impl Router {
             }
             Index::Fanout(targets) => {
                 matches.add(targets);
+                return None;
+            }
+            Index::WithinHops(limit, targets) => {
+                let headers = properties.headers.unwrap_or_default();
+                matches.steps.spend_on_table(headers);
+                if limit.admits(headers) {
+                    matches.add(targets);
+                }
                 return None;
             }
             Index::Topic(trie) => {

@@ -68,8 +68,10 @@ pub enum ShardMessage {
     LogEnded(Result<(), storage::Error>),
 }
 
-/// An inbox for each shard, and one for the events that queues send to the management thread.
+/// An inbox for each shard, one for the bridges, and one for the events that queues send to the
+/// management thread.
 pub struct Inboxes {
+    /// The last is that of the bridges' thread, which has connections as a shard does, but no queues.
     shards: Vec<Inbox<ShardMessage>>,
     management: Inbox<Events>,
 }
@@ -77,13 +79,18 @@ pub struct Inboxes {
 impl Inboxes {
     pub(crate) fn new(shard_count: u16) -> Self {
         Self {
-            shards: (0..shard_count).map(|_| Inbox::default()).collect(),
+            shards: (0..=shard_count).map(|_| Inbox::default()).collect(),
             management: Inbox::default(),
         }
     }
 
     pub fn shard_count(&self) -> u16 {
-        self.shards.len() as u16
+        self.shards.len() as u16 - 1
+    }
+
+    /// What stands for the bridges' thread in the ids of its connections.
+    pub(crate) fn bridges(&self) -> ShardId {
+        ShardId(self.shard_count())
     }
 
     pub fn shards(&self) -> impl Iterator<Item = ShardId> + Clone + use<> {
@@ -99,8 +106,8 @@ impl Inboxes {
     }
 
     pub fn broadcast(&self, mut message: impl FnMut() -> ShardMessage) {
-        for inbox in &self.shards {
-            inbox.send(message());
+        for shard in self.shards() {
+            self.inbox(shard).send(message());
         }
     }
 

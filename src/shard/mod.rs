@@ -397,7 +397,10 @@ impl<R: Runtime> Shard<R> {
 }
 
 /// Sends a command to the catalog's thread. Its result comes back through the shard's inbox.
-fn submit_command(node_state: &Arc<NodeState>, Submission { command, sender }: Submission) {
+pub(crate) fn submit_command(
+    node_state: &Arc<NodeState>,
+    Submission { command, sender }: Submission,
+) {
     let command = DeclareRules::from(node_state.config.declares).attach(command);
     let shared = node_state.clone();
     let reply = move |Answer { result, mut edits }| {
@@ -448,7 +451,7 @@ fn delivery_budget(node_state: &NodeState) -> DeliveryBudget {
 }
 
 /// Brings the time, the alarm, the lease and the catalog up to date.
-fn refresh(context: &mut ShardContext, node_state: &NodeState) {
+pub(crate) fn refresh(context: &mut ShardContext, node_state: &NodeState) {
     context.now = node_state.now();
     context.alarm = node_state.alarm();
     // Read the lease first: it covers only a snapshot that is at least as new as the lease.

@@ -10,6 +10,7 @@ LAYERS = [
     "cli",
     "node",
     "management",
+    "bridges",
     "shard",
     "protocols",
     "net",

@@ -15,6 +15,7 @@ TARGETS = {
     "amqp": ["one_shard", "four_shards", "amqp_epoll", "amqp_cluster"],
     "operations": ["two_shards", "operations_epoll", "operations_cluster"],
     "audit": ["two_shards", "operations_epoll", "operations_cluster"],
+    "bridges": ["two_shards", "operations_epoll", "operations_cluster"],
     "migrants": ["two_shards", "operations_epoll", "operations_cluster"],
 }
 NEED_STREAMS = ("test_a_stream_can_be_declared_as_a_probe", "stream-queue")

@@ -26,8 +26,10 @@ use tokio::runtime::Runtime;
 use url::Url;
 
 use super::failure::{Failure, Result, Status};
+use crate::config::Environment;
 
 const SOCKET_NAME: &str = "control.sock";
+const SERVICE_DATA_DIR: &str = "/var/lib/lepus";
 /// The characters that are escaped in a path segment or a query value.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
@@ -173,6 +175,20 @@ impl Response {
 }
 
 impl Client {
+    /// A URL, if there is one, comes before a data directory.
+    pub(crate) fn new(
+        url: Option<String>,
+        cacert: Option<PathBuf>,
+        data_dir: Option<&Path>,
+    ) -> Self {
+        match url.filter(|url| !url.is_empty()) {
+            Some(url) => Self::Remote { url, cacert },
+            None => Self::Local {
+                data_dir: local_data_dir(data_dir),
+            },
+        }
+    }
+
     pub(crate) fn send(&self, request: Request, timeout: Duration) -> Result<Response> {
         let (status, download) = self.start(request, timeout)?;
         download.into_response(status)
@@ -273,6 +289,18 @@ impl Read for Download {
     }
 }
 
+/// The directory that `lepus serve` would use. If nothing names one and the default is not there,
+/// it is that of the system's service, so that `sudo rabbitmqctl` needs no flag.
+fn local_data_dir(flag: Option<&Path>) -> PathBuf {
+    let usual = Environment::new(std::env::vars_os()).data_dir(flag);
+    let is_default = usual == Environment::default().data_dir(None);
+    let of_service = Path::new(SERVICE_DATA_DIR);
+    if is_default && !usual.exists() && of_service.exists() {
+        return of_service.into();
+    }
+    usual
+}
+
 fn timed_out(timeout: Duration) -> String {
     format!("no answer within {timeout:?}; --timeout allows longer")
 }
@@ -323,7 +351,7 @@ fn local_failure(data_dir: &Path, error: &io::Error) -> Failure {
     }
 }
 
-fn parse_url(text: &str) -> Result<Url> {
+pub(crate) fn parse_url(text: &str) -> Result<Url> {
     let text = if text.contains("://") {
         text.to_owned()
     } else {
@@ -335,7 +363,7 @@ fn parse_url(text: &str) -> Result<Url> {
     };
     Url::parse(&text).ok().filter(is_valid).ok_or_else(|| {
         Status::Usage
-            .because("--url must be http[s]://USER:PASSWORD@HOST:PORT, with / ? # in a password as %2F %3F %23")
+            .because("a URL must be http[s]://USER:PASSWORD@HOST:PORT, with / ? # in a password as %2F %3F %23")
     })
 }
 

@@ -12,6 +12,8 @@ pub(crate) enum Status {
     /// refuses.
     Unavailable = 69,
     Other = 70,
+    /// A migration has ended with something left to do.
+    Incomplete = 75,
     NotAllowed = 77,
 }
 

@@ -6,17 +6,18 @@
 
 mod audit;
 mod backup;
-mod client;
+mod bridges;
+pub(super) mod client;
 mod cluster;
 mod definitions;
 mod diagnostics;
 mod erlang;
-mod failure;
+pub(super) mod failure;
 mod health;
 mod lists;
 mod messages;
 mod node;
-mod output;
+pub(super) mod output;
 mod plugins;
 mod policies;
 mod queues;
@@ -138,6 +139,8 @@ enum Verb {
     #[command(flatten)]
     Policies(policies::Verb),
     #[command(flatten)]
+    Bridges(bridges::Verb),
+    #[command(flatten)]
     Definitions(definitions::Verb),
     /// Print the node's status and every listing, for a bug report
     Report,
@@ -163,6 +166,7 @@ impl Verb {
             Verb::Users(verb) => verb.run(session),
             Verb::Vhosts(verb) => verb.run(session),
             Verb::Policies(verb) => verb.run(session),
+            Verb::Bridges(verb) => verb.run(session),
             Verb::Definitions(verb) => verb.run(session),
             Verb::Report => report::run(session),
             Verb::Plugins(verb) => verb.run(session),

@@ -1,6 +1,5 @@
 //! One run of `lepus ctl`: the broker it talks to, and the flags that every verb obeys.
 
-use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
@@ -11,12 +10,10 @@ use super::Flags;
 use super::client::{Client, Request, Response};
 use super::failure::{NotFound, Result, Status};
 use super::output::{Column, Formatter, Output, items, one_line, text};
-use crate::config::{Environment, NodeName};
+use crate::config::NodeName;
 
 /// Long enough to be for ever, and short enough to add to a clock.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
-
-const SERVICE_DATA_DIR: &str = "/var/lib/lepus";
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
@@ -44,15 +41,11 @@ pub(crate) struct Session {
 
 impl Session {
     pub(super) fn new(mut flags: Flags) -> Session {
-        let client = match flags.url.take().filter(|url| !url.is_empty()) {
-            Some(url) => Client::Remote {
-                url,
-                cacert: flags.cacert.take(),
-            },
-            None => Client::Local {
-                data_dir: local_data_dir(flags.data_dir.as_deref()),
-            },
-        };
+        let client = Client::new(
+            flags.url.take(),
+            flags.cacert.take(),
+            flags.data_dir.as_deref(),
+        );
         Session { client, flags }
     }
 
@@ -269,18 +262,6 @@ impl Session {
         self.get(&["users", name])
             .or_missing(if_missing, format!("User \"{name}\""))
     }
-}
-
-/// The directory that `lepus serve` would use. If nothing names one and the default is not there,
-/// it is that of the system's service, so that `sudo rabbitmqctl` needs no flag.
-fn local_data_dir(flag: Option<&Path>) -> PathBuf {
-    let usual = Environment::new(std::env::vars_os()).data_dir(flag);
-    let is_default = usual == Environment::default().data_dir(None);
-    let of_service = Path::new(SERVICE_DATA_DIR);
-    if is_default && !usual.exists() && of_service.exists() {
-        return of_service.into();
-    }
-    usual
 }
 
 /// `mq1` for `rabbit@MQ1.example:25672`. `None` if the name has no host.

@@ -88,6 +88,10 @@ impl<R> Admitted<Leased<R>> {
                     }
                 }
             }
+            Command::ChangeBridge(key, _) => {
+                self.vhost(&key.vhost)?;
+                self.caller.require(UserTag::Policymaker)
+            }
             Command::SetParameter { name, .. } if !parameters::is_reserved(name) => {
                 self.caller.require(UserTag::Policymaker)
             }

@@ -17,12 +17,17 @@ use axum::http::HeaderMap;
 
 use super::caller::{Caller, UserTag};
 use super::context::RequestContext;
+use crate::config::Config;
 use crate::management::http::server::Peer;
 use crate::management::{ManagementState, Result};
 
 pub(crate) trait Rule: 'static {
     const TAG: UserTag;
     const NEEDS_LEASE: bool = false;
+
+    fn max_body_bytes(config: &Config) -> u64 {
+        config.api.max_body_bytes
+    }
 }
 
 /// Needs the tag `management`, which every [`Caller`] has.
@@ -36,6 +41,9 @@ pub(crate) enum Monitoring {}
 
 /// Needs the tag `administrator`.
 pub(crate) enum Admin {}
+
+/// As [`Admin`], and its body may hold a batch of messages, or the largest that the broker takes.
+pub(crate) enum Migrator {}
 
 /// Needs the tag of `R`, and the [lease](super::lease), so that the request is judged on current
 /// definitions.
@@ -61,9 +69,22 @@ impl Rule for Admin {
     const TAG: UserTag = UserTag::Administrator;
 }
 
+impl Rule for Migrator {
+    const TAG: UserTag = UserTag::Administrator;
+
+    fn max_body_bytes(config: &Config) -> u64 {
+        const BATCH_BYTES: u64 = 8 << 20;
+        config.amqp.max_message_bytes + BATCH_BYTES
+    }
+}
+
 impl<R: Rule> Rule for Leased<R> {
     const TAG: UserTag = R::TAG;
     const NEEDS_LEASE: bool = true;
+
+    fn max_body_bytes(config: &Config) -> u64 {
+        R::max_body_bytes(config)
+    }
 }
 
 /// Who a request says that it is from.

@@ -26,5 +26,5 @@ pub(super) async fn topology(request: ApiRequest) -> Reply {
 }
 
 pub(super) async fn findings(request: ApiRequest) -> Reply {
-    request.list(request.findings(FindingScope::Everything))
+    request.list(request.findings(FindingScope::Everything).await)
 }

@@ -4,10 +4,12 @@ use serde_json::{Value, json};
 
 use super::request::ApiRequest;
 use super::response::{self, Reply};
+use crate::management::access::rule::Migrator;
 use crate::management::access::rule::{Leased, Management};
 use crate::management::direct_client::Fetched;
 use crate::management::documents::message::{Outgoing, PayloadFormat};
 use crate::management::http::body;
+use crate::management::operations::append;
 use crate::management::operations::messages::{self, GetOptions, PeekRange};
 use crate::management::operations::search::{self, Query};
 use crate::management::operations::transfers;
@@ -110,4 +112,15 @@ pub(super) async fn replay_progress(request: ApiRequest) -> Reply {
 fn list(messages: Vec<Fetched>, format: PayloadFormat) -> Reply {
     let messages = messages.into_iter();
     response::array(messages.map(move |message| format.describe(&message)))
+}
+
+pub(super) async fn append(request: ApiRequest<Leased<Migrator>>) -> Reply {
+    let accepted = append::append(
+        &request,
+        request.param("vhost"),
+        request.param("name"),
+        &request.body,
+    )
+    .await?;
+    response::json(json!({ "accepted": accepted }))
 }

@@ -9,6 +9,7 @@
 
 mod audit;
 mod bindings;
+mod bridges;
 mod cluster;
 mod connections;
 mod definitions;
@@ -47,6 +48,7 @@ pub(crate) fn router(state: &Arc<ManagementState>) -> Router {
     add_vhosts(&mut table);
     add_users(&mut table);
     add_policies_and_parameters(&mut table);
+    add_bridges(&mut table);
     add_nodes(&mut table);
     add_cluster(&mut table);
     add_health_checks(&mut table);
@@ -69,6 +71,7 @@ fn add_queues_and_exchanges(table: &mut RouteTable) {
         .add(GET, &["queues/{vhost}/{name}/search"], messages::search)
         .add(GET, &["queues/{vhost}/{name}/body"], messages::body)
         .add(POST, &["queues/{vhost}/{name}/move"], messages::move_messages)
+        .add(POST, &["queues/{vhost}/{name}/append"], messages::append)
         .add(POST, &["queues/{vhost}/{name}/remove"], messages::remove)
         .add(POST, &["queues/{vhost}/{name}/convert"], queues::convert)
         .add(POST, &["queues/{vhost}/{name}/pause"], queues::pause)
@@ -196,6 +199,21 @@ fn add_policies_and_parameters(table: &mut RouteTable) {
         .add(DELETE, &["global-parameters/{name}"], parameters::delete_global)
         .add(GET, &["cluster-name"], parameters::cluster_name)
         .add(PUT, &["cluster-name"], parameters::rename_cluster);
+}
+
+#[rustfmt::skip]
+fn add_bridges(table: &mut RouteTable) {
+    table
+        .add(POST, &["parameters/{component}/{vhost}/{name}/pause"], parameters::pause)
+        .add(POST, &["parameters/{component}/{vhost}/{name}/resume"], parameters::resume)
+        .add(GET, &["shovels", "shovels/{vhost}"], bridges::list_shovels)
+        .add(GET, &["shovels/vhost/{vhost}/{name}"], bridges::show_shovel)
+        .add(DELETE, &["shovels/vhost/{vhost}/{name}"], bridges::delete_shovel)
+        .add(DELETE, &["shovels/vhost/{vhost}/{name}/restart"], bridges::restart_shovel)
+        .add(GET, &["federation-links", "federation-links/{vhost}"], bridges::list_links)
+        .add(GET, &["federation-links/state/down"], bridges::list_links_down)
+        .add(GET, &["federation-links/{vhost}/state/down"], bridges::list_links_down)
+        .add(DELETE, &["federation-links/vhost/{vhost}/{id}/{node}/restart"], bridges::restart_link);
 }
 
 #[rustfmt::skip]

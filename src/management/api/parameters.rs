@@ -22,8 +22,15 @@ pub(super) async fn show(request: ApiRequest<Policymaker>) -> Reply {
 
 pub(super) async fn put(request: ApiRequest<Leased<Policymaker>>) -> Reply {
     let id = parameter_id(&request)?;
-    let value = request.fields()?.object("value")?;
-    response::changed(parameters::put(&request, id, &value).await?)
+    response::changed(parameters::put(&request, id, &request.fields()?).await?)
+}
+
+pub(super) async fn pause(request: ApiRequest<Leased<Policymaker>>) -> Reply {
+    response::changed(parameters::set_paused(&request, parameter_id(&request)?, true).await?)
+}
+
+pub(super) async fn resume(request: ApiRequest<Leased<Policymaker>>) -> Reply {
+    response::changed(parameters::set_paused(&request, parameter_id(&request)?, false).await?)
 }
 
 pub(super) async fn delete(request: ApiRequest<Leased<Policymaker>>) -> Reply {

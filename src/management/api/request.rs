@@ -67,7 +67,7 @@ impl<R: Rule> ApiRequest<R> {
         let Path(path) = path.map_err(|why| Error::bad_request(why.body_text()))?;
         let Query(query) =
             Query::try_from_uri(&head.uri).map_err(|why| Error::bad_request(why.body_text()))?;
-        let body = body::read(body, config.api.max_body_bytes).await?;
+        let body = body::read(body, R::max_body_bytes(config)).await?;
         Ok(Self {
             context,
             headers: head.headers,

@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use super::traffic::TrafficReport;
 use crate::audit::{Entry, Sighted, TrailFilter, Watch};
 use crate::base::{ConnectionId, Name, NodeId, QueueId};
+use crate::bridges::{self, BridgeId};
 use crate::client::ConnectionReport;
 use crate::cluster::Member;
 use crate::management::{ManagementState, RequestContext};
@@ -46,6 +47,8 @@ pub(crate) enum Request {
         duration: Duration,
     },
     ReadTraffic,
+    ListBridges,
+    RestartBridge(BridgeId),
 }
 
 /// postcard encodes this by position, so add variants only at the end.
@@ -59,6 +62,7 @@ pub(crate) enum Response {
     TooManyFollows,
     Sighted(Vec<Sighted>),
     Traffic(TrafficReport),
+    Bridges(Vec<bridges::Report>),
 }
 
 /// Answers the other nodes from now on. Call it inside the management thread's runtime.
@@ -128,7 +132,7 @@ async fn handle(state: &ManagementState, request: Request) -> Response {
         Request::ListConnections => Response::Connections(state.direct_client.connections().await),
         Request::CloseConnection { connection, reason } => {
             // The node may have restarted with fewer shards since the connection was listed.
-            if connection.shard.0 < inboxes.shard_count() {
+            if connection.shard <= inboxes.bridges() {
                 state.direct_client.close_connection(connection, &reason);
             }
             Response::Done
@@ -187,6 +191,11 @@ async fn handle(state: &ManagementState, request: Request) -> Response {
                 .hold(backup, duration, &state.node_state);
             // A shard that has answered has also sent on the dead letters that it was handling.
             state.direct_client.await_catalog_backlog().await;
+            Response::Done
+        }
+        Request::ListBridges => Response::Bridges(state.bridges.reports()),
+        Request::RestartBridge(id) => {
+            state.bridges.restart(id);
             Response::Done
         }
         Request::ReadTraffic => Response::Traffic(TrafficReport::of(&state.node_state)),

@@ -25,6 +25,8 @@ pub(crate) static BINDINGS: Section = Section::new("Routing", "Bindings", "bindi
 pub(crate) static CONNECTIONS: Section = Section::new("Clients", "Connections", "connections");
 pub(crate) static CHANNELS: Section = Section::new("Clients", "Channels", "channels");
 pub(crate) static CONSUMERS: Section = Section::new("Clients", "Consumers", "consumers");
+pub(crate) static SHOVELS: Section = Section::new("Bridges", "Shovels", "shovels");
+pub(crate) static FEDERATION: Section = Section::new("Bridges", "Federation", "federation");
 pub(crate) static VHOSTS: Section = Section::new("Admin", "Vhosts", "vhosts");
 pub(crate) static POLICIES: Section = Section::new("Admin", "Policies", "policies");
 pub(crate) static USERS: Section =
@@ -33,7 +35,7 @@ pub(crate) static DEFINITIONS: Section =
     Section::new("Admin", "Definitions", "definitions").needing(UserTag::Administrator);
 
 /// The sections of a group must be adjacent.
-pub(crate) static MENU: [&Section; 15] = [
+pub(crate) static MENU: [&Section; 17] = [
     &OVERVIEW,
     &FINDINGS,
     &TOPOLOGY,
@@ -45,6 +47,8 @@ pub(crate) static MENU: [&Section; 15] = [
     &CONNECTIONS,
     &CHANNELS,
     &CONSUMERS,
+    &SHOVELS,
+    &FEDERATION,
     &VHOSTS,
     &POLICIES,
     &USERS,

@@ -8,8 +8,8 @@ use axum::response::{IntoResponse, Response};
 use super::menu::{self, Section};
 use super::page_request::PageRequest;
 use super::pages::{
-    activity, bindings, clients, definitions, exchanges, explain, findings, follow, messages,
-    nodes, overview, policies, queues, topology, users, vhosts,
+    activity, bindings, bridges, clients, definitions, exchanges, explain, findings, follow,
+    messages, nodes, overview, policies, queues, topology, users, vhosts,
 };
 use super::view::layout::{self, Page};
 use crate::management::Result;
@@ -40,7 +40,7 @@ macro_rules! page {
     };
 }
 
-pub(super) static ROUTES: [Route; 34] = [
+pub(super) static ROUTES: [Route; 36] = [
     page!("", OVERVIEW, overview::show),
     page!("findings", FINDINGS, findings::list),
     page!("topology", TOPOLOGY, topology::show),
@@ -64,6 +64,8 @@ pub(super) static ROUTES: [Route; 34] = [
     page!("channel", CHANNELS, clients::show_channel),
     page!("consumers", CONSUMERS, clients::list_consumers),
     page!("consumer", CONSUMERS, clients::show_consumer),
+    page!("shovels", SHOVELS, bridges::shovels),
+    page!("federation", FEDERATION, bridges::federation),
     page!("vhosts", VHOSTS, vhosts::list),
     page!("vhost", VHOSTS, vhosts::show),
     page!("policies", POLICIES, policies::list::<Ordinary>),

@@ -12,11 +12,13 @@ use super::roles::Roles;
 use super::rules::{self, Evidence};
 use super::symptom::Symptom;
 use crate::base::{Alarm, Counter, Name};
+use crate::bridges::{Report, State};
 use crate::catalog::{QueueDef, Vhost};
 use crate::cluster::Member;
 use crate::management::RequestContext;
 use crate::management::cluster::nodes::Availability;
 use crate::management::documents::projection::{Document, Fields};
+use crate::management::operations::bridges;
 use crate::message::{Dropped, QueueKind, QueueSettings};
 
 pub(crate) struct Finding {
@@ -66,16 +68,25 @@ impl Document for Finding {
         fields.put("kind", self.symptom.kind().name);
         fields.put("vhost", self.vhost.as_deref());
         fields.put("name", &*self.name);
+        if let Symptom::BridgeDown { id, .. }
+        | Symptom::BridgeBlocked { id, .. }
+        | Symptom::BridgePaused(id) = &self.symptom
+        {
+            fields.put("component", id.kind.component().name());
+        }
         fields.put_with("message", || self.symptom.describe(&self.name));
     }
 }
 
 impl RequestContext {
     /// The most pressing come first.
-    pub(crate) fn findings(&self, subject: FindingScope) -> Vec<Finding> {
+    pub(crate) async fn findings(&self, subject: FindingScope<'_>) -> Vec<Finding> {
+        let mut findings = match subject {
+            FindingScope::Everything => self.examine_bridges().await,
+            FindingScope::Queue(..) => Vec::new(),
+        };
         let recent = lock(&self.state.diagnostics.recent);
         let drops = Undelivered::recent_drops(self);
-        let mut findings = Vec::new();
         match subject {
             FindingScope::Queue(vhost, queue) => {
                 self.examine_queues(&recent, &drops, vhost, [queue].into_iter(), &mut findings);
@@ -104,6 +115,25 @@ impl RequestContext {
             }
         }
         findings.sort_by_key(|finding| finding.symptom.kind().rank);
+        findings
+    }
+
+    async fn examine_bridges(&self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for bridge in bridges::all(self).await {
+            let Report { id, state, .. } = bridge.report;
+            let Ok(vhost) = self.vhost(&id.vhost) else {
+                continue;
+            };
+            let name = id.name.clone();
+            let symptom = match state {
+                State::Starting | State::Running => continue,
+                State::Failed(reason) => Symptom::BridgeDown { id, reason },
+                State::Blocked(reason) => Symptom::BridgeBlocked { id, reason },
+                State::Paused => Symptom::BridgePaused(id),
+            };
+            findings.push(Finding::in_vhost(vhost, name, symptom));
+        }
         findings
     }
 

@@ -6,6 +6,7 @@ use super::broken_route::BrokenRoute;
 use super::dead_letters::Undelivered;
 use super::policies::PassedOver;
 use crate::base::{Alarm, Name};
+use crate::bridges::BridgeId;
 use crate::management::format::{amount, counted, span};
 
 /// What findings are named and sorted by.
@@ -83,6 +84,15 @@ pub(crate) enum Symptom {
     Paused {
         ready: u64,
     },
+    BridgeDown {
+        id: BridgeId,
+        reason: String,
+    },
+    BridgeBlocked {
+        id: BridgeId,
+        reason: String,
+    },
+    BridgePaused(BridgeId),
     BrokenRoute(BrokenRoute),
     PolicyPassedOver(PassedOver),
     Undelivered(Undelivered),
@@ -116,6 +126,9 @@ impl Symptom {
             Self::PriorityDefeatedByPrefetch { .. } => (10, "priority_defeated_by_prefetch"),
             Self::Undelivered(undelivered) => return undelivered.kind(),
             Self::Paused { .. } => (7, "queue_paused"),
+            Self::BridgeDown { .. } => (3, "bridge_down"),
+            Self::BridgeBlocked { .. } => (5, "bridge_blocked"),
+            Self::BridgePaused(_) => (7, "bridge_paused"),
             Self::BrokenRoute(_) => (4, "dead_letters_dropped"),
             Self::PolicyPassedOver(_) => (10, "policy_passed_over"),
             Self::ConnectionChurn { .. } => (11, "connection_churn"),
@@ -266,6 +279,15 @@ impl Symptom {
             Self::Paused { ready } => format!(
                 "Queue '{name}' is paused, with {} waiting. It delivers nothing until it is resumed.",
                 counted(ready, "message")
+            ),
+            Self::BridgeDown { ref id, ref reason } => {
+                format!("{id} is down, and moves nothing. The cause is at its {reason}")
+            }
+            Self::BridgeBlocked { ref id, ref reason } => {
+                format!("{id} is waiting: {reason}. It goes on by itself once there is room.")
+            }
+            Self::BridgePaused(ref id) => format!(
+                "{id} is paused. If it was copied from another broker, resume it once it has stopped there."
             ),
             Self::BrokenRoute(ref route) => format!(
                 "The dead letters of queue '{name}' have nowhere to go: {}",

@@ -23,7 +23,9 @@ use crate::base::{Address, ConnectionId, Error, ErrorKind};
 use crate::catalog::{self, Command, QueueDef};
 use crate::client::ConnectionReport;
 use crate::client::Removal;
+use crate::client::Room;
 use crate::client::transfer::{Progress, Selection, Target};
+use crate::message::Meta;
 use crate::message::Refusal;
 use crate::message::{Message, QueueRequest, Reply, Settlement};
 use crate::shard::{NodeState, ShardMessage};
@@ -130,10 +132,16 @@ impl DirectClient {
     /// The open connections of every shard, as they are now.
     pub(crate) async fn connections(&self) -> Vec<ConnectionReport> {
         let (reply, mut replies) = mpsc::unbounded_channel();
-        self.node_state.inboxes.broadcast(move || {
+        let inboxes = &self.node_state.inboxes;
+        for shard in inboxes.shards().chain([inboxes.bridges()]) {
             let reply = reply.clone();
-            ShardMessage::Inspect(Box::new(move |reports| _ = reply.send(reports)))
-        });
+            inboxes
+                .inbox(shard)
+                .send(ShardMessage::Inspect(Box::new(move |reports| {
+                    _ = reply.send(reports)
+                })));
+        }
+        drop(reply);
         // The channel closes once every shard has answered, and so has dropped its sender.
         let mut all = Vec::new();
         while let Some(reports) = replies.recv().await {
@@ -221,6 +229,35 @@ impl DirectClient {
         session
             .transfer(source, selection, target, on_progress)
             .await
+    }
+
+    /// Adds messages to a queue as far as it has room, and says for each of those whether it is safe
+    /// there. It counts as a use of the queue, even with no messages.
+    pub(crate) async fn append(
+        &self,
+        queue: &QueueDef,
+        messages: &[(Message<'_>, Meta)],
+    ) -> Result<Vec<bool>, Error> {
+        let mut session = self.open_session(Some(queue));
+        let Reply::Counts { ready, .. } = session.call(queue, QueueRequest::Describe).await?.reply
+        else {
+            return Ok(Vec::new());
+        };
+        let mut room = Room::in_queue(queue, ready, &self.node_state.catalog.snapshot());
+        // The bytes of a queue on another node are known only from its last report.
+        if room.bytes.is_some() && queue.metrics.ready.get() < ready.into() {
+            return Ok(Vec::new());
+        }
+        for (message, meta) in messages
+            .iter()
+            .take_while(|(message, _)| room.take(message.body.len()))
+        {
+            session.enqueue(queue, message, *meta);
+        }
+        let accepted = session.await_confirms().await?;
+        // A queue that has been deleted confirms without storing.
+        session.call(queue, QueueRequest::Describe).await?;
+        Ok(accepted)
     }
 
     /// Returns once all that the queue has done so far is on its disks.

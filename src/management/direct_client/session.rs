@@ -16,6 +16,7 @@ use crate::client::transfer::{Progress, Selection, Target, Transfer, TransferCon
 use crate::client::{DirectPublisher, Publisher};
 use crate::management::access::lease::has_lease;
 use crate::management::http::server::has_client_hung_up;
+use crate::message::Meta;
 use crate::message::{
     Event, Message, Outbox, QueueRequest, Refusal, Reply, Settlement, Unconfirmed,
 };
@@ -177,6 +178,15 @@ impl<'a> DirectSession<'a> {
             unconfirmed: &mut self.unconfirmed,
         };
         Publisher::publish_direct(publisher, message)
+    }
+
+    /// Sends a message straight to a queue, with the exchange and the key that it has.
+    pub(super) fn enqueue(&mut self, queue: &QueueDef, message: &Message, meta: Meta) {
+        let number = self.unconfirmed.next_confirm_number();
+        let sent = self
+            .outbox
+            .publish(self.address(), message, meta, &[queue.queue], number);
+        self.unconfirmed.push(sent.partition_count);
     }
 
     /// Says for each publish since the last call, in order, whether its queues accepted it.

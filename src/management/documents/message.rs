@@ -3,9 +3,9 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
-use crate::catalog::MAX_NAME_BYTES;
 use crate::definitions::commands::one_of;
 use crate::definitions::json::{Object, from_table};
+use crate::definitions::properties::{self, short_string};
 use crate::management::direct_client::Fetched;
 use crate::management::{Error, Result};
 use crate::message::{Message, Properties};
@@ -36,7 +36,7 @@ impl Outgoing {
         };
         Ok(Self {
             routing_key: routing_key.into(),
-            properties: encode_properties(&fields.object("properties")?)?,
+            properties: properties::encode(&fields.object("properties")?)?,
             body,
         })
     }
@@ -45,55 +45,10 @@ impl Outgoing {
     pub(crate) fn without_body(routing_key: &str, properties: &Object) -> Result<Self> {
         Ok(Self {
             routing_key: short_string("routing_key", routing_key)?.into(),
-            properties: encode_properties(properties)?,
+            properties: properties::encode(properties)?,
             body: Vec::new(),
         })
     }
-}
-
-/// The wire form of an object with `content_type`, `headers` and so on.
-fn encode_properties(fields: &Object) -> Result<Vec<u8>> {
-    // AMQP has `expiration` and the ids as strings, but tools also send them as numbers.
-    let mut as_text = fields.clone();
-    for value in as_text.0.values_mut() {
-        if value.is_number() {
-            *value = value.to_string().into();
-        }
-    }
-    let text = |name| match as_text.text(name)? {
-        Some(text) => short_string(name, text).map(|text| Some(text.as_bytes())),
-        None => Ok(None),
-    };
-    let headers = fields.table("headers")?.encoded();
-    let properties = Properties {
-        content_type: text("content_type")?,
-        content_encoding: text("content_encoding")?,
-        headers: fields.get("headers").map(|_| headers.view()),
-        delivery_mode: fields.integer("delivery_mode")?,
-        priority: fields.integer("priority")?,
-        correlation_id: text("correlation_id")?,
-        reply_to: text("reply_to")?,
-        expiration: text("expiration")?,
-        message_id: text("message_id")?,
-        timestamp: fields.integer("timestamp")?,
-        kind: text("type")?,
-        user_id: text("user_id")?,
-        app_id: text("app_id")?,
-        cluster_id: text("cluster_id")?,
-    };
-    let mut encoded = Vec::new();
-    properties.encode(&mut encoded);
-    Ok(encoded)
-}
-
-/// Checks that the field `name` fits an AMQP short string.
-fn short_string<'a>(name: &str, text: &'a str) -> Result<&'a str> {
-    if text.len() > MAX_NAME_BYTES {
-        return Err(Error::bad_request(format!(
-            "'{name}' may have at most {MAX_NAME_BYTES} bytes"
-        )));
-    }
-    Ok(text)
 }
 
 /// How the body of a fetched message is written in JSON.

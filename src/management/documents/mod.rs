@@ -5,6 +5,7 @@
 
 pub(super) mod audit;
 pub(super) mod binding;
+pub(super) mod bridge;
 pub(super) mod connection;
 pub(super) mod exchange;
 pub(super) mod listing;

@@ -13,6 +13,7 @@ use tokio::sync::{oneshot, watch};
 use super::middleware;
 use super::server::{self, CONTROL_SOCKET};
 use super::startup::{self, Routers, Service, Stage};
+use crate::bridges::Bridges;
 use crate::config::{Certificates, Config, Http};
 use crate::management::cluster::rpc;
 use crate::management::cluster::traffic;
@@ -106,12 +107,13 @@ impl ManagementThread {
         self.stage.send_replace(Stage::Waiting(activity.into()));
     }
 
-    pub(crate) fn serve(&self, node_state: Arc<NodeState>) {
+    pub(crate) fn serve(&self, node_state: Arc<NodeState>, bridges: Bridges) {
         let _entered = self.runtime.enter();
         let state = Arc::new(ManagementState {
             direct_client: DirectClient::start(node_state.clone()),
             rates: Rates::new(&node_state),
             node_state,
+            bridges,
             listings: Default::default(),
             diagnostics: Default::default(),
             remote_traffic: Default::default(),
@@ -122,7 +124,7 @@ impl ManagementThread {
         let with_console = api.clone().merge(console::router(&state));
         self.stage.send_replace(Stage::Serving(Routers {
             management: middleware::for_management_port(with_console, &state.config().api),
-            prometheus: prometheus::router(state.node_state.clone(), state.direct_client.clone()),
+            prometheus: prometheus::router(&state),
             control: middleware::with_lenient_paths(api),
         }));
         tokio::spawn(diagnostics::keep_sampling(state.clone()));

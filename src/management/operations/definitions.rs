@@ -26,6 +26,9 @@ pub(crate) enum OnFault {
 pub(crate) struct ImportReport {
     pub(crate) changes: Vec<String>,
     pub(crate) warnings: Vec<String>,
+    /// So many of the last warnings are about faulty entries.
+    #[serde(rename = "faults", skip_serializing_if = "is_zero")]
+    pub(crate) fault_count: usize,
 }
 
 /// The definitions file of one vhost or of the whole cluster, in pieces that are made on demand.
@@ -62,10 +65,10 @@ pub(crate) async fn import(
     import.require_definitions()?;
 
     let mut plan = Plan::new(&context.catalog, import.finish(), config.declares.into());
-    match on_fault {
-        OnFault::Fail => plan.check()?,
+    let fault_count = match on_fault {
+        OnFault::Fail => plan.check().map(|()| 0)?,
         OnFault::Skip => plan.skip_faults(),
-    }
+    };
     if plan.changes_operator_policies {
         context.require_operator_policy_changes()?;
     }
@@ -79,6 +82,7 @@ pub(crate) async fn import(
     Ok(ImportReport {
         changes: plan.changes,
         warnings: plan.warnings,
+        fault_count,
     })
 }
 
@@ -90,4 +94,8 @@ fn blame_file(error: Error) -> Error {
     } else {
         error
     }
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }

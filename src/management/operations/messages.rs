@@ -23,7 +23,6 @@ pub(crate) async fn publish(
     exchange: &str,
     outgoing: &Outgoing,
 ) -> Result<bool> {
-    check_size(context, outgoing)?;
     let message = Message {
         exchange,
         routing_key: outgoing.routing_key.as_bytes(),
@@ -32,6 +31,7 @@ pub(crate) async fn publish(
         body: &outgoing.body,
         is_dead_lettered: false,
     };
+    check_size(context, &message)?;
     let actor = context.actor();
     let mut publish = context.state.direct_client.start_publish();
     let sent = context.with_access(vhost, |access, verdicts| {
@@ -50,9 +50,9 @@ pub(crate) async fn publish(
     Ok(is_routed)
 }
 
-fn check_size(context: &RequestContext, outgoing: &Outgoing) -> Result<()> {
+pub(super) fn check_size(context: &RequestContext, message: &Message) -> Result<()> {
     let max_bytes = context.config().amqp.max_message_bytes;
-    if outgoing.body.len() as u64 > max_bytes {
+    if message.body.len() as u64 > max_bytes {
         return Err(Error::bad_request(format!(
             "the payload is larger than {max_bytes} bytes, which is max_message_size"
         )));
@@ -60,7 +60,7 @@ fn check_size(context: &RequestContext, outgoing: &Outgoing) -> Result<()> {
     // Properties cannot span frames. Delivering such a message would break the connection of each
     // consumer in turn.
     let frame_max = context.config().amqp.frame_max;
-    if CONTENT_HEADER_OVERHEAD_BYTES + outgoing.properties.len() > frame_max as usize {
+    if CONTENT_HEADER_OVERHEAD_BYTES + message.properties.len() > frame_max as usize {
         return Err(Error::bad_request(format!(
             "the properties and headers do not fit a frame of {frame_max} bytes, which is frame_max"
         )));

@@ -12,9 +12,11 @@
 //!
 //! An operation never sees a path, a query or a form, and never builds a response.
 
+pub(super) mod append;
 pub(super) mod audit;
 pub(super) mod backup;
 pub(super) mod bindings;
+pub(super) mod bridges;
 pub(super) mod connections;
 pub(super) mod conversion;
 pub(super) mod definitions;

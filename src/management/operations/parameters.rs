@@ -1,12 +1,15 @@
 //! Lists and changes RabbitMQ's runtime parameters and global parameters.
 //!
-//! Lepus stores no runtime parameters as such. It offers vhost limits and operator policies under
-//! that name, because RabbitMQ's tools expect them there. A policymaker may read those, but the
-//! commands that change them need an administrator.
+//! Beside the parameters of bridges, Lepus offers vhost limits and operator policies under that name,
+//! because RabbitMQ's tools expect them there. A policymaker may read those, but the commands that
+//! change them need an administrator.
 
 use serde_json::Value;
 
+use crate::base::Name;
+use crate::catalog::{BridgeChange, Component, ParameterKey};
 use crate::catalog::{CLUSTER_NAME, Command, ImportEntry, Outcome, PolicyKind};
+use crate::definitions::bridges;
 use crate::definitions::commands::{self, VHOST_LIMITS};
 use crate::definitions::json::Object;
 use crate::definitions::{definition_json, parameters};
@@ -22,6 +25,14 @@ pub(crate) struct ParameterId<'a> {
     pub(crate) component: &'a str,
     pub(crate) vhost: &'a str,
     pub(crate) name: &'a str,
+}
+
+impl ParameterId<'_> {
+    fn of_bridge(self) -> Result<ParameterKey> {
+        let component = Component::from_name(self.component)
+            .ok_or_else(|| commands::unknown_component(self.component))?;
+        Ok(ParameterKey::new(self.vhost, component, self.name))
+    }
 }
 
 /// The runtime parameters, narrowed to a component and a vhost if those are given.
@@ -41,18 +52,41 @@ pub(crate) fn find(context: &Admitted<Policymaker>, id: ParameterId) -> Result<V
     entry_of(context, id)
 }
 
+/// `fields` has the `value`, and for a bridge perhaps `paused`.
 pub(crate) async fn put(
     context: &Admitted<Leased<Policymaker>>,
     id: ParameterId<'_>,
-    value: &Object,
+    fields: &Object,
 ) -> Result<Outcome> {
     let vhost = &context.vhost(id.vhost)?.name;
     let command = match id.component {
-        LIMITS_COMPONENT => replace_limits(vhost, value)?,
-        OPERATOR_POLICY_COMPONENT => commands::policy(vhost, PolicyKind::Operator, id.name, value)?,
-        other => return Err(commands::unknown_component(other).into()),
+        LIMITS_COMPONENT => replace_limits(vhost, &fields.object("value")?)?,
+        OPERATOR_POLICY_COMPONENT => commands::policy(
+            vhost,
+            PolicyKind::Operator,
+            id.name,
+            &fields.object("value")?,
+        )?,
+        _ => {
+            let checked = bridges::Checked::read(id.of_bridge()?, fields)?;
+            require_access(context, &checked.local_vhosts).await?;
+            checked.command
+        }
     };
     context.run_or_not_found(command).await
+}
+
+/// A URI without a host needs no login, so its author must have access to the vhost.
+async fn require_access(context: &RequestContext, vhosts: &[Name]) -> Result<()> {
+    for vhost in vhosts {
+        if context.with_access(vhost, |_, _| Ok(())).await.is_err() {
+            return Err(Error::bad_request(format!(
+                "a URI without a host names the vhost '{vhost}', which does not exist or is closed to user '{}'",
+                context.caller.name()
+            )));
+        }
+    }
+    Ok(())
 }
 
 pub(crate) async fn delete(
@@ -60,17 +94,33 @@ pub(crate) async fn delete(
     id: ParameterId<'_>,
 ) -> Result<Outcome> {
     entry_of(context, id)?;
-    let command = if id.component == LIMITS_COMPONENT {
-        replace_limits(id.vhost, &Object::default())?
-    } else {
-        debug_assert_eq!(id.component, OPERATOR_POLICY_COMPONENT);
-        Command::DeletePolicy {
+    let command = match id.component {
+        LIMITS_COMPONENT => replace_limits(id.vhost, &Object::default())?,
+        OPERATOR_POLICY_COMPONENT => Command::DeletePolicy {
             vhost: id.vhost.into(),
             kind: PolicyKind::Operator,
             name: id.name.into(),
-        }
+        },
+        _ => Command::ChangeBridge(id.of_bridge()?, BridgeChange::Clear),
     };
     context.run_or_not_found(command).await
+}
+
+/// Pauses or resumes a shovel, or all links to an upstream.
+pub(crate) async fn set_paused(
+    context: &Admitted<Leased<Policymaker>>,
+    id: ParameterId<'_>,
+    is_paused: bool,
+) -> Result<Outcome> {
+    let key = id.of_bridge()?;
+    if key.component == Component::UpstreamSet {
+        return Err(Error::bad_request(
+            "a set cannot be paused, but its upstreams can",
+        ));
+    }
+    context
+        .run_or_not_found(Command::ChangeBridge(key, BridgeChange::Pause(is_paused)))
+        .await
 }
 
 pub(crate) fn list_global(context: &Admitted<Policymaker>) -> Vec<Value> {
@@ -112,7 +162,8 @@ pub(crate) async fn rename_cluster(
         .await
 }
 
-fn entry_of(context: &RequestContext, id: ParameterId) -> Result<Value> {
+/// The caller must have checked the tag, since a value may hold passwords.
+pub(crate) fn entry_of(context: &RequestContext, id: ParameterId) -> Result<Value> {
     definition_json::parameters(context.vhost(id.vhost)?)
         .find(|entry| entry["component"] == id.component && entry["name"] == id.name)
         .ok_or_else(Error::not_found)

@@ -1,6 +1,7 @@
 //! Prometheus metrics under RabbitMQ's names, with Lepus's own beside them. A scrape needs no
 //! login, so it must never show a message or a secret.
 
+mod bridges;
 mod clients;
 mod cluster;
 mod exchanges;
@@ -26,8 +27,7 @@ use futures_lite::{StreamExt, stream};
 
 use self::page::{Endpoint, Page};
 use self::scrape::Scrape;
-use super::direct_client::DirectClient;
-use crate::shard::NodeState;
+use super::ManagementState;
 
 /// How long shards have to describe their connections. After that the page goes out without those
 /// metrics, since the others matter most just when a shard is stuck.
@@ -78,7 +78,8 @@ const ON_REQUEST: &[Family] = &[
 ];
 
 /// All that the Prometheus port serves.
-pub(crate) fn router(node_state: Arc<NodeState>, direct_client: Arc<DirectClient>) -> Router {
+pub(crate) fn router(state: &Arc<ManagementState>) -> Router {
+    let node_state = &state.node_state;
     let path = &node_state.config.metrics.path;
     let default_endpoint = if node_state.config.metrics.per_object {
         Endpoint::PerObject
@@ -94,11 +95,10 @@ pub(crate) fn router(node_state: Arc<NodeState>, direct_client: Arc<DirectClient
         ("/per-object", Endpoint::PerObject),
         ("/detailed", Endpoint::Detailed),
     ] {
-        let node_state = node_state.clone();
-        let direct_client = direct_client.clone();
+        let state = state.clone();
         let handler = get(async move |RawQuery(query)| {
             let selection = Selection::new(endpoint, &query.unwrap_or_default());
-            stream_page(write_page(&node_state, &direct_client, &selection).await)
+            stream_page(write_page(&state, &selection).await)
         });
         router = router
             .route(&format!("{path}{suffix}"), handler.clone())
@@ -141,11 +141,12 @@ impl Selection {
     }
 }
 
-async fn write_page(
-    node_state: &NodeState,
-    direct_client: &DirectClient,
-    selection: &Selection,
-) -> Page {
+async fn write_page(state: &ManagementState, selection: &Selection) -> Page {
+    let ManagementState {
+        node_state,
+        direct_client,
+        ..
+    } = state;
     let needs_shards = FROM_SHARDS.iter().any(|(name, _)| selection.includes(name));
     let connections = if needs_shards {
         let reports = tokio::time::timeout(SHARD_TIMEOUT, direct_client.connections());
@@ -166,6 +167,9 @@ async fn write_page(
         if selection.includes(name) {
             write(&scrape, &mut page);
         }
+    }
+    if selection.includes("lepus_bridge_metrics") {
+        bridges::all(state.bridges.reports(), &scrape, &mut page);
     }
     for &(name, write) in ON_REQUEST {
         if selection.families.contains(name) {

@@ -119,7 +119,7 @@ impl<'a> Scrape<'a> {
         sum
     }
 
-    fn covers(&self, vhost: &str) -> bool {
+    pub(crate) fn covers(&self, vhost: &str) -> bool {
         self.vhosts.is_empty() || self.vhosts.contains(vhost)
     }
 }

@@ -2,6 +2,7 @@
 //! arrived, never for a size that the client has declared.
 
 use super::codec::{AmqpError, ContentHeader, Frame, FrameKind, ReplyCode};
+use super::codec::{Method, write_content};
 use super::method_error::take_frame;
 use crate::catalog::IfUnroutable;
 use crate::message::Message;
@@ -144,6 +145,39 @@ pub(super) fn take_content<'a>(
         properties: header.properties,
         body,
     })
+}
+
+/// Takes a whole `basic.publish` on channel 0 off `input`, if its body is in one frame.
+pub(crate) fn take_publish<'a>(input: &mut &'a [u8]) -> Option<Message<'a>> {
+    let method = Method::parse(take_payload(input, FrameKind::Method, 0, 0)?).ok()?;
+    let Method::BasicPublish {
+        exchange,
+        routing_key,
+        ..
+    } = method
+    else {
+        return None;
+    };
+    let Content { properties, body } = take_content(input, 0, 0, u64::MAX)?;
+    Some(Message {
+        exchange,
+        routing_key,
+        properties,
+        body,
+        ..Message::default()
+    })
+}
+
+/// Writes what [`take_publish`] takes.
+pub(crate) fn write_publish(message: &Message, output: &mut Vec<u8>) {
+    let publish = Method::BasicPublish {
+        exchange: message.exchange,
+        routing_key: message.routing_key,
+        mandatory: false,
+        immediate: false,
+    };
+    publish.write(0, output);
+    write_content(0, message.properties, message.body, 0, output);
 }
 
 /// Takes the next frame off `input`, and returns its payload if it is of this kind and channel.

@@ -1,4 +1,4 @@
-//! When to send the client a heartbeat, and when to conclude from its silence that it is dead.
+//! When to send the peer a heartbeat, and when to conclude from its silence that it is dead.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ impl Heartbeat {
     }
 
     /// Starts the silence limit again.
-    pub(super) fn mark_client_alive(&mut self, now: SteadyTime) {
+    pub(super) fn mark_peer_alive(&mut self, now: SteadyTime) {
         self.last_received_at = now;
     }
 
@@ -50,7 +50,7 @@ impl Heartbeat {
         self.last_sent_at + PROBE_INTERVAL <= now
     }
 
-    pub(super) fn is_client_dead(&self, now: SteadyTime) -> bool {
+    pub(super) fn is_peer_dead(&self, now: SteadyTime) -> bool {
         self.give_up_at().is_some_and(|time| time <= now)
     }
 

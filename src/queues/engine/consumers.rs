@@ -94,6 +94,11 @@ impl Consumers {
         self.subscribed.len()
     }
 
+    pub(super) fn highest_priority(&self) -> Option<i32> {
+        let (rank, _) = self.subscribed.first_key_value()?;
+        Some(rank.priority.0)
+    }
+
     pub(super) fn subscribed(&self) -> impl Iterator<Item = ClientAddress> {
         self.subscribed.values().copied()
     }

@@ -4,6 +4,7 @@
 //! the input. The fields of a new object are passed as the JSON that the API would take.
 
 pub(super) mod admin;
+pub(super) mod bridges;
 pub(super) mod messages;
 pub(super) mod nodes;
 pub(super) mod policies;
@@ -14,8 +15,9 @@ pub(super) mod users;
 use super::action::Action;
 use crate::management::{Error, Result};
 
-static GROUPS: [&[&Action]; 7] = [
+static GROUPS: [&[&Action]; 8] = [
     admin::ALL,
+    bridges::ALL,
     messages::ALL,
     nodes::ALL,
     policies::ALL,

@@ -79,7 +79,9 @@ pub(crate) async fn download(request: &PageRequest) -> Result<Response> {
 
 /// The file goes back to the browser inside the form, so what is imported is what was previewed.
 fn preview(request: &PageRequest, form: &Form, report: &ImportReport) -> Markup {
-    let ImportReport { changes, warnings } = report;
+    let ImportReport {
+        changes, warnings, ..
+    } = report;
     let fields = [
         Field::hidden(PREVIEWED_FILE, &BASE64_STANDARD.encode(&form.file)),
         Field::hidden("into", form.get("into")),

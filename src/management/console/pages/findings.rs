@@ -23,7 +23,7 @@ const COLUMNS: [Column; 3] = [
 ];
 
 pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
-    let findings = request.findings(FindingScope::Everything);
+    let findings = request.findings(FindingScope::Everything).await;
     let table = Table::new("findings", &COLUMNS).searchable(request, &findings)?;
     Ok(Page::new("Findings", table))
 }
@@ -70,6 +70,7 @@ enum Target {
     Exchange,
     Explain,
     Policies,
+    Bridges,
     /// The list of queues, in this order.
     Queues(&'static str),
     Connections,
@@ -95,6 +96,9 @@ impl Advice {
             "unacked_stuck" => ("Unacked and stuck", "bad", Queue),
             "backlog_growing" => ("Backlog growing", "warn", Queue),
             "no_consumers" => ("No consumers", "warn", Queue),
+            "bridge_down" => ("Bridge down", "bad", Bridges),
+            "bridge_blocked" => ("Bridge blocked", "warn", Bridges),
+            "bridge_paused" => ("Bridge paused", "warn", Bridges),
             "queue_paused" => ("Paused", "warn", Queue),
             "unroutable_messages" => ("Unroutable", "warn", Explain),
             "dead_letters_dropped" => ("Dead letters dropped", "bad", Queue),
@@ -115,6 +119,10 @@ impl Advice {
             Exchange => ("Open exchange", Link::within("exchange", vhost, name)),
             Explain => ("Explain", Link::within("explain", vhost, name)),
             Policies => ("See policies", Link::to("policies").with("vhost", vhost)),
+            Bridges if finding["component"] == "shovel" => {
+                ("See shovels", Link::to("shovels").with("vhost", vhost))
+            }
+            Bridges => ("See links", Link::to("federation").with("vhost", vhost)),
             Queues(order) => ("See queues", Link::to("queues").with("sort", order)),
             Connections => (
                 "See connections",

@@ -3,6 +3,7 @@
 
 pub(super) mod activity;
 pub(super) mod bindings;
+pub(super) mod bridges;
 pub(super) mod clients;
 pub(super) mod definitions;
 pub(super) mod exchanges;

@@ -28,7 +28,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         cluster = Some(card("Nodes", nodes::table(request).await?));
     }
     let body = html! {
-        (top_findings(request))
+        (top_findings(request).await)
         (totals(&overview))
         @if let Some(cluster) = cluster { (cluster) }
         (history(request, request.monitored_vhosts()))
@@ -49,8 +49,8 @@ pub(super) fn history<'a>(
     charts(request, &traces, &RATES, started_at, now)
 }
 
-fn top_findings(request: &PageRequest) -> Markup {
-    let all = request.findings(FindingScope::Everything);
+async fn top_findings(request: &PageRequest) -> Markup {
+    let all = request.findings(FindingScope::Everything).await;
     let shown = &all[..all.len().min(MAX_FINDINGS_SHOWN)];
     html! {
         (findings::cards(request, shown))

@@ -111,7 +111,9 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
 
     let inbound = operations::bindings::to_queue(request, vhost, name)?;
     let inbound = Table::new("bindings", &bindings::INBOUND).embedded(request, &inbound)?;
-    let found = request.findings(FindingScope::Queue(request.vhost(vhost)?, &details.queue));
+    let found = request
+        .findings(FindingScope::Queue(request.vhost(vhost)?, &details.queue))
+        .await;
     let now = request.node_state().now().wall;
     let trace = request
         .state

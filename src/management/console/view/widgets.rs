@@ -83,7 +83,7 @@ pub(crate) fn badges(labels: &[(bool, &str)]) -> Markup {
 pub(crate) fn state(value: &Value) -> Markup {
     let tone = match text(value) {
         "running" | "up" | "single_active" => "good",
-        "blocked" | "closing" | "down" | "minority" => "bad",
+        "blocked" | "closing" | "down" | "minority" | "terminated" | "error" => "bad",
         _ => "warn",
     };
     html! { span.badge.(tone) { (text(value).replace('_', " ")) } }

@@ -128,9 +128,9 @@ impl Connection {
         let now = context.now.steady;
         // The client's heartbeats cannot arrive while the broker chooses not to read.
         if self.as_open().is_some_and(OpenConnection::is_paused) {
-            self.heartbeat.mark_client_alive(now);
+            self.heartbeat.mark_peer_alive(now);
         }
-        if self.heartbeat.is_client_dead(now) {
+        if self.heartbeat.is_peer_dead(now) {
             tracing::warn!(
                 target: "connection",
                 connection = %self.peer,
@@ -160,13 +160,13 @@ impl Protocol for Connection {
     }
 
     fn handle_input(&mut self, input: &[u8], context: &mut ShardContext) {
-        self.heartbeat.mark_client_alive(context.now.steady);
+        self.heartbeat.mark_peer_alive(context.now.steady);
         self.traffic.count_read(input.len());
         self.parse_input(input, context);
     }
 
     fn handle_unread_input(&mut self, context: &ShardContext) {
-        self.heartbeat.mark_client_alive(context.now.steady);
+        self.heartbeat.mark_peer_alive(context.now.steady);
     }
 
     #[inline]
@@ -244,7 +244,7 @@ impl Protocol for Connection {
         let now = context.now.steady;
         // A client whose output is backed up is not read, so its reading is its only sign of life.
         if self.output.is_backed_up() {
-            self.heartbeat.mark_client_alive(now);
+            self.heartbeat.mark_peer_alive(now);
         }
         self.heartbeat.mark_sent(now);
         self.traffic.count_write(bytes);
