@@ -103,10 +103,22 @@ ROUTES = {
         GET parameters/vhost-limits
         GET parameters/vhost-limits/shop
         GET,PUT,DELETE parameters/vhost-limits/shop/limits
+        POST parameters/shovel/shop/s/pause
+        POST parameters/shovel/shop/s/resume
+        DELETE shovels/vhost/shop/s
         GET global-parameters
         GET,PUT,DELETE global-parameters/note
     """,
     "monitoring": """
+        GET shovels
+        GET shovels/shop
+        GET shovels/vhost/shop/s
+        DELETE shovels/vhost/shop/s/restart
+        GET federation-links
+        GET federation-links/shop
+        GET federation-links/state/down
+        GET federation-links/shop/state/down
+        DELETE federation-links/vhost/shop/1/{node}/restart
         GET nodes
         GET nodes/{node}
         GET nodes/{node}/memory
@@ -118,6 +130,7 @@ ROUTES = {
         GET channels/{channel}
     """,
     "administrator": """
+        POST queues/shop/q/append
         PUT cluster-name
         POST backup
         POST users/owner/authenticate
@@ -250,7 +263,7 @@ def test_every_route_needs_its_tag(shop, needed, held):
 @pytest.mark.parametrize("tag", ROUTES)
 def test_that_tag_is_enough_to_read(shop, tag):
     reads = [(method, path) for method, path in routes(tag) if method == "GET"]
-    absent = ("queues/shop/q/replay", "queues/shop/q/body?id=1-1", "follows/shop/1")
+    absent = ("queues/shop/q/replay", "queues/shop/q/body?id=1-1", "follows/shop/1", "shovels/vhost/shop/s")
     reads = [read for read in reads if read[1] not in absent]
     seen = statuses(shop, shop.users[tag], reads)
     assert {route: status for route, status in seen.items() if status not in (200, 503)} == {}

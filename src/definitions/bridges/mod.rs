@@ -11,9 +11,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-pub(crate) use self::shovel::{
-    DeleteAfter, ShovelSpec, SourceKind,
-};
+pub(crate) use self::shovel::{DeleteAfter, ShovelSpec, SourceKind};
 pub(crate) use self::upstream::{Upstream, upstreams_of};
 pub(crate) use self::uri::{AmqpUri, RemoteAddress};
 use super::commands::one_of;

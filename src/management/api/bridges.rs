@@ -15,16 +15,12 @@ pub(super) async fn list_shovels(request: ApiRequest<Monitoring>) -> Reply {
 }
 
 /// As in RabbitMQ, this gives the parameter. Only those who may set it see its passwords.
-pub(super) async fn show_shovel(request: ApiRequest) -> Reply {
-    let is_policymaker = request.caller.is(UserTag::Policymaker);
-    if !is_policymaker {
-        request.caller.require(UserTag::Monitoring)?;
-    }
+pub(super) async fn show_shovel(request: ApiRequest<Monitoring>) -> Reply {
     let mut parameter = parameters::entry_of(
         &request,
         shovel_id(request.param("vhost"), request.param("name")),
     )?;
-    if !is_policymaker {
+    if !request.caller.is(UserTag::Policymaker) {
         parameter["value"] = without_logins(parameter["value"].take());
     }
     request.show(parameter)

@@ -28,6 +28,8 @@ pub(super) struct Consumers {
     ready: BTreeMap<Rank, ClientAddress>,
     /// The consumers that have no credit left, and have not yet asked their channel for more.
     out_of_credit: BTreeSet<ClientAddress>,
+    /// How many of them have a negative priority. The others are *regular*.
+    low_priority_count: usize,
     last_order: u64,
     has_exclusive: bool,
     /// `None` unless the queue has a single active consumer.
@@ -94,9 +96,8 @@ impl Consumers {
         self.subscribed.len()
     }
 
-    pub(super) fn highest_priority(&self) -> Option<i32> {
-        let (rank, _) = self.subscribed.first_key_value()?;
-        Some(rank.priority.0)
+    pub(super) fn has_regular(&self) -> bool {
+        self.count() > self.low_priority_count
     }
 
     pub(super) fn subscribed(&self) -> impl Iterator<Item = ClientAddress> {
@@ -153,6 +154,7 @@ impl Consumers {
         let priority = if by_priority { options.priority } else { 0 };
         let subscribed_rank = Rank::last_of(priority, &mut self.last_order);
         self.subscribed.insert(subscribed_rank, client);
+        self.low_priority_count += usize::from(options.priority < 0);
         self.clients.entry(client).or_default().consumer = Some(Consumer {
             options,
             window_bytes: options.window_bytes.into(),
@@ -179,6 +181,7 @@ impl Consumers {
             return false;
         };
         self.subscribed.remove(&consumer.subscribed_rank);
+        self.low_priority_count -= usize::from(consumer.options.priority < 0);
         self.out_of_credit.remove(&client);
         if let Some(rank) = consumer.ready_rank {
             self.ready.remove(&rank);

@@ -349,10 +349,10 @@ impl Queue {
         }
         self.states.report(metrics, shard_counters);
         metrics.consumers.set(self.consumers.count() as u64);
-        let has_regular_consumer = self.consumers.highest_priority() >= Some(0);
+
         metrics
             .has_regular_consumer
-            .set(has_regular_consumer.into());
+            .set(self.consumers.has_regular().into());
         if self.consumers.count() > 0 {
             metrics.has_had_consumers.set(1);
         }
