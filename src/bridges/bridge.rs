@@ -2,8 +2,10 @@
 
 use std::future::pending;
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
 
 use super::end::{Delivery, End, LocalHub};
 use super::{BridgeId, BridgeKind};
@@ -48,10 +50,20 @@ pub(super) trait Bridge {
         scratch: &'a mut Vec<u8>,
     ) -> Option<(Message<'a>, IfUnroutable)>;
 
-    /// Deletes the queue that the bridge has declared for itself, if it has one.
-    async fn delete_own_queue(&mut self, _if_empty: bool) -> Result<(), Error> {
+    /// Acts on the queue that the bridge has declared for itself, if it has one.
+    async fn clean_up(&mut self, _cleanup: Cleanup) -> Result<(), Error> {
         Ok(())
     }
+}
+
+/// What becomes of a bridge's own queue when the bridge stops.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Cleanup {
+    Keep,
+    /// The next worker takes the backlog over, and binds the queue in another way.
+    Unbind,
+    DeleteIfEmpty,
+    Delete,
 }
 
 /// Who a bridge is, and how it opens an end.
@@ -61,6 +73,8 @@ pub(super) struct Environment {
     pub(super) hub: Rc<LocalHub>,
     /// Both ends notify this.
     pub(super) wake: Rc<Notify>,
+    /// How many consumers of the source's queue are not the bridge's own, if that is known.
+    pub(super) other_consumer_count: Option<u32>,
 }
 
 impl Environment {
@@ -106,12 +120,12 @@ impl Environment {
         &self,
         uris: &[AmqpUri],
         queue: &str,
-        if_empty: bool,
+        cleanup: Cleanup,
     ) -> Result<(), Error> {
         let (end, _) = self.open(uris).await?;
         // RabbitMQ's quorum queues do not take the condition themselves.
         let result = match end.count_ready(queue).await {
-            Ok(count) if count > 0 && if_empty => Err(Error::new(
+            Ok(count) if count > 0 && cleanup != Cleanup::Delete => Err(Error::new(
                 ErrorKind::PreconditionFailed,
                 format!("queue '{queue}' is not empty"),
             )),
@@ -121,6 +135,30 @@ impl Environment {
         };
         end.close().await;
         result
+    }
+
+    /// After a link was cut or a node was lost, the source may not know yet. Until its heartbeats
+    /// tell it, the old consumer holds the oldest messages, and a new one would get later ones first.
+    pub(super) async fn await_old_consumer(
+        &mut self,
+        source: &End,
+        uri: &AmqpUri,
+        queue: &str,
+    ) -> Result<(), Error> {
+        let heartbeat_seconds = uri.remote.as_ref().map_or(0, |it| it.heartbeat_seconds);
+        let deadline = Instant::now() + Duration::from_secs(3 * u64::from(heartbeat_seconds));
+        loop {
+            let count = source.look_at_queue(queue).await?.consumer_count;
+            if self
+                .other_consumer_count
+                .is_none_or(|others| count <= others)
+                || Instant::now() >= deadline
+            {
+                self.other_consumer_count = Some(count);
+                return Ok(());
+            }
+            sleep(Duration::from_millis(200)).await;
+        }
     }
 
     /// As RabbitMQ names them.

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::BridgeId;
-use super::bridge::{Bridge, Environment, fit_name, prepend_hop};
+use super::bridge::{Bridge, Cleanup, Environment, fit_name, prepend_hop};
 use super::end::{Delivery, End};
 use crate::auth::Resource;
 use crate::base::{Error, ErrorKind};
@@ -260,6 +260,10 @@ impl Bridge for ExchangeLink {
         if has_a {
             self.switch_to('B', &source).await?;
         }
+        let queue = self.queue();
+        self.environment
+            .await_old_consumer(&source, &self.upstream.uris[uri], &queue)
+            .await?;
         source
             .subscribe(
                 &self.queue(),
@@ -336,12 +340,12 @@ impl Bridge for ExchangeLink {
     }
 
     /// The inner exchange is auto-delete, and so goes with the queue.
-    async fn delete_own_queue(&mut self, if_empty: bool) -> Result<(), Error> {
+    async fn clean_up(&mut self, cleanup: Cleanup) -> Result<(), Error> {
         if !self.upstream.cleans_up {
             return Ok(());
         }
         self.environment
-            .delete_queue(&self.upstream.uris, &self.queue(), if_empty)
+            .delete_queue(&self.upstream.uris, &self.queue(), cleanup)
             .await
     }
 }

@@ -173,7 +173,7 @@ impl Forwarder {
             return;
         }
         let is_stalled = self.progressed_at.elapsed() >= STALL_TIME;
-        let kept_count = self.held.len().min(is_stalled.into());
+        let kept_count = if is_stalled && !self.is_empty() { 1 } else { 0 };
         for forgotten in self.held.drain(kept_count..) {
             self.held_bytes -= forgotten.delivery.bytes();
         }

@@ -3,8 +3,10 @@
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
+use tokio::time::{Instant, sleep_until};
+
 use super::BridgeId;
-use super::bridge::{Bridge, Environment, fit_name, prepend_hop};
+use super::bridge::{Bridge, Cleanup, Environment, fit_name, prepend_hop};
 use super::end::{Delivery, End};
 use crate::base::{Error, ErrorKind};
 use crate::catalog::IfUnroutable;
@@ -16,6 +18,9 @@ use crate::message::{Message, Properties, Table};
 /// deleted while the source was out of reach.
 const OWN_QUEUE_EXPIRY: Duration = Duration::from_hours(7 * 24);
 
+/// An exchange that is deleted and declared again has lost its bindings, and nobody is told.
+const REBIND_INTERVAL: Duration = Duration::from_secs(5);
+
 pub(super) struct Shovel {
     spec: Rc<ShovelSpec>,
     environment: Environment,
@@ -24,6 +29,9 @@ pub(super) struct Shovel {
     destination_uri: usize,
     /// How many messages were ready when the source was last opened.
     source_length: u32,
+    /// The queue that it has consumed, once it has.
+    source_queue: Option<String>,
+    rebind_at: Instant,
 }
 
 impl Shovel {
@@ -34,6 +42,8 @@ impl Shovel {
             source_uri: 0,
             destination_uri: 0,
             source_length: 0,
+            source_queue: None,
+            rebind_at: Instant::now() + REBIND_INTERVAL,
         }
     }
 
@@ -43,13 +53,13 @@ impl Shovel {
         id: &BridgeId,
         cluster_name: &str,
     ) -> Option<String> {
-        let SourceKind::Exchange { name, binding_key } = &spec.source.kind else {
-            return None;
-        };
-        Some(fit_name(format!(
-            "shovel: {name} ({binding_key}) -> {cluster_name}:{}:{}",
-            id.vhost, id.name
-        )))
+        let has_one = matches!(spec.source.kind, SourceKind::Exchange { .. });
+        has_one.then(|| {
+            fit_name(format!(
+                "shovel: {} -> {cluster_name}:{}",
+                id.name, id.vhost
+            ))
+        })
     }
 
     /// The queue is durable, so that what is published while the shovel is down is not lost. If the
@@ -206,17 +216,39 @@ impl Bridge for Shovel {
                 queue
             }
         };
-        if self.limit() != Some(0) {
-            let tag = source.consumer_tag.as_deref().unwrap_or_default();
-            end.subscribe(
-                &queue,
-                tag,
-                source.consumer_arguments.clone(),
-                spec.forwarding,
-            )
-            .await?;
+        if self.source_queue.is_none() && self.limit() == Some(0) {
+            return Ok(end);
         }
+        self.environment
+            .await_old_consumer(&end, &source.uris[uri], &queue)
+            .await?;
+        let tag = source.consumer_tag.as_deref().unwrap_or_default();
+        end.subscribe(
+            &queue,
+            tag,
+            source.consumer_arguments.clone(),
+            spec.forwarding,
+        )
+        .await?;
+        self.source_queue = Some(queue);
         Ok(end)
+    }
+
+    async fn await_change(&mut self) {
+        match self.spec.source.kind {
+            SourceKind::Queue(_) => std::future::pending().await,
+            SourceKind::Exchange { .. } => sleep_until(self.rebind_at).await,
+        }
+    }
+
+    async fn adjust(&mut self, source: &End) -> Result<(), Error> {
+        self.rebind_at = Instant::now() + REBIND_INTERVAL;
+        match (&self.spec.source.kind, &self.source_queue) {
+            (SourceKind::Exchange { name, binding_key }, Some(queue)) => {
+                source.bind_queue(queue, name, binding_key).await
+            }
+            _ => Ok(()),
+        }
     }
 
     fn limit(&self) -> Option<u64> {
@@ -255,17 +287,26 @@ impl Bridge for Shovel {
         Some((message, IfUnroutable::Drop))
     }
 
-    async fn delete_own_queue(&mut self, if_empty: bool) -> Result<(), Error> {
+    async fn clean_up(&mut self, cleanup: Cleanup) -> Result<(), Error> {
         let Environment {
             id, cluster_name, ..
         } = &self.environment;
-        match Self::own_queue(&self.spec, id, cluster_name) {
-            Some(queue) => {
-                self.environment
-                    .delete_queue(&self.spec.source.uris, &queue, if_empty)
-                    .await
+        let source = &self.spec.source;
+        let (SourceKind::Exchange { name, binding_key }, Some(queue)) =
+            (&source.kind, Self::own_queue(&self.spec, id, cluster_name))
+        else {
+            return Ok(());
+        };
+        if cleanup != Cleanup::Delete {
+            let (end, _) = self.environment.open(&source.uris).await?;
+            let unbound = end.unbind_queue(&queue, name, binding_key).await;
+            end.close().await;
+            if cleanup == Cleanup::Unbind {
+                return unbound;
             }
-            None => Ok(()),
         }
+        self.environment
+            .delete_queue(&source.uris, &queue, cleanup)
+            .await
     }
 }

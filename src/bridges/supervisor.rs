@@ -1,6 +1,6 @@
 //! Keeps one worker running for each bridge that this node is to run, and none for any other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::bridge::{Bridge, Environment};
+use super::bridge::{Bridge, Cleanup, Environment};
 use super::end::LocalHub;
 use super::exchange_link::ExchangeLink;
 use super::placement::{Place, Placer};
@@ -17,7 +17,7 @@ use super::queue_link::QueueLink;
 use super::shovel::Shovel;
 use super::status::{Board, Reporter};
 use super::wanted::{self, Definition, Wanted};
-use super::worker::{Cleanup, Worker};
+use super::worker::Worker;
 use super::{BridgeId, State};
 use crate::audit::Actor;
 use crate::catalog::{BridgeChange, CLUSTER_NAME, Catalog, Command, ParameterKey};
@@ -45,6 +45,9 @@ pub(super) struct Supervisor {
     workers: BTreeMap<BridgeId, WorkerHandle>,
     /// The claims that the catalog has yet to answer.
     claims: BTreeMap<ParameterKey, JoinHandle<()>>,
+    /// The parameters that were claimed from a node whose connections may still seem to be open.
+    taken_over: BTreeSet<ParameterKey>,
+    /// The command that stores the name of the cluster, while it is under way.
     naming: Option<JoinHandle<()>>,
 }
 
@@ -69,6 +72,7 @@ impl Supervisor {
             board,
             workers: BTreeMap::new(),
             claims: BTreeMap::new(),
+            taken_over: BTreeSet::new(),
             naming: None,
         }
     }
@@ -131,17 +135,8 @@ impl Supervisor {
             if goes_on || worker.stop.is_none() {
                 continue;
             }
-            // An upstream that has been renamed, or given another URI, still needs its backlog.
-            let is_queue_needed = worker.own_queue.is_none()
-                || successor
-                    .into_iter()
-                    .chain(self.wanted.values())
-                    .any(|it| own_queue(it, &cluster_name) == worker.own_queue);
-            worker.stop(match successor {
-                _ if is_queue_needed => Cleanup::Keep,
-                Some(_) => Cleanup::DeleteIfEmpty,
-                None => Cleanup::Delete,
-            });
+            let cleanup = worker.cleanup(&self.wanted, &cluster_name);
+            worker.stop(cleanup);
         }
     }
 
@@ -161,11 +156,15 @@ impl Supervisor {
                     to: me,
                 };
                 let answer = self.submit(Command::ChangeBridge(wanted.key.clone(), claim));
+                if wanted.node.is_some() {
+                    self.taken_over.insert(wanted.key.clone());
+                }
                 self.claims.insert(wanted.key, answer);
             } else {
                 self.workers.insert(wanted.id.clone(), self.start(wanted));
             }
         }
+        self.taken_over.retain(|key| self.claims.contains_key(key));
     }
 
     /// The cluster's name is part of the names of queues on other brokers, and by default it is the
@@ -210,6 +209,7 @@ impl Supervisor {
             cluster_name: self.cluster_name(),
             hub: self.hub.clone(),
             wake: Rc::default(),
+            other_consumer_count: self.taken_over.contains(&wanted.key).then_some(0),
         };
         let own_queue = own_queue(&wanted, &environment.cluster_name);
         let (stop, stopped) = oneshot::channel();
@@ -254,10 +254,7 @@ impl Supervisor {
         );
         reporter.set_ends(bridge.describe_ends());
         if wanted.is_paused {
-            return spawn_local(async move {
-                _ = stopped.await;
-                drop(reporter);
-            });
+            return spawn_local(Worker::new(bridge, reporter).stay_paused(stopped));
         }
         let node_state = self.node_state.clone();
         let wanted = wanted.clone();
@@ -274,6 +271,40 @@ impl Supervisor {
 }
 
 impl WorkerHandle {
+    /// What is to become of its own queue, given the bridges that are wanted now.
+    fn cleanup(&self, wanted: &BTreeMap<BridgeId, Wanted>, cluster_name: &str) -> Cleanup {
+        let old = &self.started_for;
+        if self.own_queue.is_none() {
+            return Cleanup::Keep;
+        }
+        let names_same_queue = |other: &Wanted| own_queue(other, cluster_name) == self.own_queue;
+        match wanted.get(&old.id) {
+            // Another URI may lead to the same broker, so the backlog must not be deleted.
+            Some(successor) if names_same_queue(successor) => {
+                if !old.shares_source_with(successor) {
+                    tracing::warn!(
+                        vhost = &*old.id.vhost,
+                        queue = self.own_queue,
+                        "a bridge has a new source. If that is another broker, delete its queue on the old one"
+                    );
+                }
+                if old.binds_like(successor) {
+                    Cleanup::Keep
+                } else {
+                    Cleanup::Unbind
+                }
+            }
+            Some(_) => Cleanup::DeleteIfEmpty,
+            None if wanted
+                .values()
+                .any(|it| old.shares_source_with(it) && names_same_queue(it)) =>
+            {
+                Cleanup::Keep
+            }
+            None => Cleanup::Delete,
+        }
+    }
+
     fn stop(&mut self, cleanup: Cleanup) {
         if let Some(stop) = self.stop.take() {
             _ = stop.send(cleanup);

@@ -9,7 +9,7 @@ use crate::base::{Name, NodeId};
 use crate::catalog::{
     BridgeParameter, Catalog, Component, ParameterKey, Policy, PolicyKind, QueueDef, Vhost,
 };
-use crate::definitions::bridges::{ShovelSpec, Upstream, upstreams_of, value_of};
+use crate::definitions::bridges::{AmqpUri, ShovelSpec, Upstream, upstreams_of, value_of};
 
 #[derive(Clone)]
 pub(super) struct Wanted {
@@ -39,6 +39,30 @@ impl Wanted {
             key: parameter.key.clone(),
             is_paused: parameter.is_paused,
             node: parameter.node,
+        }
+    }
+
+    pub(super) fn shares_source_with(&self, other: &Self) -> bool {
+        let is_shared = |one: &AmqpUri| other.source_uris().iter().any(|it| it.shown == one.shown);
+        self.source_uris().iter().any(is_shared)
+    }
+
+    /// False for two shovels that copy from different exchanges, or with different keys.
+    pub(super) fn binds_like(&self, other: &Self) -> bool {
+        match (&self.definition, &other.definition) {
+            (Definition::Shovel { spec: one, .. }, Definition::Shovel { spec: other, .. }) => {
+                one.source.kind == other.source.kind
+            }
+            _ => true,
+        }
+    }
+
+    fn source_uris(&self) -> &[AmqpUri] {
+        match &self.definition {
+            Definition::Shovel { spec, .. } => &spec.source.uris,
+            Definition::ExchangeLink(upstream) | Definition::QueueLink(upstream, _) => {
+                &upstream.uris
+            }
         }
     }
 

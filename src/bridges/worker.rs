@@ -10,24 +10,16 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::State;
-use super::bridge::Bridge;
+use super::bridge::{Bridge, Cleanup};
 use super::end::End;
 use super::forwarder::Forwarder;
 use super::status::Reporter;
-use crate::base::Error;
+use super::{BridgeKind, State};
+use crate::base::{Error, ErrorKind};
 use crate::definitions::bridges::AckMode;
 
 /// How long a bridge that is told to stop waits for its last confirms.
 const WIND_DOWN_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// What becomes of a bridge's own queue when the bridge stops.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Cleanup {
-    Keep,
-    DeleteIfEmpty,
-    Delete,
-}
 
 pub(super) enum Failure {
     Source(Error),
@@ -71,6 +63,19 @@ impl<B: Bridge> Worker<B> {
             never = work => never,
         };
         self.wind_down().await;
+        self.end(cleanup).await;
+    }
+
+    /// Stays paused until `stopped` says otherwise.
+    pub(super) async fn stay_paused(self, stopped: oneshot::Receiver<Cleanup>) {
+        let cleanup = stopped.await.unwrap_or(Cleanup::Keep);
+        // A paused link may be the copy of one that still uses the same queue from another broker.
+        let is_shovel = self.bridge.environment().id.kind == BridgeKind::Shovel;
+        self.end(if is_shovel { cleanup } else { Cleanup::Keep })
+            .await;
+    }
+
+    async fn end(self, cleanup: Cleanup) {
         let Self {
             mut bridge,
             reporter,
@@ -78,16 +83,14 @@ impl<B: Bridge> Worker<B> {
         } = self;
         drop(reporter);
         if cleanup != Cleanup::Keep
-            && let Err(error) = bridge
-                .delete_own_queue(cleanup == Cleanup::DeleteIfEmpty)
-                .await
+            && let Err(error) = bridge.clean_up(cleanup).await
         {
             let id = &bridge.environment().id;
             tracing::warn!(
                 vhost = &*id.vhost,
                 bridge = id.to_string(),
                 reason = error.text,
-                "a bridge has left its queue behind at its source"
+                "a bridge has left its queue or its binding behind at its source"
             );
         }
     }
@@ -95,8 +98,11 @@ impl<B: Bridge> Worker<B> {
     /// Returns once the limit is reached.
     async fn forward_through_failures(&mut self) {
         while let Err(failure) = self.open_and_forward().await {
+            let mut delay = self.bridge.forwarding().reconnect_delay;
             match failure {
                 Failure::Source(error) => {
+                    // The same message would end each connection, until the queue dropped it and its neighbours.
+                    delay.take_if(|_| error.kind == ErrorKind::Malformed);
                     self.reporter
                         .set_state(State::Failed(format!("source: {error}")));
                     self.close_source().await;
@@ -108,7 +114,7 @@ impl<B: Bridge> Worker<B> {
                     self.forwarder.handle_destination_lost();
                 }
             }
-            match self.bridge.forwarding().reconnect_delay {
+            match delay {
                 Some(delay) => sleep(delay).await,
                 None => {
                     self.close_source().await;

@@ -53,7 +53,11 @@ pub fn main() -> ExitCode {
     let command = match Command::try_parse_from(&arguments) {
         Ok(command) => command,
         // Scripts expect rabbitmqctl's exit status for a bad command line, which is not clap's.
-        Err(error) if arguments.get(1).is_some_and(|command| command == "ctl") => {
+        Err(error)
+            if arguments
+                .get(1)
+                .is_some_and(|command| command == "ctl" || command == "migrate") =>
+        {
             return ctl::report_usage(error);
         }
         Err(error) => error.exit(),

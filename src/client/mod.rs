@@ -52,7 +52,7 @@ pub(crate) use self::publisher::{DirectPublisher, Publisher};
 pub(crate) use self::removals::Removal;
 pub use self::report::ConnectionReport;
 pub(crate) use self::report::{ChannelReport, ConnectionStatus, ConsumerReport, Login, Tuning};
-pub(crate) use self::room::Room;
+pub(crate) use self::room::{Appended, Room};
 pub(crate) use self::server::RABBITMQ_VERSION;
 pub use self::server::Server;
 pub(crate) use self::session::{Cleanup, ClientSession};

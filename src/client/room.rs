@@ -1,9 +1,11 @@
 //! How much a queue takes before its length limits drop or refuse a message.
 
+use serde::{Deserialize, Serialize};
+
 use crate::catalog::{Catalog, QueueDef};
 
 /// What is left below the limits. `None` is no limit.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Room {
     pub(crate) count: Option<u64>,
     pub(crate) bytes: Option<u64>,
@@ -36,4 +38,15 @@ impl Room {
         }
         fits
     }
+}
+
+/// What a queue has made of messages that were sent to it as far as it had room.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Appended {
+    /// Whether each of those that were sent is safe. They are the first of those offered.
+    pub(crate) accepted: Vec<bool>,
+    /// What is left after them.
+    pub(crate) room: Room,
+    /// Whether the queue had no ready message before them.
+    pub(crate) was_empty: bool,
 }

@@ -10,6 +10,7 @@ from harness.broker import HOST
 class Relay:
     def __init__(self, broker):
         self.broker, self.sockets, self.is_silent = broker, [], False
+        self.abandoned, self.kept_open = set(), []
         self.listener = socket.create_server((HOST, 0))
         self.port = self.listener.getsockname()[1]
         threading.Thread(target=self.accept, daemon=True).start()
@@ -23,7 +24,16 @@ class Relay:
             with suppress(OSError):
                 self.sockets.pop().shutdown(socket.SHUT_RDWR)
 
+    def cut_on_callers_side(self):
+        """As `cut`, but the broker is not told, and hears no more."""
+        self.abandoned.update(self.sockets)
+        self.kept_open += [callee.dup() for callee in self.sockets[1::2]]
+        for caller in self.sockets[::2]:
+            caller.shutdown(socket.SHUT_RDWR)
+
     def close(self):
+        for callee in self.kept_open:
+            callee.close()
         self.listener.shutdown(socket.SHUT_RDWR)
         self.listener.close()
         self.cut()
@@ -48,5 +58,5 @@ class Relay:
                 if not self.is_silent:
                     sink.sendall(data)
         with suppress(OSError):
-            if not self.is_silent:
+            if not self.is_silent and sink not in self.abandoned:
                 sink.shutdown(socket.SHUT_RDWR)

@@ -328,3 +328,51 @@ def test_the_console_adds_pauses_and_deletes_a_shovel(broker, console):
     await_state(broker, "paused")
     console.confirm("Delete bridge")
     eventually(lambda: broker.api.get("shovels"), [])
+
+
+def test_order_holds_when_the_source_notices_a_cut_late(broker, far, relay):
+    fill(far, 3000)
+    shovel(broker, relay.uri("?heartbeat=1"), HERE, src_prefetch_count=10)
+    wait_for(lambda: status(broker).get("forwarded", 0) > 100, "some to be moved")
+    relay.cut_on_callers_side()
+    await_empty(far)
+    assert first_arrivals(broker) == list(range(3000))
+
+
+def test_a_new_binding_key_keeps_the_backlog_and_the_old_one_stops_matching(broker, ch):
+    def copy_with(key):
+        shovel(broker, HERE, HERE, src_queue=None, src_exchange="amq.direct", src_exchange_key=key)
+
+    def bound_keys():
+        return [each["routing_key"] for each in broker.api.get("exchanges/%2F/amq.direct/bindings/source")]
+
+    copy_with("old")
+    await_state(broker, "running")
+    broker.api.post("parameters/shovel/%2F/move/pause")
+    await_state(broker, "paused")
+    ch.confirm_select().publish("amq.direct", "old", "backlog")
+    assert ch.outcomes() == [True]
+    copy_with("new")
+    broker.api.post("parameters/shovel/%2F/move/resume")
+    assert ch.await_get("out").text == "backlog"
+    eventually(bound_keys, ["new"])
+
+
+def test_a_shovel_binds_again_to_an_exchange_that_was_declared_again(broker, ch):
+    ch.declare_exchange("events", "fanout")
+    shovel(broker, HERE, HERE, src_queue=None, src_exchange="events")
+    await_state(broker, "running")
+    ch.delete_exchange("events")
+    ch.declare_exchange("events", "fanout")
+    wait_for(lambda: broker.api.get("exchanges/%2F/events/bindings/source"), "the binding to come back")
+
+
+def test_deleting_one_of_two_upstreams_deletes_its_queue(broker, far, new_broker):
+    other = new_broker().start()
+    for name, upstream in (("a", far), ("b", other)):
+        broker.api.put(f"parameters/federation-upstream/%2F/{name}", {"value": {"uri": upstream.amqp_url()}})
+    broker.api.put("policies/%2F/all", {"pattern": "^amq.topic$", "definition": {"federation-upstream-set": "all"}})
+    wait_for(lambda: far.api.get("queues") and other.api.get("queues"), "both links")
+    broker.api.delete("parameters/federation-upstream/%2F/a")
+    eventually(lambda: far.api.get("queues"), [])
+    assert len(other.api.get("queues")) == 1

@@ -140,6 +140,7 @@ def test_every_message_survives_kills_of_the_command_and_of_both_brokers(old, re
         await_progress()
         process.kill()
         process = start_migration(old, new, "--until-empty")
+        await_output(process, "Moving messages")
         await_progress()
         new.crash()
         await_progress()
@@ -265,3 +266,33 @@ def test_a_broker_cannot_be_migrated_to_itself_and_no_error_shows_a_password(old
     assert migrate(old, old).returncode == 64
     refused = lepus("migrate", "--from", url(old, "guest", "s3cret"), "--data-dir", new.data_dir)
     assert (refused.returncode, "s3cret" in refused.stdout + refused.stderr) == (77, False)
+
+
+@pytest.mark.parametrize("limit", [{"x-max-length": 10}, {"x-max-length-bytes": 2100}])
+def test_interrupts_while_the_queue_is_full_spend_no_delivery_limit(old, new, start_migration, limit):
+    arguments = QUORUM | limit | {"x-delivery-limit": 0}
+    fill(old, "work", 10, arguments)
+    fill(new, "work", 7, arguments)
+    for _ in range(2):
+        process = start_migration(old, new)
+        await_output(process, "waiting for room")
+        process.send_signal(signal.SIGINT)
+        assert process.wait(DEADLINE) == 0
+    assert (depth(old, "work"), depth(new, "work")) == (7, 10)
+
+
+def test_an_idle_migration_is_not_in_the_way_of_an_exclusive_consumer(old, new, start_migration):
+    fill(old, "work", 1)
+    await_output(start_migration(old, new), "moved 1, left 0")
+    ch = old.channel().confirm_select()
+    ch.consume("work", exclusive=True)
+    store(ch, "work", ["mine"])
+    assert ch.delivery().text == "mine"
+
+
+def test_a_queue_that_is_deleted_on_the_new_broker_is_copied_again(old, new, start_migration):
+    fill(old, "work", 1)
+    await_output(start_migration(old, new), "moved 1, left 0")
+    new.api.delete("queues/%2F/work")
+    fill(old, "work", 2)
+    eventually(lambda: depth(new, "work"), 2)

@@ -6,14 +6,25 @@ use crate::base::{Error, ErrorKind, Name};
 use crate::client::{Answer, BindingRequest, Call, QueueDeclaration};
 use crate::message::{Table, TableView};
 
+/// What the answer to a declare says of a queue.
+pub(crate) struct DeclaredQueue {
+    name: Name,
+    pub(crate) ready_count: u32,
+    pub(crate) consumer_count: u32,
+}
+
 impl End {
-    /// How many messages are ready in a queue, which must exist.
-    pub(crate) async fn count_ready(&self, name: &str) -> Result<u32, Error> {
+    /// Fails unless the queue exists.
+    pub(crate) async fn look_at_queue(&self, name: &str) -> Result<DeclaredQueue, Error> {
         let passive = QueueDeclaration {
             passive: true,
             ..durable_queue(name, TableView::EMPTY)
         };
-        Ok(self.declare_queue(passive).await?.1)
+        self.declare_queue(passive).await
+    }
+
+    pub(crate) async fn count_ready(&self, name: &str) -> Result<u32, Error> {
+        Ok(self.look_at_queue(name).await?.ready_count)
     }
 
     /// Declares a durable queue, unless there is one of any kind. Returns how many messages are ready.
@@ -24,7 +35,7 @@ impl End {
                 Ok(self
                     .declare_queue(durable_queue(name, arguments.view()))
                     .await?
-                    .1)
+                    .ready_count)
             }
             found => found,
         }
@@ -37,7 +48,7 @@ impl End {
             exclusive: true,
             ..durable_queue("", TableView::EMPTY)
         };
-        Ok(self.declare_queue(exclusive).await?.0)
+        Ok(self.declare_queue(exclusive).await?.name)
     }
 
     pub(crate) async fn delete_queue(&self, name: &str) -> Result<(), Error> {
@@ -72,22 +83,36 @@ impl End {
         exchange: &str,
         key: &str,
     ) -> Result<(), Error> {
-        let binding = BindingRequest {
-            source: exchange,
-            destination: Resource::Queue(queue),
-            routing_key: key.as_bytes(),
-            arguments: TableView::EMPTY,
-        };
-        self.call(Call::Bind(binding)).await.map(drop)
+        self.call(Call::Bind(binding(queue, exchange, key)))
+            .await
+            .map(drop)
     }
 
-    async fn declare_queue(&self, declaration: QueueDeclaration<'_>) -> Result<(Name, u32), Error> {
+    pub(crate) async fn unbind_queue(
+        &self,
+        queue: &str,
+        exchange: &str,
+        key: &str,
+    ) -> Result<(), Error> {
+        self.call(Call::Unbind(binding(queue, exchange, key)))
+            .await
+            .map(drop)
+    }
+
+    async fn declare_queue(
+        &self,
+        declaration: QueueDeclaration<'_>,
+    ) -> Result<DeclaredQueue, Error> {
         match self.call(Call::DeclareQueue(declaration)).await? {
             Answer::QueueDeclared {
                 name,
                 message_count,
-                ..
-            } => Ok((name, message_count)),
+                consumer_count,
+            } => Ok(DeclaredQueue {
+                name,
+                ready_count: message_count,
+                consumer_count,
+            }),
             _ => Err(Error::new(
                 ErrorKind::Malformed,
                 "a declare has had the wrong answer",
@@ -104,5 +129,14 @@ fn durable_queue<'a>(name: &'a str, arguments: TableView<'a>) -> QueueDeclaratio
         exclusive: false,
         auto_delete: false,
         arguments,
+    }
+}
+
+fn binding<'a>(queue: &'a str, exchange: &'a str, key: &'a str) -> BindingRequest<'a> {
+    BindingRequest {
+        source: exchange,
+        destination: Resource::Queue(queue),
+        routing_key: key.as_bytes(),
+        arguments: TableView::EMPTY,
     }
 }

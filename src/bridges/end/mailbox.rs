@@ -13,6 +13,9 @@ use crate::protocols::amqp091::outgoing::Confirm;
 /// An end asks for no more deliveries while it has this many bytes of them.
 const MAX_DELIVERY_BYTES: usize = 1 << 20;
 
+/// The same while a call waits, whose answer comes behind the deliveries.
+const MAX_DELIVERY_BYTES_IN_CALL: usize = 64 << 20;
+
 /// A copy of a message from a source.
 pub(crate) struct Delivery {
     pub(crate) tag: u64,
@@ -24,7 +27,8 @@ pub(crate) struct Delivery {
 pub(super) struct Mailbox {
     deliveries: VecDeque<Delivery>,
     delivery_bytes: usize,
-    pub(super) confirms: VecDeque<Confirm>,
+    /// `None` until confirms have been selected.
+    pub(super) confirms: Option<VecDeque<Confirm>>,
     pub(super) call: CallState,
     pub(super) is_blocked: bool,
     /// Why the end is of no more use.
@@ -54,7 +58,7 @@ impl Mailbox {
         Self {
             deliveries: VecDeque::new(),
             delivery_bytes: 0,
-            confirms: VecDeque::new(),
+            confirms: None,
             call: CallState::Idle,
             is_blocked: false,
             failure: None,
@@ -62,9 +66,11 @@ impl Mailbox {
         }
     }
 
-    /// An answer comes behind the deliveries, so a call lifts the bound for as long as it lasts.
     pub(super) fn has_room(&self) -> bool {
-        self.delivery_bytes < MAX_DELIVERY_BYTES || matches!(self.call, CallState::Waiting)
+        match self.call {
+            CallState::Waiting => self.delivery_bytes < MAX_DELIVERY_BYTES_IN_CALL,
+            _ => self.delivery_bytes < MAX_DELIVERY_BYTES,
+        }
     }
 
     /// Keeps only what a consumer is shown of the message.
@@ -96,8 +102,8 @@ impl Mailbox {
 
     /// A confirm that follows a failure may be that of a message which was returned.
     pub(super) fn add_confirm(&mut self, confirm: Confirm) {
-        if self.failure.is_none() {
-            self.confirms.push_back(confirm);
+        if let (Some(confirms), None) = (&mut self.confirms, &self.failure) {
+            confirms.push_back(confirm);
             self.wake.notify_one();
         }
     }

@@ -8,6 +8,7 @@ mod mailbox;
 mod remote;
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::mem;
 use std::rc::Rc;
 use std::time::Duration;
@@ -101,6 +102,7 @@ impl End {
     }
 
     pub(crate) async fn select_confirms(&self) -> Result<(), Error> {
+        self.mailbox.borrow_mut().confirms = Some(VecDeque::new());
         self.request(Request::SelectConfirms).await.map(drop)
     }
 
@@ -152,7 +154,7 @@ impl End {
 
     /// Publishes are numbered from 1.
     pub(crate) fn next_confirm(&self) -> Option<Confirm> {
-        self.mailbox.borrow_mut().confirms.pop_front()
+        self.mailbox.borrow_mut().confirms.as_mut()?.pop_front()
     }
 
     /// Whether its broker has an alarm.

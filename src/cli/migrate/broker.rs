@@ -15,7 +15,7 @@ use crate::cli::ctl::failure::{Failure, Result, Status};
 use crate::cli::ctl::output::{items, text};
 use crate::definitions::bridges::{AmqpUri, RemoteAddress};
 
-/// The name of the migration's own connections, and the tag of its consumers.
+/// The name of the migration's own connections.
 pub(super) const OWN_NAME: &str = "lepus migrate";
 
 /// An import of many definitions takes RabbitMQ minutes.
@@ -176,8 +176,12 @@ impl Broker {
     }
 
     fn blame(&self, failure: Failure) -> Failure {
+        let cause = match failure.text.as_str() {
+            "Not_Authorized" | "Login failed" => "the user or the password is wrong",
+            other => other,
+        };
         Failure {
-            text: format!("the {} broker: {}", self.role, failure.text),
+            text: format!("the {} broker: {cause}", self.role),
             ..failure
         }
     }

@@ -10,9 +10,11 @@ use super::copy::Definitions;
 use super::survey::{QueueKey, Survey};
 use super::{Migration, say};
 use crate::catalog::Pattern;
-use crate::cli::ctl::failure::Result;
+use crate::cli::ctl::failure::{NotFound, Result};
 use crate::cli::ctl::output::{items, text};
 use crate::config::plugins::BUILT_IN;
+
+const LOW_DELIVERY_LIMIT: u64 = 5;
 
 #[derive(Default)]
 struct Verdict {
@@ -33,6 +35,7 @@ pub(super) async fn run(
         verdict.add_import_report(&definitions.try_import(migration).await?);
         verdict.check_plugins(migration);
         verdict.check_clients(survey);
+        verdict.check_static_shovels(migration).await?;
     } else {
         verdict.check_exchange_types(migration, definitions);
     }
@@ -53,6 +56,15 @@ pub(super) async fn run(
             "queue {} goes with its client, and its messages are not moved",
             queue.key
         ));
+    }
+
+    for queue in survey.chosen_queues(&migration.scope) {
+        if let Some(limit) = queue
+            .delivery_limit
+            .filter(|&limit| limit < LOW_DELIVERY_LIMIT)
+        {
+            verdict.notes.push(format!("queue {} has a delivery limit of {limit}. A kill of this command counts as one delivery of the batch in hand", queue.key));
+        }
     }
 
     print_backlog(migration, survey);
@@ -102,6 +114,25 @@ impl Verdict {
                 .iter()
                 .map(|name| format!("Lepus lacks the plugin {name}")),
         );
+    }
+
+    async fn check_static_shovels(&mut self, migration: &Migration) -> Result<()> {
+        let shovels = migration
+            .old
+            .get(&["shovels"])
+            .await
+            .optional()?
+            .unwrap_or_default();
+        for shovel in items(&shovels)
+            .iter()
+            .filter(|it| it["type"] == "static" && migration.scope.is_everything())
+        {
+            self.problems.push(format!(
+                "shovel '{}' is in advanced.config. Define it as a parameter",
+                text(&shovel["name"])
+            ));
+        }
+        Ok(())
     }
 
     fn check_clients(&mut self, survey: &Survey) {

@@ -1,6 +1,6 @@
 //! Reads the old broker's definitions, narrows them to what is to be copied, and imports them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use hyper::Method;
 use serde_json::{Value, json};
@@ -22,6 +22,36 @@ const IN_VHOSTS: [&str; 7] = [
     "bindings",
 ];
 const TOPOLOGY: [&str; 4] = ["vhosts", "queues", "exchanges", "bindings"];
+
+/// The entries of the topology that have been copied.
+#[derive(Clone, Default)]
+pub(super) struct CopiedTopology(HashSet<Value>);
+
+impl CopiedTopology {
+    /// Copies what clients have declared since the last time.
+    pub(super) async fn catch_up(&mut self, migration: &Migration, survey: &Survey) -> Result<()> {
+        let mut caught_up = self.clone();
+        let file = Definitions::read(migration, survey)
+            .await?
+            .topology_beyond(&mut caught_up);
+        if caught_up.0.len() > self.0.len() {
+            let report = migration.new.post(import(&file)).await?;
+            items(&report["warnings"])
+                .iter()
+                .for_each(|warning| say(format!("Note: {}", text(warning))));
+        }
+        *self = caught_up;
+        Ok(())
+    }
+
+    /// Makes the next catch-up copy this queue and its bindings again.
+    pub(super) fn forget(&mut self, queue: &QueueKey) {
+        self.0.retain(|it| {
+            it["vhost"] != queue.vhost
+                || (it["name"] != queue.name && it["destination"] != queue.name)
+        });
+    }
+}
 
 pub(super) struct Definitions {
     pub(super) file: Value,
@@ -54,7 +84,7 @@ impl Definitions {
             .await
     }
 
-    pub(super) async fn copy(self, migration: &mut Migration) -> Result<()> {
+    pub(super) async fn copy(self, migration: &mut Migration) -> Result<CopiedTopology> {
         migration.new.post(import(&self.file)).await?;
         if self.changes_login {
             migration.new.adopt_password_of(&migration.old);
@@ -69,19 +99,21 @@ impl Definitions {
         ]
         .map(|section| format!("{section}: {}", items(&self.file[section]).len()));
         say(format!("Copied the definitions ({})", counts.join(", ")));
-        Ok(())
+        let mut copied = CopiedTopology::default();
+        self.topology_beyond(&mut copied);
+        Ok(copied)
     }
 
-    /// For what clients have declared since the copy. It changes nothing that exists.
-    pub(super) async fn copy_topology(mut self, migration: &Migration) -> Result<()> {
-        let existing = migration.new.list("vhosts", "name").await?;
-        self.retain("vhosts", |vhost| {
-            !items(&existing)
+    /// Adds the vhosts, queues, exchanges and bindings to `copied`, and returns a file of those that
+    /// it lacked. So what has been deleted on the new broker since is not brought back.
+    fn topology_beyond(&self, copied: &mut CopiedTopology) -> Value {
+        let beyond = TOPOLOGY.map(|section| {
+            let entries = items(&self.file[section])
                 .iter()
-                .any(|it| it["name"] == vhost["name"])
+                .filter(|entry| copied.0.insert((*entry).clone()));
+            (section, Value::from_iter(entries.cloned()))
         });
-        let file = Value::from_iter(TOPOLOGY.map(|section| (section, self.file[section].take())));
-        migration.new.post(import(&file)).await.map(drop)
+        Value::from_iter(beyond)
     }
 
     fn retain(&mut self, section: &str, keep: impl FnMut(&Value) -> bool) {
@@ -178,6 +210,8 @@ impl Definitions {
                 .cloned()
                 .chain([name])
                 .collect();
+        } else if has_upstream && old.overview["cluster_name"] != new.overview["cluster_name"] {
+            self.notes.push(format!("the copied links take over their queues upstream only if the new cluster is named {} too. See 'lepus ctl set_cluster_name'", old.overview["cluster_name"]));
         }
         Ok(())
     }

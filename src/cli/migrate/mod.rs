@@ -6,9 +6,9 @@
 mod broker;
 mod check;
 mod copy;
-mod forwarding;
 mod mover;
 mod progress;
+mod rounds;
 mod sink;
 mod survey;
 
@@ -128,7 +128,9 @@ async fn migrate(args: Args) -> Result<()> {
         migration.old, migration.new
     ));
     migration.scope.resolve(&migration.old).await?;
-    let survey = Survey::take(&migration).await?;
+    let mut survey = Survey::take(&migration).await?;
+    // The check reports a vhost that cannot be opened.
+    _ = survey.count_afresh(&migration).await;
     let definitions = Definitions::read(&migration, &survey).await?;
     let problem_count = check::run(&migration, &survey, &definitions).await?;
     if problem_count > 0 && !args.skip_faults {
@@ -140,11 +142,11 @@ async fn migrate(args: Args) -> Result<()> {
         say("Nothing was changed, since this is a dry run");
         return Ok(());
     }
-    definitions.copy(&mut migration).await?;
+    let copied = definitions.copy(&mut migration).await?;
     if args.copy_only {
         return Ok(());
     }
-    forwarding::run(Rc::new(migration), survey, args.until_empty).await
+    rounds::run(Rc::new(migration), copied, args.until_empty).await
 }
 
 /// Prints a line, in which the names that clients chose cannot break out.

@@ -53,7 +53,10 @@ pub(super) fn describe(
     queues: &[&Queue],
     states: &BTreeMap<QueueKey, Rc<MoverState>>,
 ) -> Vec<String> {
-    let left_count = queues.iter().filter_map(|queue| queue.message_count).sum();
+    let left_count = queues
+        .iter()
+        .map(|queue| left_in(queue, states.get(&queue.key).map(Rc::as_ref)))
+        .sum();
     let mut lines = vec![format!(
         "Moved {}, left {}",
         total_moved(states),
@@ -86,9 +89,17 @@ pub(super) fn describe(
     lines
 }
 
+/// A mover's count is current, but leaves out what other consumers have unacked.
+fn left_in(queue: &Queue, state: Option<&MoverState>) -> u64 {
+    match state.and_then(|state| state.left_count.get()) {
+        Some(count) if queue.consumers.is_empty() => count,
+        current => current.max(queue.message_count).unwrap_or(0),
+    }
+}
+
 fn describe_queue(queue: &Queue, state: Option<&MoverState>) -> Option<String> {
     let moved_count = state.map_or(0, |state| state.moved_count.get());
-    let left_count = queue.message_count.unwrap_or(0);
+    let left_count = left_in(queue, state);
     let hindrance = state.and_then(|state| state.hindrance.borrow().clone());
     if moved_count + left_count == 0 && queue.consumers.is_empty() && hindrance.is_none() {
         return None;
@@ -155,6 +166,8 @@ pub(super) fn conclude(migration: &Migration, survey: &Survey, is_all_moved: boo
     };
     lines.push(if !is_all_moved {
         "All that is within reach has been moved".into()
+    } else if !survey.bridges.is_empty() {
+        "Apart from those, no messages and no clients are left".into()
     } else if !scope.queues.is_empty() {
         "These queues are empty on the old broker, and have no consumers".into()
     } else if !scope.is_everything() {

@@ -16,8 +16,7 @@ use crate::bridges::fit_name;
 use crate::catalog::IfUnroutable;
 use crate::cli::ctl::client::Request;
 use crate::cli::ctl::failure::{Failure, Result, Status};
-use crate::cli::ctl::output::items;
-use crate::client::{Call, ExchangeDeclaration, Room};
+use crate::client::{Appended, Call, ExchangeDeclaration, Room};
 use crate::message::{Message, TableView};
 use crate::protocols::amqp091::write_publish;
 
@@ -45,24 +44,19 @@ pub(super) struct AmqpSink {
 }
 
 impl Sink {
-    /// Fails unless the queue can be reached.
     pub(super) async fn open(new: &Broker, queue: &Queue) -> Result<Self> {
-        let mut sink = if new.is_lepus() {
-            Self::Lepus(queue.key.clone())
-        } else {
-            Self::RabbitMq(Box::new(AmqpSink::open(new, queue).await?))
-        };
-        sink.append(new, &[]).await?;
-        Ok(sink)
+        if new.is_lepus() {
+            return Ok(Self::Lepus(queue.key.clone()));
+        }
+        Ok(Self::RabbitMq(Box::new(AmqpSink::open(new, queue).await?)))
     }
 
-    /// Says whether each message is safe, for as many from the start as there was room for. It counts
-    /// as a use of the queue. After an error, open the sink again.
+    /// With no messages it only asks for the room. After an error, open the sink again.
     pub(super) async fn append(
         &mut self,
         new: &Broker,
         messages: &[Message<'_>],
-    ) -> Result<Vec<bool>> {
+    ) -> Result<Appended> {
         let key = match self {
             Self::Lepus(key) => key,
             Self::RabbitMq(sink) => return sink.append(messages).await.map_err(on_new_broker),
@@ -73,10 +67,8 @@ impl Sink {
         }
         let request = Request::new(Method::POST, &["queues", &key.vhost, &key.name, "append"]);
         let answer = new.post(request.body(frames)).await?;
-        Ok(items(&answer["accepted"])
-            .iter()
-            .map(|it| *it == true)
-            .collect())
+        serde_json::from_value(answer)
+            .map_err(|_| Status::Other.because("the new broker's answer makes no sense"))
     }
 
     /// Uses the queue, if it can be reached, so that its time without use starts again.
@@ -134,7 +126,7 @@ impl AmqpSink {
         self.end.select_confirms().await
     }
 
-    async fn append(&mut self, messages: &[Message<'_>]) -> std::result::Result<Vec<bool>, Error> {
+    async fn append(&mut self, messages: &[Message<'_>]) -> std::result::Result<Appended, Error> {
         let ready_count = self.end.count_ready(&self.queue).await?;
         if ready_count == 0 {
             self.ready_bytes_bound = 0;
@@ -164,7 +156,11 @@ impl AmqpSink {
         self.end.flush();
         self.await_confirms(&mut outcomes).await?;
         self.published_count += outcomes.len() as u64;
-        Ok(outcomes.into_iter().flatten().collect())
+        Ok(Appended {
+            accepted: outcomes.into_iter().flatten().collect(),
+            room,
+            was_empty: ready_count == 0,
+        })
     }
 
     fn addressed<'a>(&'a self, message: Message<'a>) -> Message<'a> {

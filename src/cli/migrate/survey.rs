@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::rc::Rc;
 
 use serde_json::Value;
 
@@ -38,8 +39,12 @@ pub(super) struct Queue {
     /// Whether it is deleted after a time without use.
     pub(super) expires: bool,
     pub(super) limits: Room,
+    /// The one that it has been given, and not the default of its type.
+    pub(super) delivery_limit: Option<u64>,
     /// The clients that consume it.
     pub(super) consumers: BTreeSet<String>,
+    /// How many of the broker's own shovels do.
+    shovel_count: u32,
 }
 
 pub(super) struct Connection {
@@ -141,11 +146,13 @@ impl Queue {
             is_auto_delete: queue["auto_delete"] == true,
             is_exclusive: queue["exclusive"] == true,
             expires: setting("expires").is_some(),
+            delivery_limit: setting("delivery-limit"),
             limits: Room {
                 count: setting("max-length"),
                 bytes: setting("max-length-bytes"),
             },
             consumers: BTreeSet::new(),
+            shovel_count: 0,
         }
     }
 
@@ -168,12 +175,13 @@ impl Survey {
         };
         let parameters = in_scope(&old.get(&["parameters"]).await?);
         let mut clients = BTreeMap::new();
+        let mut of_shovels = BTreeSet::new();
         for connection in in_scope(&old.list("connections", CONNECTION_COLUMNS).await?) {
-            if is_client(&connection, &parameters) {
-                clients.insert(
-                    text(&connection["name"]).to_owned(),
-                    Connection::read(&connection),
-                );
+            let name = text(&connection["name"]).to_owned();
+            if is_of_bridge(&connection, &parameters) {
+                of_shovels.insert(name);
+            } else if connection["client_properties"]["connection_name"] != OWN_NAME {
+                clients.insert(name, Connection::read(&connection));
             }
         }
 
@@ -182,13 +190,19 @@ impl Survey {
             queues.insert(QueueKey::of(&queue), Queue::read(&queue));
         }
         // A RabbitMQ whose statistics are turned off refuses this listing.
-        for consumer in items(&old.get(&["consumers"]).await.unwrap_or_default()) {
-            if let Some(queue) = queues.get_mut(&QueueKey::of(&consumer["queue"]))
-                && let Some(connection) =
-                    clients.get(text(&consumer["channel_details"]["connection_name"]))
-            {
-                queue.consumers.insert(connection.client.clone());
-            }
+        let consumers = match old.get(&["consumers"]).await {
+            Err(failure) if failure.text.contains("disabled") => Value::Null,
+            listed => listed?,
+        };
+        for consumer in items(&consumers) {
+            let Some(queue) = queues.get_mut(&QueueKey::of(&consumer["queue"])) else {
+                continue;
+            };
+            let connection = text(&consumer["channel_details"]["connection_name"]);
+            queue
+                .consumers
+                .extend(clients.get(connection).map(|it| it.client.clone()));
+            queue.shovel_count += u32::from(of_shovels.contains(connection));
         }
 
         let mut exchanges = in_scope(
@@ -213,6 +227,34 @@ impl Survey {
                 .collect(),
             bridges: working.map(describe_parameter).collect(),
         })
+    }
+
+    /// Adds to the listing's counts, which may be seconds old, what the queues say at this moment.
+    /// Returns how many consumers they have, apart from those of the broker's own shovels.
+    pub(super) async fn count_afresh(
+        &mut self,
+        Migration { old, scope, .. }: &Migration,
+    ) -> Result<u32> {
+        let mut consumer_count = 0;
+        let chosen = self
+            .queues
+            .values_mut()
+            .filter(|queue| scope.has_queue(&queue.key) && !queue.is_temporary());
+        for queues in
+            Vec::from_iter(chosen).chunk_by_mut(|one, other| one.key.vhost == other.key.vhost)
+        {
+            let end = old.connect(&queues[0].key.vhost, Rc::default()).await?;
+            for queue in queues {
+                let counts = end.look_at_queue(&queue.key.name).await.ok();
+                consumer_count += counts
+                    .as_ref()
+                    .map_or(0, |it| it.consumer_count.saturating_sub(queue.shovel_count));
+                queue.message_count =
+                    counts.map(|it| queue.message_count.unwrap_or(0).max(it.ready_count.into()));
+            }
+            end.close().await;
+        }
+        Ok(consumer_count)
     }
 
     /// The queues whose messages are to be moved.
@@ -240,14 +282,14 @@ impl Connection {
     }
 }
 
-fn is_client(connection: &Value, parameters: &[Value]) -> bool {
+fn is_of_bridge(connection: &Value, parameters: &[Value]) -> bool {
     let name = text(&connection["client_properties"]["connection_name"]);
     let is_own_shovel = parameters.iter().any(|it| {
         it["component"] == "shovel" && name.strip_prefix("Shovel ") == it["name"].as_str()
     });
     let is_internal =
         text(&connection["protocol"]).starts_with("Direct") || connection["user"] == "rmq-internal";
-    name != OWN_NAME && !is_own_shovel && !is_internal
+    is_own_shovel || is_internal
 }
 
 pub(super) fn is_bridge(parameter: &Value) -> bool {

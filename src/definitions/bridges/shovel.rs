@@ -42,7 +42,7 @@ pub(crate) struct ShovelSource {
     pub(crate) consumer_arguments: Table,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) enum SourceKind {
     Queue(String),
     Exchange { name: String, binding_key: String },

@@ -54,7 +54,7 @@ impl AmqpUri {
         let (path, query) = rest.split_once('?').unwrap_or((rest, ""));
         let encoded_vhost = path.strip_prefix('/').unwrap_or_default();
         // A raw / ? or # in a password would make the rest of it pass for a vhost or an option.
-        let has_stray_at = rest.contains('@') && !authority.contains('@') && !authority.is_empty();
+        let has_stray_at = rest.contains('@') && !authority.is_empty();
         if encoded_vhost.contains(['/', '#']) || authority.contains('#') || has_stray_at {
             return Err(FORM.into());
         }
@@ -164,7 +164,13 @@ mod tests {
 
     #[test]
     fn password_that_was_not_escaped_is_refused_and_not_quoted() {
-        for password in ["12/secret", "12?secret", "12#secret", "a/secret/b"] {
+        for password in [
+            "12/secret",
+            "12?secret",
+            "12#secret",
+            "a/secret/b",
+            "p@ss/secret",
+        ] {
             let why = AmqpUri::parse(&format!("amqp://ann:{password}@mq")).unwrap_err();
             assert!(!why.contains("secret"));
         }

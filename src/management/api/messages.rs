@@ -115,12 +115,12 @@ fn list(messages: Vec<Fetched>, format: PayloadFormat) -> Reply {
 }
 
 pub(super) async fn append(request: ApiRequest<Leased<Migrator>>) -> Reply {
-    let accepted = append::append(
+    let appended = append::append(
         &request,
         request.param("vhost"),
         request.param("name"),
         &request.body,
     )
     .await?;
-    response::json(json!({ "accepted": accepted }))
+    response::json(json!(appended))
 }

@@ -21,6 +21,7 @@ use crate::audit::Actor;
 use crate::auth::{Access, Verdicts};
 use crate::base::{Address, ConnectionId, Error, ErrorKind};
 use crate::catalog::{self, Command, QueueDef};
+use crate::client::Appended;
 use crate::client::ConnectionReport;
 use crate::client::Removal;
 use crate::client::Room;
@@ -231,22 +232,21 @@ impl DirectClient {
             .await
     }
 
-    /// Adds messages to a queue as far as it has room, and says for each of those whether it is safe
-    /// there. It counts as a use of the queue, even with no messages.
+    /// Adds messages to a queue as far as it has room. Even with none, it counts as a use of the queue.
     pub(crate) async fn append(
         &self,
         queue: &QueueDef,
         messages: &[(Message<'_>, Meta)],
-    ) -> Result<Vec<bool>, Error> {
+    ) -> Result<Appended, Error> {
         let mut session = self.open_session(Some(queue));
         let Reply::Counts { ready, .. } = session.call(queue, QueueRequest::Describe).await?.reply
         else {
-            return Ok(Vec::new());
+            unreachable!("a queue describes itself with its counts")
         };
         let mut room = Room::in_queue(queue, ready, &self.node_state.catalog.snapshot());
         // The bytes of a queue on another node are known only from its last report.
         if room.bytes.is_some() && queue.metrics.ready.get() < ready.into() {
-            return Ok(Vec::new());
+            room.count = Some(0);
         }
         for (message, meta) in messages
             .iter()
@@ -257,7 +257,11 @@ impl DirectClient {
         let accepted = session.await_confirms().await?;
         // A queue that has been deleted confirms without storing.
         session.call(queue, QueueRequest::Describe).await?;
-        Ok(accepted)
+        Ok(Appended {
+            accepted,
+            room,
+            was_empty: ready == 0,
+        })
     }
 
     /// Returns once all that the queue has done so far is on its disks.

@@ -3,19 +3,19 @@
 
 use super::messages::check_size;
 use crate::auth::Permission;
+use crate::client::Appended;
 use crate::management::access::rule::{Admitted, Leased, Migrator};
 use crate::management::{Error, Result};
 use crate::message::Properties;
 use crate::protocols::amqp091::take_publish;
 
-/// `frames` are those of a `basic.publish` for each message, with its body in one frame. Returns
-/// whether each is safe in the queue, for as many from the start as there was room for.
+/// `frames` are those of a `basic.publish` for each message, with its body in one frame.
 pub(crate) async fn append(
     context: &Admitted<Leased<Migrator>>,
     vhost: &str,
     queue: &str,
     mut frames: &[u8],
-) -> Result<Vec<bool>> {
+) -> Result<Appended> {
     let queue = context.queue(vhost, queue, Permission::Write).await?;
     if context.node_state().alarm().is_some() {
         return Err(Error::unavailable("the broker has a memory or disk alarm"));

@@ -182,12 +182,12 @@ impl Outgoing {
         notify: &mut impl FnMut(Notice),
     ) -> Result<(), Error> {
         self.heartbeat.mark_peer_alive(now);
-        while let Some(frame) = take_frame(input, self.frame_max).map_err(not_amqp)? {
+        while let Some(frame) = take_frame(input, self.frame_max).map_err(unreadable)? {
             match frame.kind {
                 FrameKind::Heartbeat => {}
                 FrameKind::Header | FrameKind::Body => self.handle_content(frame, notify)?,
                 FrameKind::Method => {
-                    let method = Method::parse(frame.payload).map_err(not_amqp)?;
+                    let method = Method::parse(frame.payload).map_err(unreadable)?;
                     self.handle_method(method, input, notify)?;
                 }
             }
@@ -270,7 +270,9 @@ impl Outgoing {
         let Some((arrival, assembler)) = &mut self.content else {
             return Err(broken("it has sent content without a method"));
         };
-        assembler.add(frame, MAX_MESSAGE_BYTES).map_err(not_amqp)?;
+        assembler
+            .add(frame, MAX_MESSAGE_BYTES)
+            .map_err(unreadable)?;
         if let Some(message) = assembler.message() {
             announce(*arrival, message, notify)?;
             self.content = None;
@@ -296,9 +298,9 @@ fn broken(text: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unavailable, text)
 }
 
-fn not_amqp(error: impl Into<AmqpError>) -> Error {
-    broken(format!(
-        "its answer is not AMQP 0-9-1: {}",
-        error.into().text
-    ))
+fn unreadable(error: impl Into<AmqpError>) -> Error {
+    Error::new(
+        ErrorKind::Malformed,
+        format!("it has sent what cannot be read: {}", error.into().text),
+    )
 }

@@ -1,4 +1,4 @@
-//! The last step: keeps movers running, shows how far they are, and tells when nothing is left.
+//! The last step, in rounds: keeps movers running, shows how far they are, and tells when nothing is left.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -10,7 +10,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::copy::Definitions;
+use super::copy::CopiedTopology;
 use super::mover::{self, MoverState};
 use super::progress::{self, Display};
 use super::sink::Sink;
@@ -24,72 +24,85 @@ const MAX_MOVERS: usize = 100;
 
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A message may pass from one queue to another while they are counted, so once is not enough.
-const EMPTY_ROUNDS: u32 = 3;
+/// For how long the old broker must seem empty. A message may pass from one queue to another while
+/// they are counted, and RabbitMQ lists a new client only after a period of its statistics or two.
+const QUIET_TIME_OF_LEPUS: Duration = Duration::from_secs(1);
+const QUIET_TIME_OF_RABBITMQ: Duration = Duration::from_secs(11);
+
+/// How often new exchanges and bindings are looked for. A new queue is copied at once.
+const CATCH_UP_INTERVAL: Duration = Duration::from_secs(30);
 
 /// How long `--until-empty` waits for a delayed exchange to release another message.
 const DELAY_PATIENCE: Duration = Duration::from_secs(10);
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
-struct Forwarding {
+struct Rounds {
     migration: Rc<Migration>,
     states: BTreeMap<QueueKey, Rc<MoverState>>,
     movers: BTreeMap<QueueKey, JoinHandle<()>>,
-    /// The queues that a copy of the definitions has been tried for, and those that the new broker has.
+    topology: CopiedTopology,
+    caught_up_at: Instant,
+    /// The queues that a copy has been tried for, and those that the new broker has.
     tried: BTreeSet<QueueKey>,
     copied: BTreeSet<QueueKey>,
     display: Display,
-    /// For how many rounds in a row nothing was left to move.
-    empty_rounds: u32,
+    /// Since when there has been no client, and nothing left to move.
+    quiet_since: Option<Instant>,
+}
+
+/// Where the migration stands after a round.
+enum Standing {
+    UnderWay,
+    Complete,
+    /// Only these are left, and they cannot be moved.
+    Stuck(Vec<String>),
 }
 
 pub(super) async fn run(
     migration: Rc<Migration>,
-    first_survey: Survey,
+    topology: CopiedTopology,
     until_empty: bool,
 ) -> Result<()> {
     let is_interrupted = on_signals()?;
-    let mut forwarding = Forwarding {
-        copied: queues_of_new_broker(&migration).await?,
-        tried: first_survey
-            .chosen_queues(&migration.scope)
-            .map(|queue| queue.key.clone())
-            .collect(),
+    let mut rounds = Rounds {
         migration,
         states: BTreeMap::new(),
         movers: BTreeMap::new(),
+        topology,
+        caught_up_at: Instant::now(),
+        tried: BTreeSet::new(),
+        copied: BTreeSet::new(),
         display: Display::default(),
-        empty_rounds: 0,
+        quiet_since: None,
     };
     say("Moving messages. Switch the consumers to the new broker, and then the publishers");
-    let mut result = None;
-    while result.is_none() && !is_interrupted.load(Ordering::Relaxed) {
+    let mut standing = Standing::UnderWay;
+    while matches!(standing, Standing::UnderWay) && !is_interrupted.load(Ordering::Relaxed) {
         let began = Instant::now();
-        match forwarding.round().await {
-            Ok(ending) => result = ending.filter(|_| until_empty),
+        match rounds.round().await {
+            Ok(reached) if until_empty => standing = reached,
+            Ok(_) => {}
             Err(failure) => {
-                forwarding.empty_rounds = 0;
-                forwarding
+                rounds.quiet_since = None;
+                rounds
                     .display
                     .show(vec![format!("Waiting for {}", failure.text)]);
             }
         }
         // A broker with many queues takes long to list them, and must have time for its clients.
-        sleep(
-            ROUND_INTERVAL
-                .max(3 * began.elapsed())
-                .min(10 * ROUND_INTERVAL),
-        )
-        .await;
+        sleep((3 * began.elapsed()).clamp(ROUND_INTERVAL, 10 * ROUND_INTERVAL)).await;
     }
-    forwarding.stop().await;
-    match result {
-        Some(result) => result,
-        None if until_empty => {
+    rounds.stop().await;
+    match standing {
+        Standing::UnderWay if until_empty => {
             Err(Status::Incomplete.because("interrupted. Run it again to go on"))
         }
-        None => Ok(()),
+        Standing::UnderWay | Standing::Complete => Ok(()),
+        Standing::Stuck(left) => Err(Status::Incomplete.because(format!(
+            "these are still on the old broker: {}",
+            left.join("; ")
+        ))),
     }
 }
 
@@ -104,29 +117,24 @@ fn on_signals() -> Result<Arc<AtomicBool>> {
     Ok(flag)
 }
 
-async fn queues_of_new_broker(migration: &Migration) -> Result<BTreeSet<QueueKey>> {
-    let queues = migration.new.list("queues", "vhost,name").await?;
-    Ok(items(&queues).iter().map(QueueKey::of).collect())
-}
-
-impl Forwarding {
-    /// Returns how `--until-empty` would end now, if it would.
-    async fn round(&mut self) -> Result<Option<Result<()>>> {
+impl Rounds {
+    async fn round(&mut self) -> Result<Standing> {
         let migration = self.migration.clone();
         let mut survey = Survey::take(&migration).await?;
         self.copy_new_queues(&survey).await?;
-        let is_quiet = self.is_quiet(&survey);
-        if is_quiet {
-            self.count_exactly(&mut survey).await?;
-        }
+        let is_quiet = self.is_quiet(&survey) && survey.count_afresh(&migration).await? == 0;
         let (movable, lacking): (Vec<_>, Vec<_>) = survey
             .chosen_queues(&migration.scope)
             .partition(|queue| self.copied.contains(&queue.key));
         self.schedule(&movable);
         self.keep_from_expiring(&movable).await;
 
-        let is_empty = is_quiet && movable.iter().all(|queue| queue.message_count == Some(0));
-        self.empty_rounds = if is_empty { self.empty_rounds + 1 } else { 0 };
+        if !is_quiet || movable.iter().any(|queue| queue.message_count != Some(0)) {
+            self.quiet_since = None;
+        } else if self.quiet_since.is_none() {
+            self.catch_up(&survey).await?;
+            self.quiet_since = Some(Instant::now());
+        }
         let out_of_reach = progress::out_of_reach(&migration.scope, &survey, &lacking);
         let mut lines = progress::describe(&migration.scope, &survey, &movable, &self.states);
         lines.extend(
@@ -134,9 +142,17 @@ impl Forwarding {
                 .iter()
                 .map(|what| format!("Out of reach: {what}")),
         );
-        if self.empty_rounds < EMPTY_ROUNDS {
+        let quiet_time = if migration.old.is_lepus() {
+            QUIET_TIME_OF_LEPUS
+        } else {
+            QUIET_TIME_OF_RABBITMQ
+        };
+        if self
+            .quiet_since
+            .is_none_or(|time| time.elapsed() < quiet_time)
+        {
             self.display.show(lines);
-            return Ok(None);
+            return Ok(Standing::UnderWay);
         }
         lines.extend(progress::conclude(
             &migration,
@@ -144,33 +160,42 @@ impl Forwarding {
             out_of_reach.is_empty(),
         ));
         let unchanged_for = self.display.show_at_once(lines);
-        if out_of_reach.is_empty() {
-            return Ok(Some(Ok(())));
-        }
-        let may_yet_come = !survey.delayed.is_empty() && unchanged_for < DELAY_PATIENCE;
-        let left = Status::Incomplete.because(format!(
-            "these are still on the old broker: {}",
-            out_of_reach.join("; ")
-        ));
-        Ok((!may_yet_come).then_some(Err(left)))
+        Ok(if out_of_reach.is_empty() {
+            Standing::Complete
+        } else if !survey.delayed.is_empty() && unchanged_for < DELAY_PATIENCE {
+            Standing::UnderWay
+        } else {
+            Standing::Stuck(out_of_reach)
+        })
     }
 
     async fn copy_new_queues(&mut self, survey: &Survey) -> Result<()> {
-        let migration = &*self.migration;
+        for (key, _) in self
+            .states
+            .iter()
+            .filter(|(_, state)| state.lacks_queue.take())
+        {
+            self.topology.forget(key);
+            self.tried.remove(key);
+        }
         // An auto-delete queue may be about to get its consumer.
         let is_wanted = |queue: &&Queue| !queue.is_auto_delete || queue.message_count > Some(0);
         let untried = survey
-            .chosen_queues(&migration.scope)
+            .chosen_queues(&self.migration.scope)
             .filter(|queue| !self.tried.contains(&queue.key));
         let untried = Vec::from_iter(untried.filter(is_wanted).map(|queue| queue.key.clone()));
-        if !untried.is_empty() {
-            Definitions::read(migration, survey)
-                .await?
-                .copy_topology(migration)
-                .await?;
-            self.copied = queues_of_new_broker(migration).await?;
+        if !untried.is_empty() || self.caught_up_at.elapsed() >= CATCH_UP_INTERVAL {
+            self.catch_up(survey).await?;
             self.tried.extend(untried);
         }
+        Ok(())
+    }
+
+    async fn catch_up(&mut self, survey: &Survey) -> Result<()> {
+        self.topology.catch_up(&self.migration, survey).await?;
+        let queues = self.migration.new.list("queues", "vhost,name").await?;
+        self.copied = items(&queues).iter().map(QueueKey::of).collect();
+        self.caught_up_at = Instant::now();
         Ok(())
     }
 
@@ -183,30 +208,9 @@ impl Forwarding {
                 || (queue.message_count > Some(0) && self.copied.contains(&queue.key))
         };
         let is_moving = self.states.values().any(|state| {
-            state.held_count.get() > 0 || state.moved_at.get().elapsed() < ROUND_INTERVAL
+            state.left_count.get() > Some(0) || state.moved_at.get().elapsed() < ROUND_INTERVAL
         });
         !has_clients && !is_moving && !survey.chosen_queues(scope).any(is_busy)
-    }
-
-    /// Replaces the listing's counts, which may be seconds old, with those of this moment.
-    async fn count_exactly(&self, survey: &mut Survey) -> Result<()> {
-        let Migration { old, scope, .. } = &*self.migration;
-        let mut queues = Vec::from_iter(
-            survey
-                .queues
-                .values_mut()
-                .filter(|queue| scope.has_queue(&queue.key) && !queue.is_temporary()),
-        );
-        for of_vhost in queues.chunk_by_mut(|one, other| one.key.vhost == other.key.vhost) {
-            let end = old.connect(&of_vhost[0].key.vhost, Rc::default()).await?;
-            for queue in of_vhost {
-                let ready_count = end.count_ready(&queue.key.name).await.ok().map(u64::from);
-                queue.message_count =
-                    ready_count.map(|count| count.max(queue.message_count.unwrap_or(0)));
-            }
-            end.close().await;
-        }
-        Ok(())
     }
 
     fn schedule(&mut self, queues: &[&Queue]) {
@@ -216,8 +220,8 @@ impl Forwarding {
         let mut working_count = 0;
         for key in self.movers.keys() {
             let state = &self.states[key];
-            let is_idle =
-                state.held_count.get() == 0 && state.moved_at.get().elapsed() > 4 * ROUND_INTERVAL;
+            let is_idle = state.left_count.get() == Some(0)
+                && state.moved_at.get().elapsed() > 4 * ROUND_INTERVAL;
             if !by_key.contains_key(key) || (is_crowded && is_idle) {
                 state.must_stop.set(true);
             }
