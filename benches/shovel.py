@@ -43,7 +43,7 @@ def measure(options: argparse.Namespace) -> float:
         channel.queue_declare("out", durable=True)
 
         def await_count(least: int) -> tuple[int, float]:
-            while (count := channel.queue_declare("out", passive=True).method.message_count) < least:
+            while (count := channel.queue_declare("out", passive=True).method.message_count or 0) < least:
                 time.sleep(0.02)
             return count, time.monotonic()
 

@@ -85,7 +85,7 @@ def test_bad_input_gets_a_reason_that_names_it(broker, subtests):
         ("PUT", "policies/%2F/p", {"pattern": "a" * 20_000, "definition": {"expires": 1}}, "pattern"),
         ("PUT", "policies/%2F/p", {"pattern": r"(a\g<1>?)", "definition": {"expires": 1}}, "calls a group"),
         ("GET", "queues?use_regex=true&name=((a?(?=a)){9999}){9999}", None, "repeats"),
-        ("PUT", "parameters/shovel/%2F/s", {"value": {}}, "shovel"),
+        ("PUT", "parameters/shovel/%2F/s", {"value": {}}, "src-queue"),
         ("POST", publish, message | {"routing_key": "k" * 256}, "routing_key"),
         ("POST", publish, message | {"properties": {"priority": 256}}, "priority"),
         ("POST", publish, message | {"properties": {"type": "t" * 256}}, "type"),
