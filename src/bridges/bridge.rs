@@ -148,7 +148,7 @@ impl Environment {
         let heartbeat_seconds = uri.remote.as_ref().map_or(0, |it| it.heartbeat_seconds);
         let deadline = Instant::now() + Duration::from_secs(3 * u64::from(heartbeat_seconds));
         loop {
-            let count = source.look_at_queue(queue).await?.consumer_count;
+            let count = source.declare_queue_passively(queue).await?.consumer_count;
             if self
                 .other_consumer_count
                 .is_none_or(|others| count <= others)

@@ -247,8 +247,9 @@ impl Bridge for ExchangeLink {
         self.uri = uri;
         self.upstream_cluster_name = source.cluster_name().into();
         self.ensure_upstream_exchange(&source).await?;
+        let queue = self.queue();
         source
-            .ensure_queue(&self.queue(), &self.upstream.queue_arguments)
+            .ensure_queue(&queue, &self.upstream.queue_arguments)
             .await?;
 
         let has_a = source.has_exchange(&self.inner_exchange('A')).await?;
@@ -260,13 +261,12 @@ impl Bridge for ExchangeLink {
         if has_a {
             self.switch_to('B', &source).await?;
         }
-        let queue = self.queue();
         self.environment
             .await_old_consumer(&source, &self.upstream.uris[uri], &queue)
             .await?;
         source
             .subscribe(
-                &self.queue(),
+                &queue,
                 &self.upstream.consumer_tag,
                 Table::new(),
                 self.forwarding(),

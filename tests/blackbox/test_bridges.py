@@ -308,6 +308,14 @@ def test_a_server_that_is_no_broker_is_reported(broker):
     assert await_state(broker, "terminated")["reason"].startswith("destination: amqp://")
 
 
+def test_deleted_shovel_is_gone_at_once(broker):
+    for _ in range(5):
+        shovel(broker, HERE, HERE)
+        await_state(broker, "running")
+        broker.api.delete("parameters/shovel/%2F/move")
+        assert broker.api.get("shovels") == []
+
+
 def test_ctl_lists_restarts_and_deletes(broker):
     shovel(broker, HERE, HERE)
     await_state(broker, "running")

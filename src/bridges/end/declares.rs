@@ -15,7 +15,7 @@ pub(crate) struct DeclaredQueue {
 
 impl End {
     /// Fails unless the queue exists.
-    pub(crate) async fn look_at_queue(&self, name: &str) -> Result<DeclaredQueue, Error> {
+    pub(crate) async fn declare_queue_passively(&self, name: &str) -> Result<DeclaredQueue, Error> {
         let passive = QueueDeclaration {
             passive: true,
             ..durable_queue(name, TableView::EMPTY)
@@ -24,7 +24,7 @@ impl End {
     }
 
     pub(crate) async fn count_ready(&self, name: &str) -> Result<u32, Error> {
-        Ok(self.look_at_queue(name).await?.ready_count)
+        Ok(self.declare_queue_passively(name).await?.ready_count)
     }
 
     /// Declares a durable queue, unless there is one of any kind. Returns how many messages are ready.

@@ -245,7 +245,7 @@ impl Survey {
         {
             let end = old.connect(&queues[0].key.vhost, Rc::default()).await?;
             for queue in queues {
-                let counts = end.look_at_queue(&queue.key.name).await.ok();
+                let counts = end.declare_queue_passively(&queue.key.name).await.ok();
                 consumer_count += counts
                     .as_ref()
                     .map_or(0, |it| it.consumer_count.saturating_sub(queue.shovel_count));

@@ -1,7 +1,8 @@
 //! Lists and restarts the shovels and federation links of all nodes.
 
 use crate::audit::{Fact, ObjectKind};
-use crate::bridges::BridgeKind;
+use crate::bridges::{BridgeId, BridgeKind};
+use crate::catalog::Catalog;
 use crate::management::access::RequestContext;
 use crate::management::access::rule::{Admitted, Monitoring};
 use crate::management::cluster::rpc::{self, Request, Response};
@@ -65,8 +66,15 @@ pub(crate) async fn all(context: &RequestContext) -> Vec<BridgeOnNode> {
             }));
         }
     }
+    // A deleted bridge is still on its node's board while it settles what it has published.
+    bridges.retain(|bridge| is_defined(&bridge.report.id, &context.catalog));
     bridges.sort_by(|one, other| one.report.id.cmp(&other.report.id));
     bridges
+}
+
+fn is_defined(id: &BridgeId, catalog: &Catalog) -> bool {
+    let vhost = catalog.vhost(&id.vhost);
+    vhost.is_some_and(|it| it.bridge_parameter(id.kind.component(), &id.name).is_some())
 }
 
 async fn in_scope(context: &RequestContext, only: Option<&str>) -> Result<Vec<BridgeOnNode>> {
