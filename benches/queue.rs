@@ -102,7 +102,7 @@ fn delayed(depth: u64) {
     });
     let mut queue = filled(
         QueueSettings {
-            kind: QueueKind::Delay,
+            kind: QueueKind::Holding,
             dead_letter,
             ..QueueSettings::default()
         },

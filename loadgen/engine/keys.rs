@@ -1,4 +1,4 @@
-//! Routing keys that change from message to message. All keys of a publisher have one length, so
+//! Keys that change from message to message. All keys of a publisher have one length, so
 //! that they can be patched into its frames.
 
 pub enum Keys {
@@ -22,6 +22,27 @@ impl Keys {
                 write_hex(scrambled, &mut key[..Self::RANDOM_BLANK.len()]);
             }
         }
+    }
+}
+
+/// Keys for a header, of which none comes twice. They start at random, so that a queue which is kept
+/// does not take those of the next run for duplicates.
+pub struct UniqueKeys(u64);
+
+impl UniqueKeys {
+    /// It begins with a letter, so that it is not sent as a number.
+    pub const BLANK: &str = "key-0000000000000000";
+    pub const DIGIT_COUNT: usize = 16;
+
+    pub fn new() -> Self {
+        Self(fastrand::u64(..))
+    }
+
+    /// `digits` starts with those of a key.
+    #[inline]
+    pub fn write_next(&mut self, digits: &mut [u8]) {
+        self.0 = self.0.wrapping_add(1);
+        write_hex(self.0, &mut digits[..Self::DIGIT_COUNT]);
     }
 }
 

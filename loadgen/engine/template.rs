@@ -3,7 +3,7 @@
 
 use lepus::protocols::amqp091::codec::{FRAME_OVERHEAD_BYTES, Method, write_content};
 
-use super::keys::Keys;
+use super::keys::{Keys, UniqueKeys};
 use super::payload_header::{PAYLOAD_HEADER_BYTES, PayloadHeader};
 use super::topology::Route;
 use crate::scenario::Load;
@@ -22,6 +22,8 @@ pub struct Template {
     priority_offset: Option<usize>,
     /// The keys to cycle through, and where in a message they go.
     keys: Option<(Keys, usize)>,
+    /// The keys for a header, and where their digits are among the properties.
+    unique_keys: Option<(UniqueKeys, usize)>,
     layout: Layout,
 }
 
@@ -33,7 +35,7 @@ struct Layout {
     message_bytes: usize,
     capacity: u64,
     payload_header_at: usize,
-    priority_at: Option<usize>,
+    properties_at: usize,
 }
 
 impl Template {
@@ -49,13 +51,18 @@ impl Template {
         // After the key come the octet of flags and the frame's end.
         let key_at = bytes.len() - 2 - route.key.len();
 
-        let with_priority = |priority| {
+        let encode = |priority, key: &str| {
             let priority = (load.priorities > 1).then_some(priority);
-            load.properties.encode(load.persistent, priority)
+            let keyed =
+                (load.key_header.as_ref()).map(|name| load.properties.with_header(name, key));
+            let properties = keyed.as_ref().unwrap_or(&load.properties);
+            properties.encode(load.persistent, priority)
         };
-        let properties = with_priority(0);
-        let priority_offset = (properties.iter().zip(with_priority(1)))
-            .position(|(&with_zero, with_one)| with_zero != with_one);
+        let properties = encode(0, UniqueKeys::BLANK);
+        let first_difference =
+            |other: Vec<u8>| properties.iter().zip(other).position(|(&a, b)| a != b);
+        let priority_offset = first_difference(encode(1, UniqueKeys::BLANK));
+        let key_offset = first_difference(encode(0, &UniqueKeys::BLANK.replace('0', "1")));
         Self {
             method_bytes: bytes.len(),
             bytes,
@@ -63,6 +70,7 @@ impl Template {
             properties,
             priority_offset,
             keys: route.varying_keys.map(|keys| (keys, key_at)),
+            unique_keys: key_offset.map(|offset| (UniqueKeys::new(), offset)),
             layout: Layout::default(),
         }
     }
@@ -98,7 +106,7 @@ impl Template {
             message_bytes: bytes.len(),
             capacity: (BATCH_BYTES / bytes.len()).max(1) as u64,
             payload_header_at: header_end + FRAME_OVERHEAD_BYTES - 1,
-            priority_at: self.priority_offset.map(|offset| properties_at + offset),
+            properties_at,
         };
     }
 
@@ -118,7 +126,7 @@ impl Template {
         let Layout {
             message_bytes,
             payload_header_at,
-            priority_at,
+            properties_at,
             ..
         } = self.layout;
         let batch_bytes = count * message_bytes;
@@ -129,8 +137,11 @@ impl Template {
             let payload_header = next_payload_header();
             message[payload_header_at..][..PAYLOAD_HEADER_BYTES]
                 .copy_from_slice(&payload_header.to_bytes());
-            if let Some(at) = priority_at {
-                message[at] = payload_header.series_id.priority();
+            if let Some(offset) = self.priority_offset {
+                message[properties_at + offset] = payload_header.series_id.priority();
+            }
+            if let Some((keys, offset)) = &mut self.unique_keys {
+                keys.write_next(&mut message[properties_at + *offset..]);
             }
             if let Some((keys, at)) = &mut self.keys {
                 keys.write_next(&mut message[*at..]);

@@ -30,6 +30,9 @@ pub struct PublisherFlags {
     /// Properties, such as priority=5,correlationId=a. Any other key makes a header
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = key_and_value)]
     message_properties: Vec<(String, String)>,
+    /// A header, or messageId or correlationId, in which each message has a key of its own
+    #[arg(long, value_name = "NAME", value_parser = key_name)]
+    key_header: Option<String>,
     /// The content type of every message
     #[arg(short = 'T', long, value_name = "TYPE")]
     body_content_type: Option<String>,
@@ -112,6 +115,9 @@ impl PublisherFlags {
             pairs.push(("contentType".into(), content_type.clone()));
         }
         load.properties = MessageProperties::new(pairs)?;
+        if self.key_header.is_some() {
+            load.key_header.clone_from(&self.key_header);
+        }
         for flag in &self.flags {
             match flag {
                 Flag::Persistent => load.persistent = true,
@@ -146,4 +152,11 @@ impl PublisherFlags {
         }
         Ok(())
     }
+}
+
+fn key_name(text: &str) -> Result<String> {
+    // This refuses the properties that hold no text.
+    MessageProperties::new(vec![(text.into(), "key".into())])?;
+    ensure!(text.len() <= 255, "a header's name is at most 255 bytes");
+    Ok(text.into())
 }

@@ -78,7 +78,9 @@ impl QueueFlags {
             Some((_, queue_type)) => queue_type == "quorum",
             None => load.quorum || self.quorum_queue,
         };
-        load.queue_arguments.clone_from(&self.queue_args);
+        let is_overridden = |key: &String| self.queue_args.iter().any(|(given, _)| given == key);
+        load.queue_arguments.retain(|(key, _)| !is_overridden(key));
+        load.queue_arguments.extend_from_slice(&self.queue_args);
         Ok(count.is_some())
     }
 

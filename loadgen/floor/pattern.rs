@@ -44,7 +44,10 @@ impl Pattern {
             (load.settlement == Settlement::Requeue, "requeues"),
             (load.channel_prefetch > 0, "a channel's prefetch"),
             (load.variable_size.is_some(), "variable sizes"),
-            (!load.properties.is_empty(), "message properties"),
+            (
+                !load.properties.is_empty() || load.key_header.is_some(),
+                "message properties",
+            ),
             (
                 load.routing == Routing::Unknown,
                 "routing that the run does not know",

@@ -31,6 +31,8 @@ pub struct Load {
     pub persistent: bool,
     pub mandatory: bool,
     pub properties: MessageProperties,
+    /// The header in which each message has a key of its own.
+    pub key_header: Option<String>,
     /// Messages take the priorities below this number in turn. With 1 they have none.
     pub priorities: u8,
     /// Messages a second from each publisher.

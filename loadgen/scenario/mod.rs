@@ -74,6 +74,15 @@ impl Scenario {
             ack_every: Some(1),
             ..Load::of(512).confirmed(1).on_queues(64)
         };
+        let keyed = |arguments: &[(&str, &str)]| Load {
+            key_header: Some("key".into()),
+            queue_arguments: Vec::from_iter(
+                arguments
+                    .iter()
+                    .map(|&(key, text)| (key.into(), text.into())),
+            ),
+            ..durable(1000)
+        };
         vec![
             new(
                 "chatty",
@@ -150,6 +159,21 @@ impl Scenario {
                 "topic-one-key",
                 "as topic, but each publisher repeats one key",
                 topic(Some(1)),
+            ),
+            new(
+                "deduplicated",
+                "as durable, each with a key of its own, of which the queue remembers a million",
+                keyed(&[
+                    ("x-message-deduplication", "true"),
+                    ("x-deduplication-header", "key"),
+                    ("x-cache-ttl", "3600000"),
+                    ("x-cache-size", "1000000"),
+                ]),
+            ),
+            new(
+                "ordered",
+                "as durable, each with a key of its own, in a queue that keeps order per key",
+                keyed(&[("x-order-by-header", "key")]),
             ),
             new(
                 "connections-10",

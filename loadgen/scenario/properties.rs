@@ -26,6 +26,13 @@ impl MessageProperties {
         pair.map(|(_, text)| text.as_str())
     }
 
+    /// These properties and one more header.
+    pub fn with_header(&self, name: &str, text: &str) -> Self {
+        let mut pairs = self.0.clone();
+        pairs.push((name.into(), text.into()));
+        Self(pairs)
+    }
+
     /// The wire form. The load's own delivery mode and priority take the place of the user's.
     pub fn encode(&self, is_persistent: bool, priority: Option<u8>) -> Vec<u8> {
         let (mut properties, headers) = self.parse().expect("`new` has checked them");

@@ -42,9 +42,13 @@ pub(crate) enum Counter {
     DeadLettersDropped,
     /// Messages that a queue dropped because their stored bodies were damaged.
     Damaged,
+    /// Messages that a queue dropped because it had their deduplication keys.
+    Duplicates,
+    /// Keys that a queue forgot within their window, because it remembered too many.
+    KeysEvicted,
 }
 
-const COUNTERS: usize = Counter::Damaged as usize + 1;
+const COUNTERS: usize = Counter::KeysEvicted as usize + 1;
 
 /// Counts that belong to one thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -108,11 +108,11 @@ impl Topology<'_> {
         bindings.extend(exchange.bindings());
         self.effects
             .note_bindings(vhost, bindings, BindingChange::DeletedWithEnd);
-        let delay_queue = exchange.delay_queue.as_ref();
+        let holding_queue = exchange.holding_queue.as_ref();
         self.effects.edits.push(Edit::ExchangeDeleted {
             vhost: vhost.clone(),
             name: name.clone(),
-            message_count: delay_queue.map_or(0, |queue| queue.metrics.delayed.get()),
+            message_count: holding_queue.map_or(0, |queue| queue.metrics.delayed.get()),
         });
         Ok(())
     }

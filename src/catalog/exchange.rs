@@ -7,10 +7,12 @@ use imbl::OrdSet;
 
 use super::RecentHistory;
 use super::declare_error::{DeclareSubject, Shown};
+use super::key_settings;
 use super::policies::PolicyMemo;
 use super::{BindingDef, MAX_NAME_BYTES, Placement, QueueDef, precondition_failed};
 use crate::base::LocalCounters;
 use crate::base::{Error, Name, QueueRef, SharedCounters};
+use crate::message::KeySettings;
 use crate::message::{
     DeadLetter, Properties, QueueKind, QueueSettings, Table, UnroutableKeys, Value,
 };
@@ -19,6 +21,7 @@ use crate::routing::HopLimit;
 use crate::routing::{HashOn, Matching, Router};
 
 pub(super) const DELAYED: &str = "x-delayed-message";
+pub(super) const DEDUPLICATION: &str = "x-message-deduplication";
 pub(crate) const EVENT_EXCHANGE: &str = "amq.rabbitmq.event";
 pub(super) const DEFAULT_EVENT_VHOST: &str = "/";
 pub(crate) const TRACE_EXCHANGE: &str = "amq.rabbitmq.trace";
@@ -27,6 +30,7 @@ pub(super) const RECENT_HISTORY: &str = "x-recent-history";
 pub(crate) const FEDERATION_UPSTREAM: &str = "x-federation-upstream";
 const HISTORY_LENGTH: &str = "x-recent-history-length";
 const DEFAULT_HISTORY_LENGTH: usize = 20;
+const PERSISTENCE: &str = "x-cache-persistence";
 const ALTERNATE: &str = "alternate-exchange";
 const ROUTING_TYPES: &str =
     "direct, fanout, topic, headers, x-consistent-hash, x-modulus-hash or x-random";
@@ -55,8 +59,10 @@ pub struct Exchange {
     /// [`Vhost::alternate_of`](super::Vhost::alternate_of).
     pub(super) declared_alternate: Option<Name>,
     pub(super) policy_memo: PolicyMemo,
-    /// Holds the waiting messages of an `x-delayed-message` exchange.
-    pub(crate) delay_queue: Option<Arc<QueueDef>>,
+    /// What the holding queue of an `x-message-deduplication` exchange does with keys.
+    pub(crate) keys: Option<Arc<KeySettings>>,
+    /// Holds the messages of a delayed or a deduplication exchange until they are routed.
+    pub(crate) holding_queue: Option<Arc<QueueDef>>,
     /// The last messages of an `x-recent-history` exchange.
     pub(super) history: Option<Arc<RecentHistory>>,
     pub(crate) metrics: Arc<SharedCounters>,
@@ -89,7 +95,7 @@ impl Exchange {
     }
 
     /// The values of `type` that are offered to people. Federation links declare one more.
-    pub(crate) const TYPES: [&str; 10] = [
+    pub(crate) const TYPES: [&str; 11] = [
         "direct",
         "fanout",
         "headers",
@@ -97,6 +103,7 @@ impl Exchange {
         "x-consistent-hash",
         DELAYED,
         LOCAL_RANDOM,
+        DEDUPLICATION,
         "x-modulus-hash",
         "x-random",
         RECENT_HISTORY,
@@ -120,31 +127,32 @@ impl Exchange {
         *self.kind == *LOCAL_RANDOM
     }
 
-    pub(super) fn is_delayed(&self) -> bool {
-        *self.kind == *DELAYED
+    pub(super) fn needs_holding_queue(&self) -> bool {
+        *self.kind == *DELAYED || self.keys.is_some()
     }
 
-    /// Gives a delayed exchange the hidden queue in which its messages wait. When a delay is over,
-    /// the message is dead-lettered back to the exchange.
-    pub(super) fn attach_delay_queue(
+    /// Gives the exchange the hidden queue in which its messages wait. When a delay is over, or at once
+    /// if the message is no duplicate, it is dead-lettered back to the exchange.
+    pub(super) fn attach_holding_queue(
         &mut self,
         vhost: &Name,
         queue: QueueRef,
         placement: Placement,
     ) {
-        debug_assert!(self.is_delayed());
+        debug_assert!(self.needs_holding_queue());
         let settings = QueueSettings {
-            kind: QueueKind::Delay,
+            kind: QueueKind::Holding,
             survives_restart: self.durable,
             dead_letter: Some(DeadLetter {
                 exchange: self.name.clone(),
                 routing_key: None,
                 at_least_once: false,
             }),
+            keys: self.keys.clone(),
             ..QueueSettings::default()
         };
         let def = QueueDef::new(vhost, &self.name, queue, None, settings);
-        self.delay_queue = Some(Arc::new(QueueDef { placement, ..def }));
+        self.holding_queue = Some(Arc::new(QueueDef { placement, ..def }));
     }
 }
 
@@ -171,8 +179,8 @@ impl ExchangeDeclare<'_> {
         Ok(())
     }
 
-    /// Checks the arguments and builds the exchange. If it is a delayed one, the caller must go on
-    /// to call [`Exchange::attach_delay_queue`].
+    /// Checks the arguments and builds the exchange. If it needs a holding queue, the caller must go on
+    /// to call [`Exchange::attach_holding_queue`].
     pub(crate) fn define(&self) -> Result<Exchange, Error> {
         if let Some(other) = self.arguments.get(ALTERNATE)
             && !matches!(other, Value::String(_))
@@ -190,7 +198,8 @@ impl ExchangeDeclare<'_> {
             arguments: Arc::new(self.arguments.clone()),
             declared_alternate: alternate_in(self.arguments),
             policy_memo: PolicyMemo::default(),
-            delay_queue: None,
+            keys: self.keys()?,
+            holding_queue: None,
             history: self.history()?,
             metrics: Arc::default(),
             remote_metrics: Arc::default(),
@@ -216,7 +225,7 @@ impl ExchangeDeclare<'_> {
             Some("x-modulus-hash") => Ok(Matching::OneOf(HashOn::RoutingKey)),
             Some("x-random") => Ok(Matching::OneOf(HashOn::Chance(Draws::default()))),
             _ if self.kind == LOCAL_RANDOM => Ok(Matching::OneOf(HashOn::Chance(Draws::default()))),
-            _ if self.kind == RECENT_HISTORY => Ok(Matching::Fanout),
+            _ if self.kind == RECENT_HISTORY || self.kind == DEDUPLICATION => Ok(Matching::Fanout),
             _ if self.kind == FEDERATION_UPSTREAM => Ok(Matching::WithinHops(
                 HopLimit::from_arguments(self.arguments),
             )),
@@ -235,18 +244,41 @@ impl ExchangeDeclare<'_> {
         if self.kind != RECENT_HISTORY {
             return Ok(None);
         }
-        let length = match self.arguments.get(HISTORY_LENGTH) {
-            None => DEFAULT_HISTORY_LENGTH,
-            Some(value) => {
-                let number = value.as_i64().or_else(|| value.as_str()?.parse().ok());
-                let length = number.filter(|&number| number > 0).ok_or_else(|| {
-                    let why = format!("expected a positive integer, not {}", Shown(Some(value)));
-                    self.subject().invalid(HISTORY_LENGTH, why)
-                })?;
-                length as usize
-            }
-        };
+        let length = self.positive_argument(HISTORY_LENGTH)?;
+        let length = length.map_or(DEFAULT_HISTORY_LENGTH, |it| it as usize);
         Ok(Some(Arc::new(RecentHistory::new(length))))
+    }
+
+    fn keys(&self) -> Result<Option<Arc<KeySettings>>, Error> {
+        if self.kind != DEDUPLICATION {
+            return Ok(None);
+        }
+        // Whichever it says, the keys of a durable exchange are stored.
+        if !matches!(
+            self.string_argument(PERSISTENCE)?,
+            None | Some("memory" | "disk")
+        ) {
+            return Err(self
+                .subject()
+                .invalid(PERSISTENCE, "expected memory or disk"));
+        }
+        let window_ms = self.positive_argument("x-cache-ttl")?;
+        let cache_size = self.positive_argument("x-cache-size")?;
+        Ok(Some(key_settings::of_exchange(window_ms, cache_size)))
+    }
+
+    /// The value of an argument that must be a positive integer, or the text of one, if it is given.
+    fn positive_argument(&self, argument: &str) -> Result<Option<u64>, Error> {
+        let Some(value) = self.arguments.get(argument) else {
+            return Ok(None);
+        };
+        match value.as_i64().or_else(|| value.as_str()?.parse().ok()) {
+            Some(number) if number > 0 => Ok(Some(number.unsigned_abs())),
+            _ => {
+                let why = format!("expected a positive integer, not {}", Shown(Some(value)));
+                Err(self.subject().invalid(argument, why))
+            }
+        }
     }
 
     fn hash_on(&self) -> Result<HashOn, Error> {

@@ -1,4 +1,4 @@
-//! What the release that wrote format 1 refused, and later ones accept.
+//! What the release that wrote format 1 refused and later ones accept, and the other way round.
 //!
 //! A cluster's Raft log also holds the commands that were refused, and a node applies them again at
 //! each start. If one succeeded then, it would take the id of the next queue, and with it that
@@ -6,7 +6,8 @@
 
 use super::Destination;
 use super::FEDERATION_UPSTREAM;
-use super::exchange::{DELAYED, EVENT_EXCHANGE, LOCAL_RANDOM, RECENT_HISTORY};
+use super::exchange::{DEDUPLICATION, DELAYED, EVENT_EXCHANGE, LOCAL_RANDOM, RECENT_HISTORY};
+use super::key_settings;
 use super::pattern::compile_untranslated;
 use super::setting::Setting;
 use super::{Command, MAX_NAME_BYTES, PolicyKind, PolicySpec};
@@ -20,6 +21,7 @@ const REFUSED_ARGUMENTS: &[&str] = &[
 ];
 
 const REFUSED_EXCHANGE_TYPES: &[&str] = &[
+    DEDUPLICATION,
     LOCAL_RANDOM,
     "x-modulus-hash",
     "x-random",
@@ -77,6 +79,29 @@ impl Command {
             _ => false,
         }
     }
+
+    /// Drops the arguments that format 1's rules ignored, and for which today's would refuse it.
+    pub(crate) fn drop_unchecked_arguments(&mut self) {
+        match self {
+            Self::DeclareQueue { arguments, .. } => {
+                let has_conflict = key_settings::check_one_source(arguments, "x-").is_err();
+                for name in key_settings::ARGUMENTS {
+                    let given = Setting::of_argument(name).zip(arguments.get(name));
+                    if has_conflict
+                        || given.is_some_and(|(it, value)| it.check_argument(value).is_err())
+                    {
+                        arguments.remove(name);
+                    }
+                }
+            }
+            Self::Import(entries) => {
+                for entry in entries {
+                    entry.command.drop_unchecked_arguments();
+                }
+            }
+            _ => {}
+        }
+    }
 }
 
 fn are_refused_queue_arguments(arguments: &Table) -> bool {
@@ -84,6 +109,7 @@ fn are_refused_queue_arguments(arguments: &Table) -> bool {
     let is_any_refused = arguments.iter().any(|(name, value)| {
         let name = str::from_utf8(name).unwrap_or_default();
         let setting = Setting::of_argument(name);
+        let setting = setting.filter(|_| !key_settings::ARGUMENTS.contains(&name));
         REFUSED_ARGUMENTS.contains(&name) || setting.is_some_and(|it| is_refused_value(it, value))
     });
     let is_type_refused = arguments
@@ -105,6 +131,9 @@ fn is_refused_policy(kind: PolicyKind, policy: &PolicySpec) -> bool {
     let is_any_refused = policy.definition.iter().any(|(key, value)| {
         let key = str::from_utf8(key).unwrap_or_default();
         REFUSED_POLICY_KEYS.contains(&key)
+            || key_settings::ARGUMENTS
+                .iter()
+                .any(|argument| argument.strip_prefix("x-") == Some(key))
             || (kind == PolicyKind::Operator && key == "queue-master-locator")
             || Setting::of_policy(key).is_some_and(|it| is_refused_value(it, value))
     });

@@ -372,7 +372,7 @@ impl MembershipEditor<'_> {
         let vhost = self.catalog.vhost_mut(&old.vhost)?;
         if is_delay(old) {
             let mut exchange = vhost.find_exchange(&old.name)?.clone();
-            exchange.delay_queue = Some(new.clone());
+            exchange.holding_queue = Some(new.clone());
             vhost.put_exchange(exchange);
         } else {
             let bindings = vhost.bindings_to(&Destination::Queue(old.name.clone()));
@@ -426,5 +426,5 @@ impl MembershipEditor<'_> {
 }
 
 fn is_delay(def: &QueueDef) -> bool {
-    def.settings.kind == QueueKind::Delay
+    def.settings.kind == QueueKind::Holding
 }

@@ -25,6 +25,9 @@ pub(crate) struct MessageRouter<'a> {
     pub(crate) routes: &'a mut Routes,
     /// Whether `routes` are those of the previous message to this exchange, by the same catalog.
     pub(crate) continues_exchange: bool,
+    /// Whether the message passes through deduplication exchanges as through fanouts. That is for one
+    /// that has been through one already, and for a dead letter, which may have.
+    pub(crate) skips_deduplication: bool,
     /// The exchange's counts for the current batch. The caller adds them to its metrics.
     pub(crate) counters: &'a mut LocalCounters,
     pub(crate) allowance: Allowance<'a>,
@@ -75,13 +78,20 @@ impl MessageRouter<'_> {
                 keys: &keys,
                 properties,
             };
+            self.routes.skips_deduplication = self.skips_deduplication;
             let progress = vhost.route_within(exchange, subject, self.routes, self.allowance);
             for history in &self.routes.histories {
                 history.add(*message, properties);
             }
             if progress == Progress::Paused {
                 return Ok(Routing::Sliced(Box::new(SlicedRoute {
-                    walk: SlicedWalk::new(vhost, exchange, message, properties),
+                    walk: SlicedWalk::new(
+                        vhost,
+                        exchange,
+                        message,
+                        properties,
+                        self.skips_deduplication,
+                    ),
                     meta,
                     if_unroutable,
                 })));

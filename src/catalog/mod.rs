@@ -27,6 +27,7 @@ mod exchange;
 mod format_1_rules;
 mod generation;
 mod handle;
+mod key_settings;
 mod members;
 mod membership;
 mod message_router;

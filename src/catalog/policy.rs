@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::exchange::alternate_in;
+use super::key_settings;
 use super::policy_index::RequiredText;
 use super::setting::{
     Setting, SettingValues, check_retry_delays, named_fields, unsuitable_policy_keys,
@@ -120,6 +121,8 @@ impl PolicySpec {
             Pattern::new(pattern)
                 .map_err(|error| invalid("federation-upstream-pattern", error.text))?;
         }
+        key_settings::check_one_source(&self.definition, "")
+            .map_err(|conflict| invalid(&conflict.name, conflict.why))?;
         check_retry_delays(&self.definition).map_err(|why| invalid("delayed-retry-max", why))
     }
 
@@ -189,7 +192,7 @@ impl Policy {
         let of_its_type = match kind {
             QueueKind::Classic => ApplyTo::ClassicQueues,
             QueueKind::Quorum => ApplyTo::QuorumQueues,
-            QueueKind::Delay | QueueKind::Reply => return false,
+            QueueKind::Holding | QueueKind::Reply => return false,
         };
         [ApplyTo::All, ApplyTo::Queues, of_its_type].contains(&self.spec.apply_to)
             && self.spec.unsuitable_key(kind).is_none()

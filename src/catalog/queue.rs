@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::conversion::Conversions;
 use super::declare_error::{DeclareSubject, Shown};
+use super::key_settings;
 use super::policies::PolicyMemo;
 use super::setting::{
     ALWAYS_COMPARED, MAX_MILLIS, STREAM_ARGUMENTS, Setting, SettingValues, compared_arguments,
@@ -141,7 +142,8 @@ impl<'a> QueueDeclare<'a> {
             let why = "it needs x-dead-letter-exchange too";
             return Err(subject.invalid("x-dead-letter-routing-key", why));
         }
-        Ok(())
+        key_settings::check_one_source(self.arguments, "x-")
+            .map_err(|conflict| subject.invalid(&conflict.name, conflict.why))
     }
 
     /// Checks a redeclare against the queue that exists, as far as RabbitMQ does.
@@ -151,6 +153,7 @@ impl<'a> QueueDeclare<'a> {
         current: &QueueDef,
     ) -> Result<(), Error> {
         let subject = self.subject();
+        self.check_same_key_arguments(current)?;
         // Clients go on declaring a converted queue as it was. Only what both types have counts.
         if current.conversions.has_any {
             subject.check_same("auto_delete", self.auto_delete, false)?;
@@ -181,6 +184,20 @@ impl<'a> QueueDeclare<'a> {
             && self.owner.is_none()
             && matches!(self.stated_kind(), Ok(None | Some(QueueKind::Classic)))
             && self.check_same_arguments(ALWAYS_COMPARED, current).is_ok()
+            && self.check_same_key_arguments(current).is_ok()
+    }
+
+    /// A declare may leave these out, as it may with RabbitMQ's plugin. But a client that asks for one
+    /// must not be left to believe that it has it.
+    fn check_same_key_arguments(&self, current: &QueueDef) -> Result<(), Error> {
+        let is_asked = |name: &&str| {
+            let stated = self.arguments.get(name);
+            stated.is_some_and(|value| {
+                *value != Value::Bool(false) || current.arguments.get(name).is_some()
+            })
+        };
+        let mut asked = key_settings::ARGUMENTS.into_iter().filter(is_asked);
+        asked.try_for_each(|name| self.check_same_arguments(&[name], current))
     }
 
     fn check_same_arguments(&self, names: &[&str], current: &QueueDef) -> Result<(), Error> {
@@ -235,9 +252,9 @@ impl<'a> QueueDeclare<'a> {
 }
 
 impl QueueDef {
-    /// Whether this is a delayed exchange's queue or a draining one, which no name leads to.
+    /// Whether this is an exchange's holding queue or a draining one, which no name leads to.
     pub(crate) fn is_hidden(&self) -> bool {
-        self.settings.kind == QueueKind::Delay || self.is_draining()
+        self.settings.kind == QueueKind::Holding || self.is_draining()
     }
 
     /// Whether its arguments ask for delayed retries in a way that makes no sense. RabbitMQ 4.2
@@ -254,7 +271,8 @@ impl QueueDef {
         match self.settings.kind {
             _ if self.is_draining() => "deleted queue",
             QueueKind::Quorum => "quorum queue",
-            QueueKind::Delay => "delayed exchange",
+            QueueKind::Holding if self.settings.keys.is_some() => "deduplication exchange",
+            QueueKind::Holding => "delayed exchange",
             _ => "classic queue",
         }
     }
@@ -322,13 +340,13 @@ impl QueueDef {
             };
             values.set(setting.name, value);
         }
-        values.to_settings(&self.settings)
+        values.to_settings(&self.settings, &self.arguments)
     }
 }
 
 impl SettingValues<'_> {
     /// What no argument or policy can set, such as the kind, is copied from `declared`.
-    fn to_settings(&self, declared: &QueueSettings) -> QueueSettings {
+    fn to_settings(&self, declared: &QueueSettings, arguments: &Table) -> QueueSettings {
         let is_quorum = declared.kind == QueueKind::Quorum;
         let delivery_limit = self
             .integer("delivery-limit")
@@ -361,6 +379,7 @@ impl SettingValues<'_> {
             delivery_limit: delivery_limit.and_then(|limit| limit.try_into().ok()),
             delayed_retry: self.delayed_retry(),
             consumer_timeout: self.duration("consumer-timeout"),
+            keys: self.key_settings(arguments),
             ..*declared
         }
     }
@@ -380,16 +399,16 @@ impl SettingValues<'_> {
         })
     }
 
-    fn integer<T: TryFrom<i64>>(&self, name: &str) -> Option<T> {
+    pub(super) fn integer<T: TryFrom<i64>>(&self, name: &str) -> Option<T> {
         self.get(name)?.as_i64()?.try_into().ok()
     }
 
-    fn duration(&self, name: &str) -> Option<Duration> {
+    pub(super) fn duration(&self, name: &str) -> Option<Duration> {
         let millis = self.integer::<i64>(name)?.min(MAX_MILLIS);
         millis.try_into().ok().map(Duration::from_millis)
     }
 
-    fn text(&self, name: &str) -> Option<&str> {
+    pub(super) fn text(&self, name: &str) -> Option<&str> {
         self.get(name)?.as_str()
     }
 }

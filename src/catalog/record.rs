@@ -151,7 +151,7 @@ pub struct ExchangeRecord {
     pub(crate) internal: bool,
     pub(crate) arguments: Table,
     /// The log and id of the queue that holds its delayed messages.
-    pub(crate) delay_queue: Option<(u16, u64)>,
+    pub(crate) holding_queue: Option<(u16, u64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -255,7 +255,7 @@ impl Record {
 
 impl ExchangeRecord {
     pub(super) fn new(vhost: &Name, exchange: &Exchange) -> Self {
-        let delay_queue = exchange.delay_queue.as_ref();
+        let holding_queue = exchange.holding_queue.as_ref();
         Self {
             vhost: vhost.clone(),
             name: exchange.name.clone(),
@@ -263,7 +263,7 @@ impl ExchangeRecord {
             auto_delete: exchange.auto_delete,
             internal: exchange.internal,
             arguments: Table::clone(&exchange.arguments),
-            delay_queue: delay_queue.map(|def| (def.queue.log.0, def.queue.id.0)),
+            holding_queue: holding_queue.map(|def| (def.queue.log.0, def.queue.id.0)),
         }
     }
 
@@ -280,12 +280,12 @@ impl ExchangeRecord {
             arguments: &self.arguments,
         };
         let mut exchange = declare.define()?;
-        if let Some((log, id)) = self.delay_queue {
+        if let Some((log, id)) = self.holding_queue {
             let queue = QueueRef {
                 log: LogId(log),
                 id: QueueId(id),
             };
-            exchange.attach_delay_queue(&self.vhost, queue, Placement::Local);
+            exchange.attach_holding_queue(&self.vhost, queue, Placement::Local);
         }
         Ok(exchange)
     }

@@ -64,6 +64,21 @@ const SETTINGS: &[Setting] = &[
     Setting::choice("delayed-retry-min", MILLIS, ANYONE),
     Setting::choice("delayed-retry-max", MILLIS, ANYONE),
     Setting::choice("single-active-consumer", Values::Boolean, ARGUMENT),
+    Setting::choice("message-deduplication", Values::Boolean, ARGUMENT | POLICY),
+    Setting::choice(
+        "deduplication-header",
+        Values::HeaderName,
+        ARGUMENT | POLICY,
+    ),
+    Setting::choice(
+        "deduplication-property",
+        Values::OneOf(&["message_id", "correlation_id"]),
+        ARGUMENT | POLICY,
+    ),
+    Setting::choice("cache-ttl", MILLIS, ARGUMENT | POLICY),
+    Setting::limit("cache-size", COUNT),
+    Setting::choice("order-by-header", Values::HeaderName, ARGUMENT | POLICY),
+    Setting::choice("order-by-routing-key", Values::Boolean, ARGUMENT | POLICY),
     Setting::choice("alternate-exchange", Values::String, POLICY),
     Setting::choice("federation-upstream", Values::String, POLICY),
     Setting::choice("federation-upstream-set", Values::String, POLICY),
@@ -135,7 +150,7 @@ pub(super) fn compared_arguments(queue: QueueKind) -> &'static [&'static str] {
             "x-queue-leader-locator",
             "x-quorum-initial-group-size",
         ],
-        QueueKind::Delay | QueueKind::Reply => &[],
+        QueueKind::Holding | QueueKind::Reply => &[],
     }
 }
 
@@ -171,7 +186,7 @@ pub(super) fn unsuitable_policy_keys(queue: QueueKind) -> &'static [&'static str
             "stream-max-segment-size-bytes",
             "initial-cluster-size",
         ],
-        QueueKind::Delay | QueueKind::Reply => &[],
+        QueueKind::Holding | QueueKind::Reply => &[],
     }
 }
 
@@ -194,6 +209,7 @@ enum Values {
     /// Any bytes. A name that no exchange can have is like that of one which does not exist.
     String,
     RoutingKey,
+    HeaderName,
     Boolean,
 }
 
@@ -281,6 +297,9 @@ impl Values {
             Self::RoutingKey => value
                 .as_str()
                 .is_some_and(|key| key.len() <= MAX_NAME_BYTES),
+            Self::HeaderName => value
+                .as_str()
+                .is_some_and(|name| (1..=MAX_NAME_BYTES).contains(&name.len())),
             Self::Boolean => matches!(value, Value::Bool(_)),
         }
     }
@@ -357,6 +376,9 @@ impl fmt::Display for Values {
             Self::OneOf(words) => write!(formatter, "one of {}", words.join(", ")),
             Self::String => write!(formatter, "a string"),
             Self::RoutingKey => write!(formatter, "a string of at most {MAX_NAME_BYTES} bytes"),
+            Self::HeaderName => {
+                write!(formatter, "a header's name, of 1 to {MAX_NAME_BYTES} bytes")
+            }
             Self::Boolean => write!(formatter, "a boolean"),
         }
     }

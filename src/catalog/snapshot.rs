@@ -41,7 +41,7 @@ pub(crate) struct CatalogSnapshot {
 struct ExchangeSnapshot {
     record: ExchangeRecord,
     durable: bool,
-    delay_queue_placement: Option<Placement>,
+    holding_queue_placement: Option<Placement>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -195,12 +195,12 @@ impl CatalogSnapshot {
     fn add_exchanges(&mut self, vhost: &Vhost) {
         for exchange in vhost.exchanges() {
             if !exchange.is_predeclared() {
-                let delay_queue = exchange.delay_queue.as_deref();
-                let delay_queue_placement = delay_queue.map(|def| self.placement_of(def));
+                let holding_queue = exchange.holding_queue.as_deref();
+                let holding_queue_placement = holding_queue.map(|def| self.placement_of(def));
                 self.exchanges.push(ExchangeSnapshot {
                     record: ExchangeRecord::new(&vhost.name, exchange),
                     durable: exchange.durable,
-                    delay_queue_placement,
+                    holding_queue_placement,
                 });
             }
             for binding in exchange.bindings() {
@@ -218,7 +218,7 @@ impl CatalogSnapshot {
                     ..QueueDef::clone(def)
                 };
                 self.records.extend(Record::draining_queue(&placed));
-            } else if def.settings.kind != QueueKind::Delay {
+            } else if def.settings.kind != QueueKind::Holding {
                 self.records.extend(def.state_record());
                 self.queues.push(QueueSnapshot {
                     vhost: def.vhost.clone(),
@@ -278,14 +278,14 @@ impl Installer {
     fn add_exchange(&mut self, snapshot: ExchangeSnapshot) -> Result<(), Error> {
         let record = &snapshot.record;
         let mut exchange = record.define(snapshot.durable)?;
-        if let Some(def) = exchange.delay_queue.take()
-            && let Some(placement) = snapshot.delay_queue_placement
+        if let Some(def) = exchange.holding_queue.take()
+            && let Some(placement) = snapshot.holding_queue_placement
         {
             let def = QueueDef {
                 placement,
                 ..Arc::unwrap_or_clone(def)
             };
-            exchange.delay_queue = Some(self.adopt_queue(def));
+            exchange.holding_queue = Some(self.adopt_queue(def));
         }
         self.catalog
             .vhost_mut(&record.vhost)?

@@ -170,14 +170,14 @@ impl Topology<'_> {
         check_name("an exchange's name", declare.name)?;
         refuse_reserved_name("exchange", declare.name)?;
         let mut exchange = declare.define()?;
-        if exchange.is_delayed() {
+        if exchange.needs_holding_queue() {
             let kind = if self.effects.replicates_delays {
                 QueueKind::Quorum
             } else {
                 QueueKind::Classic
             };
             let (queue, placement) = self.catalog.place(kind, None, &Table::default());
-            exchange.attach_delay_queue(declare.vhost, queue, placement);
+            exchange.attach_holding_queue(declare.vhost, queue, placement);
         }
         if exchange.durable {
             self.effects
@@ -188,7 +188,7 @@ impl Topology<'_> {
             exchange: ExchangeRecord::new(declare.vhost, &exchange),
             durable: exchange.durable,
         });
-        if let Some(queue) = &exchange.delay_queue {
+        if let Some(queue) = &exchange.holding_queue {
             self.effects
                 .changes
                 .push(CatalogChange::QueueCreated(queue.clone()));
@@ -237,7 +237,7 @@ impl Topology<'_> {
                     name: name.clone(),
                 });
             }
-            if let Some(queue) = &exchange.delay_queue {
+            if let Some(queue) = &exchange.holding_queue {
                 self.queue_removed(queue);
             }
         }

@@ -147,26 +147,30 @@ impl Vhost {
     }
 
     /// The queues of its delayed exchanges, in no particular order.
-    pub(crate) fn delay_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
+    pub(crate) fn holding_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
         self.exchanges()
-            .filter_map(|exchange| exchange.delay_queue.as_ref())
+            .filter_map(|exchange| exchange.holding_queue.as_ref())
     }
 
     /// Finds a queue that may be hidden. The queue of a delayed exchange has that exchange's name.
     pub(crate) fn queue_with_id(&self, name: &str, id: QueueId) -> Option<&Arc<QueueDef>> {
-        let delay_queue = self
+        let holding_queue = self
             .exchange(name)
-            .and_then(|exchange| exchange.delay_queue.as_ref());
-        [self.queue(name), delay_queue, self.draining_queues.get(&id)]
-            .into_iter()
-            .flatten()
-            .find(|def| def.queue.id == id)
+            .and_then(|exchange| exchange.holding_queue.as_ref());
+        [
+            self.queue(name),
+            holding_queue,
+            self.draining_queues.get(&id),
+        ]
+        .into_iter()
+        .flatten()
+        .find(|def| def.queue.id == id)
     }
 
     pub(crate) fn all_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
         self.queues
             .values()
-            .chain(self.delay_queues())
+            .chain(self.holding_queues())
             .chain(self.draining_queues())
     }
 
@@ -224,9 +228,9 @@ impl Vhost {
             self.draining_queues.insert(queue.queue.id, queue);
             return;
         }
-        if queue.settings.kind == QueueKind::Delay {
+        if queue.settings.kind == QueueKind::Holding {
             if let Some(exchange) = self.exchanges.get_mut(&queue.name) {
-                Arc::make_mut(exchange).delay_queue = Some(queue);
+                Arc::make_mut(exchange).holding_queue = Some(queue);
             }
             return;
         }

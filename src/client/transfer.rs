@@ -304,6 +304,7 @@ impl Transfer {
     fn add_to_group(&mut self, seq: Seq, stored: &[u8], catalog: &Catalog) {
         let mut scratch = Vec::new();
         let mut message = without_delivery_count(Message::read(stored), &mut scratch);
+        message.is_moved = true;
         let x_death = XDeath::of(&message.decoded_properties());
         let target = if let Target::Queue(queue) = &self.target {
             Some(queue)

@@ -48,6 +48,10 @@ impl Undelivered {
 pub(crate) fn requeue(queue: QueueRef, message: &Message, outbox: &mut Outbox) {
     // This cannot fail: the same properties were checked when the message was published.
     if let Ok(meta) = message.meta(&message.decoded_properties()) {
-        outbox.publish(Address::Nobody.into(), message, meta, &[queue], 0);
+        let message = Message {
+            is_moved: true,
+            ..*message
+        };
+        outbox.publish(Address::Nobody.into(), &message, meta, &[queue], 0);
     }
 }

@@ -30,6 +30,7 @@ pub(crate) const BUILT_IN: &[&str] = &[
     "rabbitmq_federation_prometheus",
     "rabbitmq_management",
     "rabbitmq_management_agent",
+    "rabbitmq_message_deduplication",
     "rabbitmq_peer_discovery_common",
     "rabbitmq_peer_discovery_k8s",
     "rabbitmq_prometheus",

@@ -16,6 +16,7 @@ const MAX_EXPIRATION_MS: u64 = 315_360_000_000;
 /// The flags and the four lengths.
 const FIXED_BYTES: usize = 11;
 const FLAG_DEAD_LETTERED: u8 = 1;
+const FLAG_MOVED: u8 = 2;
 /// The `delivery-mode` of a persistent message.
 const PERSISTENT: u8 = 2;
 
@@ -23,7 +24,7 @@ const PERSISTENT: u8 = 2;
 ///
 /// | bytes | field |
 /// |---|---|
-/// | 1 | flags: 1 if it has been dead-lettered |
+/// | 1 | flags: 1 if it has been dead-lettered, 2 if it has been moved |
 /// | 1, 1, 4, 4 | lengths of exchange, routing key, properties and BCC keys, little-endian |
 /// | … | those four, then the body |
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +39,8 @@ pub struct Message<'a> {
     pub body: &'a [u8],
     /// Whether its `x-death` header is the broker's own, and not something that a publisher sent.
     pub is_dead_lettered: bool,
+    /// Whether the broker has taken it from a queue and published it again, as for a move or a replay.
+    pub is_moved: bool,
 }
 
 /// All the keys that a message is routed by.
@@ -49,7 +52,7 @@ impl<'a> Message<'a> {
     #[inline(always)]
     pub fn read(bytes: &'a [u8]) -> Self {
         let (mut fixed, rest) = bytes.split_at(FIXED_BYTES);
-        let is_dead_lettered = fixed.get_u8() & FLAG_DEAD_LETTERED != 0;
+        let flags = fixed.get_u8();
         let (exchange, rest) = rest.split_at(fixed.get_u8().into());
         let (routing_key, rest) = rest.split_at(fixed.get_u8().into());
         let (properties, rest) = rest.split_at(fixed.get_u32_le() as usize);
@@ -61,7 +64,8 @@ impl<'a> Message<'a> {
             properties,
             bcc_keys,
             body,
-            is_dead_lettered,
+            is_dead_lettered: flags & FLAG_DEAD_LETTERED != 0,
+            is_moved: flags & FLAG_MOVED != 0,
         }
     }
 
@@ -80,11 +84,10 @@ impl<'a> Message<'a> {
         let size = self.stored_bytes();
         let mut fixed = [0; FIXED_BYTES];
         let mut fields = &mut fixed[..];
-        fields.put_u8(if self.is_dead_lettered {
-            FLAG_DEAD_LETTERED
-        } else {
-            0
-        });
+        fields.put_u8(
+            (u8::from(self.is_dead_lettered) * FLAG_DEAD_LETTERED)
+                | (u8::from(self.is_moved) * FLAG_MOVED),
+        );
         let exchange_bytes = u8::try_from(self.exchange.len());
         let key_bytes = u8::try_from(self.routing_key.len());
         fields.put_u8(exchange_bytes.expect("an exchange's name is a short string"));
@@ -232,6 +235,7 @@ mod tests {
             bcc_keys: b"\x01b",
             body: b"body",
             is_dead_lettered: true,
+            is_moved: false,
         };
         let mut stored = Vec::new();
         assert_eq!(message.write(&mut stored), 23);

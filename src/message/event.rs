@@ -88,6 +88,8 @@ pub enum Refusal {
     NoMajority,
     /// The queue's leader was lost while it had the request, so the outcome is unknown.
     Interrupted,
+    /// The queue keeps order per key, and the request was for automatic acks.
+    NeedsAcks,
 }
 
 impl Reply {
@@ -114,6 +116,10 @@ impl Refusal {
             Self::NoMajority => (
                 ErrorKind::Unavailable,
                 "cannot reach a majority of its replicas, so the request was not carried out",
+            ),
+            Self::NeedsAcks => (
+                ErrorKind::PreconditionFailed,
+                "keeps order per key, so it refuses automatic acks: only an ack tells it that the next message of a key may follow",
             ),
             Self::Interrupted => (
                 ErrorKind::PreconditionFailed,

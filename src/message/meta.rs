@@ -22,6 +22,8 @@ use crate::base::{Columnar, Timestamp};
 /// | 1 | 0 to 29 | Size of the body |
 /// | 1 | 30 to 63 | The low 34 bits of the TTL |
 ///
+/// A priority of 1 without the bit for having one marks a key record, which is no message.
+///
 /// The TTL is stored as its milliseconds plus one, and 0 means that there is none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Meta([u64; 2]);
@@ -30,6 +32,7 @@ const TIME_MASK: u64 = (1 << 43) - 1;
 const PRIORITY_SHIFT: u32 = 43;
 const PRIORITY_MASK: u64 = 0xff << PRIORITY_SHIFT;
 const HAS_PRIORITY: u64 = 1 << 51;
+const KEY_RECORD: u64 = 1 << PRIORITY_SHIFT;
 const PERSISTENT: u64 = 1 << 52;
 const ENVELOPE_SHIFT: u32 = 53;
 const MAX_ENVELOPE_EXPONENT: u32 = 31;
@@ -57,6 +60,16 @@ impl Meta {
         let exponent = envelope_bytes.next_power_of_two().ilog2();
         let envelope_exponent = u64::from(exponent.min(MAX_ENVELOPE_EXPONENT));
         Self([envelope_exponent << ENVELOPE_SHIFT, body_bytes as u64])
+    }
+
+    /// Describes a record of the keys that a queue remembers.
+    pub(crate) fn of_key_record(body_bytes: usize, envelope_bytes: usize) -> Self {
+        Self::new(body_bytes, envelope_bytes).with_bits(0, KEY_RECORD | PERSISTENT)
+    }
+
+    #[inline]
+    pub(crate) fn is_key_record(self) -> bool {
+        self.0[0] & (PRIORITY_MASK | HAS_PRIORITY) == KEY_RECORD
     }
 
     #[must_use]
@@ -245,6 +258,7 @@ mod tests {
             prop_assert_eq!(meta.priority(), priority);
             prop_assert_eq!(meta.is_persistent(), persistent);
             prop_assert_eq!(meta.ttl(), ttl);
+            prop_assert!(!meta.is_key_record());
             prop_assert!(meta.weight_bytes() as usize >= body + envelope);
         }
     }

@@ -9,6 +9,7 @@ mod envelope;
 mod event;
 mod event_batch;
 mod fields;
+mod keys;
 mod meta;
 mod outbox;
 mod properties;
@@ -41,6 +42,11 @@ pub use self::fields::{
 
 pub(crate) use self::fields::{Fault, Reader, Writer};
 
+pub use self::keys::KeySettings;
+pub(crate) use self::keys::{
+    DEDUPLICATION_HEADER, DeduplicationKey, DeduplicationSettings, KeyDigest, KeySource,
+    MessageKeys, OrderKey,
+};
 pub use self::meta::{DeliveryState, Meta};
 pub(crate) use self::outbox::MAX_RUN_MESSAGES;
 pub use self::outbox::Outbox;

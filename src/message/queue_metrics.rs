@@ -22,6 +22,12 @@ pub struct QueueMetrics {
     pub(crate) delayed: Gauge,
     /// Dead letters that their targets have not yet taken.
     pub(crate) pending_dead_letters: Gauge,
+    /// The deduplication keys of messages that have left the queue.
+    pub(crate) remembered_keys: Gauge,
+    /// When it last forgot one within its window, as a [`Timestamp`](crate::base::Timestamp).
+    pub(crate) last_key_evicted_at: Gauge,
+    /// Messages that wait for an earlier one of their key.
+    pub(crate) held_back: Gauge,
     pub consumers: Gauge,
     /// 1 while this node serves the queue, and a consumer's priority is not negative. A federation
     /// link's is.

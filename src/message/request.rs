@@ -62,9 +62,21 @@ pub enum QueueRequest {
     /// as an [`Event::GetOk`] whose bytes are a [`ScannedMessage`](super::ScannedMessage). `Scanned`
     /// follows the last. There may be fewer than `count`, even if more are left.
     Scan { from: Seq, count: u32 },
+    /// Shows a message of each of the keys that hold back the most, as an [`Event::GetOk`] with their
+    /// number, and changes nothing. `Done` follows the last.
+    ShowKeyBacklogs,
 }
 
 impl QueueRequest {
+    /// Whether it concerns only messages that were delivered, and so need not see earlier publishes.
+    #[inline]
+    pub(crate) fn is_about_deliveries(self) -> bool {
+        matches!(
+            self,
+            Self::Settle { .. } | Self::WindowUpdate { .. } | Self::ResizeWindow { .. }
+        )
+    }
+
     /// What the client is told if the queue no longer exists.
     pub fn reply_if_gone(self) -> Option<Event> {
         match self {
@@ -74,6 +86,7 @@ impl QueueRequest {
             | Self::Peek { .. }
             | Self::Take(_)
             | Self::Scan { .. }
+            | Self::ShowKeyBacklogs
             | Self::Purge => Some(Event::Reply(Reply::Gone)),
             Self::Cancel | Self::Sync => Some(Event::Reply(Reply::Done)),
             Self::Delete { .. } => Some(Event::Reply(Reply::Removed(0))),

@@ -1,10 +1,14 @@
 //! How a queue behaves, parsed once from its arguments and policies. Nothing later looks in a field
 //! table.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::DeduplicationSettings;
+use super::KeySettings;
+use super::KeySource;
 use crate::base::{Name, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,6 +32,8 @@ pub struct QueueSettings {
     pub delivery_limit: Option<u32>,
     pub delayed_retry: Option<DelayedRetry>,
     pub consumer_timeout: Option<Duration>,
+    /// `None` unless the queue deduplicates or keeps order per key.
+    pub keys: Option<Arc<KeySettings>>,
     /// When the queue was deleted, if the catalog keeps it only until its dead letters have left.
     pub deleted_at: Option<Timestamp>,
     /// Whether it holds the messages of a queue whose declaration was lost. They may have been
@@ -38,13 +44,24 @@ pub struct QueueSettings {
     pub is_paused: bool,
 }
 
+impl QueueSettings {
+    pub(crate) fn deduplication(&self) -> Option<&DeduplicationSettings> {
+        self.keys.as_ref()?.deduplication.as_ref()
+    }
+
+    pub(crate) fn order_by(&self) -> Option<&KeySource> {
+        self.keys.as_ref()?.order_by.as_ref()
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QueueKind {
     #[default]
     Classic,
     Quorum,
-    /// Holds a delayed exchange's waiting messages. Clients never see it.
-    Delay,
+    /// Holds the messages of a delayed or a deduplication exchange until it routes them. Clients never
+    /// see it.
+    Holding,
     /// Holds one channel's direct replies. It is in no listing.
     Reply,
 }

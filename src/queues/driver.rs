@@ -6,10 +6,13 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::QueueContext;
 use super::body_source::BodySource;
 use super::dead_letter::{DeadLetterContext, DeadLetterPublisher, DeadLetterSource, Notice};
+use super::engine::Departures;
+use super::engine::NewKeyRecord;
 use super::engine::{Dispatch, Effect, Effects, Queue, WorkBudget};
 use crate::audit::Fact;
 use crate::base::{ClientAddress, Counter, Now, QueueRef, Seq};
@@ -39,6 +42,23 @@ pub(crate) trait Backend: BodySource {
     fn make_durable(&mut self, _: Seq, _: MessageStatus) -> Result<(), MustWait> {
         Ok(())
     }
+
+    /// Whether a message may be shown to clients yet.
+    fn may_deliver(&self, _: Seq) -> bool {
+        true
+    }
+
+    /// Whether every message that has been accepted for the queue is in it.
+    fn has_inserted_all(&self) -> bool {
+        true
+    }
+
+    /// Stores a key record, and inserts it into `queue`, now or later. No change that is recorded after
+    /// it may be durable before it is.
+    fn save_key_record(&mut self, record: NewKeyRecord, queue: &mut Queue);
+
+    /// Has the queue told of `departures` once all that has been recorded so far is durable.
+    fn sync_departures(&mut self, departures: Departures);
 
     /// Sends an event that promises nothing about durability.
     fn notify(&mut self, to: ClientAddress, event: Event, outbox: &mut Outbox);
@@ -127,6 +147,7 @@ impl QueueDriver {
                 Effect::Deliver(_)
                 | Effect::SendScanned { .. }
                 | Effect::MakeDurable(_)
+                | Effect::SyncDepartures(_)
                 | Effect::Delete
                 | Effect::Drained => {}
             }
@@ -143,6 +164,9 @@ impl QueueDriver {
     ) -> Advanced {
         self.queue
             .advance(context.shard.now, context.budget, &mut self.effects);
+        if self.queue.is_reading_keys() {
+            self.read_keys(backend, context);
+        }
         if self.queue.take_own_deletion() {
             let message_count = def.metrics.message_count();
             context
@@ -171,6 +195,7 @@ impl QueueDriver {
     ) {
         // The clients of this node have left by now, but those of other nodes have not.
         self.queue.release_all();
+        self.queue.stop_waiting_for_keys();
         loop {
             self.effects.retain(|effect| needed_body(effect).is_none());
             self.carry_out_effects(def, backend, context);
@@ -194,6 +219,20 @@ impl QueueDriver {
                 count,
                 "dropped damaged messages, of which there is no whole copy"
             );
+        }
+    }
+
+    #[cold]
+    fn read_keys(&mut self, backend: &impl Backend, context: &mut EffectContext) {
+        let missing = self.queue.read_keys(
+            |seq, visit| backend.read(seq, visit).is_some(),
+            backend.has_inserted_all(),
+            context.shard.now,
+            context.budget,
+            &mut self.effects,
+        );
+        if let Some(seq) = missing {
+            backend.prefetch(self.queue.messages_from(seq));
         }
     }
 
@@ -223,6 +262,9 @@ impl QueueDriver {
         backend: &mut impl Backend,
         context: &mut QueueContext,
     ) {
+        while let Some(record) = self.queue.take_new_key_record() {
+            backend.save_key_record(record, &mut self.queue);
+        }
         while let Some(&effect) = self.effects.front() {
             if let Err(MustWait) = self.carry_out(effect, def, backend, context) {
                 let promised = self.effects.iter().filter_map(needed_body);
@@ -246,6 +288,9 @@ impl QueueDriver {
         context: &mut QueueContext,
     ) -> Result<(), MustWait> {
         match effect {
+            Effect::Deliver(dispatch) if !backend.may_deliver(dispatch.seq) => {
+                return Err(MustWait);
+            }
             Effect::Deliver(dispatch) => {
                 deliver(def.queue, dispatch, backend, context)?;
                 if dispatch.no_ack {
@@ -269,6 +314,7 @@ impl QueueDriver {
             Effect::NotifyWhenSynced(to, event) => {
                 backend.notify_when_durable(to, event, context.outbox);
             }
+            Effect::SyncDepartures(departures) => backend.sync_departures(departures),
             Effect::Delete => backend.request_deletion(self.queue.dead_letter_count(), context),
             Effect::Drained => backend.request_removal(context),
         }
@@ -276,9 +322,12 @@ impl QueueDriver {
     }
 }
 
-/// A message's index entry for the queue of a delayed exchange, where the delay stands in for the
-/// TTL: the message is released by expiring.
-pub(super) fn with_delay_as_ttl(meta: Meta, message: &[u8]) -> Meta {
+/// A message's index entry for an exchange's holding queue, where the delay stands in for the TTL: the
+/// message is released by expiring. A deduplication exchange releases it at once.
+pub(super) fn with_delay_as_ttl(def: &QueueDef, meta: Meta, message: &[u8]) -> Meta {
+    if def.settings.deduplication().is_some() {
+        return meta.with_ttl(Some(Duration::ZERO));
+    }
     meta.with_ttl(delay_of(&Message::read(message).decoded_properties()))
 }
 

@@ -24,6 +24,7 @@ mod conversion;
 mod dead_letter;
 mod driver;
 pub mod engine;
+mod held_input;
 mod packed_run;
 mod partition;
 mod peer_outbox;

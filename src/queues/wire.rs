@@ -129,7 +129,7 @@ impl ReplicaMessage {
 /// A queue's counts, as the node that serves it sends them to the others.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct QueueStatus {
-    gauges: [u64; 10],
+    gauges: [u64; 13],
     totals: LocalCounters,
     members: Option<Arc<GroupMembers>>,
 }
@@ -158,7 +158,7 @@ impl QueueStatus {
 }
 
 /// Their order is part of the protocol.
-fn gauges(metrics: &QueueMetrics) -> [&Gauge; 10] {
+fn gauges(metrics: &QueueMetrics) -> [&Gauge; 13] {
     [
         &metrics.ready,
         &metrics.ready_bytes,
@@ -170,6 +170,9 @@ fn gauges(metrics: &QueueMetrics) -> [&Gauge; 10] {
         &metrics.oldest_enqueued_at,
         &metrics.transient,
         &metrics.transient_bytes,
+        &metrics.remembered_keys,
+        &metrics.last_key_evicted_at,
+        &metrics.held_back,
     ]
 }
 

@@ -189,7 +189,7 @@ impl Writer<'_> {
                         store.save_delivery_state(queue.id, seq, state);
                     }
                     unsynced_bytes += payload.len();
-                    self.progress.message_count += 1;
+                    self.progress.message_count += u64::from(!meta.is_key_record());
                     self.progress.bytes += payload.len() as u64;
                     on_progress(self.progress);
                 }

@@ -77,6 +77,7 @@ ROUTES = {
         POST queues/shop/q/get
         GET queues/shop/q/peek
         GET,POST queues/shop/q/replay
+        GET queues/shop/q/keys
         GET queues/shop/q/search?text=a
         GET queues/shop/q/body?id=1-1
         POST queues/shop/q/move
@@ -283,7 +284,7 @@ def test_no_tag_stands_in_for_permissions_on_a_resource(shop):
     guarded = [
         (method, path)
         for method, path in routes("management")
-        if (method != "GET" and not path.endswith(("explain", "follows/shop/1"))) or re.search("peek|search|body", path)
+        if (method != "GET" and not path.endswith(("explain", "follows/shop/1"))) or re.search("peek|search|body|keys", path)
     ]
     # As in RabbitMQ, a refused publish is a 400.
     assert set(statuses(shop, shop.users["powerless"], guarded).values()) <= {400, 401}

@@ -335,7 +335,7 @@ impl TestQueue {
                         assert!(self.bodies.remove(&Seq(seq)).is_some());
                     }
                 }
-                Effect::SaveDeliveryState(..) | Effect::Drained => {}
+                Effect::SaveDeliveryState(..) | Effect::SyncDepartures(_) | Effect::Drained => {}
                 Effect::SendScanned { .. } | Effect::MakeDurable(_) => {
                     unreachable!("only an operator asks for these")
                 }

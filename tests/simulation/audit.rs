@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
+use crate::payments::Payments;
+
 const MARKER_BYTES: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,6 +70,7 @@ pub struct Observer {
 #[derive(Debug, Default)]
 pub struct Audit {
     records: Vec<Record>,
+    pub payments: Payments,
     session_count: u64,
     /// The last time at which some node's system clock was wrong.
     pub clock_wrong_at: Option<Duration>,
@@ -157,6 +160,10 @@ impl Audit {
         self.delivery_count += 1;
         self.digest.update(&id.0.to_le_bytes());
         self.digest.update(&now.as_millis().to_le_bytes());
+
+        let is_acked = |id: MessageId| self.records[id.0].copies.values().any(|it| it.is_acked);
+        self.payments
+            .observe(id, observer.started_at, now, is_acked);
 
         let record = &mut self.records[id.0];
         let promise = &record.promise;
@@ -248,8 +255,20 @@ impl Audit {
                 continue;
             }
             for destination in &record.promise.destinations {
-                let copy = record.copies.get(destination);
-                if !copy.is_some_and(|copy| copy.is_acked) {
+                let is_settled = |id: MessageId| {
+                    let attempt = &self.records[id.0];
+                    attempt.is_excused
+                        || attempt
+                            .copies
+                            .get(destination)
+                            .is_some_and(|it| it.is_acked)
+                };
+                if !self
+                    .payments
+                    .attempts_like(MessageId(number))
+                    .into_iter()
+                    .any(is_settled)
+                {
                     let missing = outstanding.entry(destination).or_default();
                     missing.insert(MessageId(number));
                 }

@@ -15,6 +15,7 @@ mod faults;
 mod logging;
 mod network;
 mod node;
+mod payments;
 mod plan;
 mod runtime;
 mod scenarios;

@@ -78,6 +78,7 @@ impl Mailbox {
         let visible = Message {
             bcc_keys: &[],
             is_dead_lettered: false,
+            is_moved: false,
             ..message
         };
         let mut stored = Vec::with_capacity(visible.stored_bytes());

@@ -39,7 +39,12 @@ impl Vhost {
     ) -> Explanation {
         let mut trace = Trace::default();
         let subject = Subject { keys, properties };
-        Walk::new(self, exchange).finish(subject, &mut Routes::default(), &mut |observation| {
+        // The explanation is that of a message which is no duplicate.
+        let mut routes = Routes {
+            skips_deduplication: true,
+            ..Routes::default()
+        };
+        Walk::new(self, exchange).finish(subject, &mut routes, &mut |observation| {
             trace.record(observation)
         });
 
@@ -110,7 +115,7 @@ impl<'a> Trace<'a> {
                 self.current().reached.insert(target);
             }
             Observation::Alternate(name) => self.current().hop.alternate = Some(name.clone()),
-            Observation::Delayed => self.current().hop.delayed = true,
+            Observation::Held => self.current().hop.delayed = true,
         }
     }
 

@@ -28,6 +28,8 @@ pub struct Routes {
     routing_key: Vec<u8>,
     /// Whether nothing else of the message had a part in finding the queues.
     depend_only_on_key: bool,
+    /// Whether the message passes through deduplication exchanges as through fanouts.
+    pub(super) skips_deduplication: bool,
 }
 
 impl Routes {
@@ -95,7 +97,8 @@ fn ignore(_: Observation) {}
 /// What a walk reports to its observer.
 enum Observation<'a> {
     Entered(&'a Exchange),
-    Delayed,
+    /// The message went to the exchange's holding queue.
+    Held,
     /// The default exchange found a queue of this name.
     Named(&'a Name),
     Matched(&'a Target),
@@ -235,16 +238,13 @@ impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
             return self.find_named_queues(vhost, 0);
         }
         self.routes.depend_only_on_key &=
-            exchange.delay_queue.is_none() && exchange.matching.reads_only_keys();
-        if let Some(delay_queue) = &exchange.delay_queue {
-            let properties = self.subject.properties;
-            let headers = properties.headers.unwrap_or_default();
-            self.steps.spend_on_table(headers);
-            if delay_of(properties).is_some() {
-                (self.observe)(Observation::Delayed);
-                self.routes.queues.insert(&delay_queue.queue);
-                return None;
-            }
+            exchange.holding_queue.is_none() && exchange.matching.reads_only_keys();
+        if let Some(holding_queue) = &exchange.holding_queue
+            && self.must_hold(exchange)
+        {
+            (self.observe)(Observation::Held);
+            self.routes.queues.insert(&holding_queue.queue);
+            return None;
         }
         if let Some(history) = &exchange.history {
             self.routes.depend_only_on_key = false;
@@ -258,6 +258,19 @@ impl<'a, F: FnMut(Observation<'a>)> Visitor<'_, F> {
                 add_target(target, self.routes, self.observe);
             });
         self.leave_or_pause(vhost, exchange, rest, has_matched)
+    }
+
+    /// Whether the message goes to the exchange's holding queue, and is routed later.
+    fn must_hold(&mut self, exchange: &Exchange) -> bool {
+        if exchange.keys.is_some() {
+            // One without a key goes the same way, or it would overtake the others. One that has no
+            // route is returned or dropped as usual, and leaves no key behind.
+            return !self.routes.skips_deduplication && exchange.bindings().len() > 0;
+        }
+        let properties = self.subject.properties;
+        self.steps
+            .spend_on_table(properties.headers.unwrap_or_default());
+        delay_of(properties).is_some()
     }
 
     fn resume(

@@ -47,6 +47,7 @@ impl SlicedWalk {
         exchange: &Exchange,
         message: &Message,
         properties: &Properties,
+        skips_deduplication: bool,
     ) -> Self {
         let mut inputs = Inputs {
             vhost: vhost.clone(),
@@ -75,7 +76,10 @@ impl SlicedWalk {
         });
         Self {
             cell,
-            routes: Routes::default(),
+            routes: Routes {
+                skips_deduplication,
+                ..Routes::default()
+            },
         }
     }
 

@@ -118,7 +118,7 @@ fn a_delayed_exchange_holds_only_messages_with_a_positive_delay() {
         if_unused: false,
     }]);
     assert!(
-        matches!(&fixture.changes[..], [CatalogChange::QueueDeleted(def)] if def.settings.kind == QueueKind::Delay)
+        matches!(&fixture.changes[..], [CatalogChange::QueueDeleted(def)] if def.settings.kind == QueueKind::Holding)
     );
 }
 

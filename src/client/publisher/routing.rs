@@ -89,6 +89,7 @@ impl PublishContext<'_, '_> {
 
         let checks_each_message = cached.checks_each_message;
         let router = MessageRouter {
+            skips_deduplication: false,
             vhost: self.vhost,
             exchange,
             routes: self.routes,

@@ -104,6 +104,9 @@ impl CatalogState {
         // Whoever proposed such an entry has stopped since, so nobody waits for its outcomes.
         if rules.is_empty() {
             commands.retain(|command| !command.breaks_format_1_rules());
+            commands
+                .iter_mut()
+                .for_each(Command::drop_unchecked_arguments);
         }
         // A proposal that is not after the last is a repeat, or one that its node has given up on.
         let last = self.last_proposals.get(&origin.node);

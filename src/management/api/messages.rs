@@ -10,6 +10,7 @@ use crate::management::direct_client::Fetched;
 use crate::management::documents::message::{Outgoing, PayloadFormat};
 use crate::management::http::body;
 use crate::management::operations::append;
+use crate::management::operations::key_backlogs;
 use crate::management::operations::messages::{self, GetOptions, PeekRange};
 use crate::management::operations::search::{self, Query};
 use crate::management::operations::transfers;
@@ -61,6 +62,11 @@ pub(super) async fn search(request: ApiRequest) -> Reply {
         "searched": found.searched_count,
         "next": found.next.map(|id| id.to_string()),
     }))
+}
+
+pub(super) async fn key_backlogs(request: ApiRequest) -> Reply {
+    let rows = key_backlogs::list(&request, request.param("vhost"), request.param("name")).await?;
+    response::json(Value::from(rows))
 }
 
 pub(super) async fn body(request: ApiRequest) -> Reply {

@@ -68,6 +68,7 @@ fn add_queues_and_exchanges(table: &mut RouteTable) {
         .add(GET, &["queues/{vhost}/{name}/peek"], messages::peek)
         .add(GET, &["queues/{vhost}/{name}/replay"], messages::replay_progress)
         .add(POST, &["queues/{vhost}/{name}/replay"], messages::replay)
+        .add(GET, &["queues/{vhost}/{name}/keys"], messages::key_backlogs)
         .add(GET, &["queues/{vhost}/{name}/search"], messages::search)
         .add(GET, &["queues/{vhost}/{name}/body"], messages::body)
         .add(POST, &["queues/{vhost}/{name}/move"], messages::move_messages)

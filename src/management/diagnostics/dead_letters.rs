@@ -41,7 +41,7 @@ impl Undelivered {
                 found.push(Self::InDeletedQueue { queue });
             }
         }
-        for queue in vhost.delay_queues() {
+        for queue in vhost.holding_queues() {
             if !matches!(request.nodes.availability(queue), Availability::Running) {
                 let exchange = queue.name.clone();
                 found.push(Self::DelayedExchangeDown { exchange });
@@ -96,7 +96,7 @@ impl Undelivered {
                  or restore its dead-letter route."
             ),
             Self::DelayedExchangeDown { exchange } => format!(
-                "Too few of the nodes that hold the messages of delayed exchange '{exchange}' are \
+                "Too few of the nodes that hold the messages of exchange '{exchange}' are \
                  within reach, so it takes and releases none. Bring them back, and it goes on by \
                  itself."
             ),

@@ -7,10 +7,12 @@ use super::broken_route::BrokenRoute;
 use super::dead_letters::Undelivered;
 use super::lock;
 use super::policies::PassedOver;
+use super::recent::LONG_STEPS;
 use super::recent::RecentSamples;
 use super::roles::Roles;
 use super::rules::{self, Evidence};
 use super::symptom::Symptom;
+use crate::base::Timestamp;
 use crate::base::{Alarm, Counter, Name};
 use crate::bridges::{Report, State};
 use crate::catalog::{QueueDef, Vhost};
@@ -74,6 +76,9 @@ impl Document for Finding {
         {
             fields.put("component", id.kind.component().name());
         }
+        if let Symptom::DeduplicationCacheFull { is_exchange, .. } = self.symptom {
+            fields.put("component", if is_exchange { "exchange" } else { "queue" });
+        }
         fields.put_with("message", || self.symptom.describe(&self.name));
     }
 }
@@ -107,6 +112,12 @@ impl RequestContext {
                     let queues = vhost.queues().map(|queue| &**queue);
                     self.examine_queues(&recent, &drops, vhost, queues, &mut findings);
                     examine_exchanges(&recent, vhost, &mut findings);
+                    for queue in vhost.holding_queues() {
+                        let symptom = self.full_cache(queue, &queue.settings);
+                        findings.extend(
+                            symptom.map(|it| Finding::in_vhost(vhost, queue.name.clone(), it)),
+                        );
+                    }
                     examine_policies(vhost, None, &mut findings);
                     for undelivered in Undelivered::find(self, vhost, &drops) {
                         findings.push(Finding::of_undelivered(vhost, undelivered));
@@ -170,6 +181,17 @@ impl RequestContext {
         }
     }
 
+    fn full_cache(&self, queue: &QueueDef, settings: &QueueSettings) -> Option<Symptom> {
+        let cache_size = settings.deduplication()?.cache_size;
+        let evicted_at = Timestamp(queue.metrics.last_key_evicted_at.get());
+        let age = self.state.node_state.now().wall.since(evicted_at);
+        let is_recent = age < self.state.config().api.sample_interval * LONG_STEPS;
+        is_recent.then_some(Symptom::DeduplicationCacheFull {
+            is_exchange: settings.kind == QueueKind::Holding,
+            cache_size,
+        })
+    }
+
     fn examine_queues<'a>(
         &self,
         recent: &RecentSamples,
@@ -206,6 +228,7 @@ impl RequestContext {
             if let Some(route) = BrokenRoute::of(vhost, &settings).filter(|_| !has_dropped()) {
                 findings.push(finding(Symptom::BrokenRoute(route)));
             }
+            findings.extend(self.full_cache(queue, &settings).map(finding));
             if settings.is_paused {
                 let ready = metrics.ready.get();
                 findings.push(finding(Symptom::Paused { ready }));

@@ -84,6 +84,10 @@ pub(crate) enum Symptom {
     Paused {
         ready: u64,
     },
+    DeduplicationCacheFull {
+        is_exchange: bool,
+        cache_size: u64,
+    },
     BridgeDown {
         id: BridgeId,
         reason: String,
@@ -126,6 +130,7 @@ impl Symptom {
             Self::PriorityDefeatedByPrefetch { .. } => (10, "priority_defeated_by_prefetch"),
             Self::Undelivered(undelivered) => return undelivered.kind(),
             Self::Paused { .. } => (7, "queue_paused"),
+            Self::DeduplicationCacheFull { .. } => (4, "deduplication_cache_full"),
             Self::BridgeDown { .. } => (3, "bridge_down"),
             Self::BridgeBlocked { .. } => (5, "bridge_blocked"),
             Self::BridgePaused(_) => (7, "bridge_paused"),
@@ -279,6 +284,15 @@ impl Symptom {
             Self::Paused { ready } => format!(
                 "Queue '{name}' is paused, with {} waiting. It delivers nothing until it is resumed.",
                 counted(ready, "message")
+            ),
+            Self::DeduplicationCacheFull {
+                is_exchange,
+                cache_size,
+            } => format!(
+                "{} '{name}' remembers at most {}, and has forgotten some before their time. A \
+                 duplicate of those would get through. Raise x-cache-size, or shorten x-cache-ttl.",
+                if is_exchange { "Exchange" } else { "Queue" },
+                counted(cache_size, "key")
             ),
             Self::BridgeDown { ref id, ref reason } => {
                 format!("{id} is down, and moves nothing. The cause is at its {reason}")

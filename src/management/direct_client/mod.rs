@@ -199,6 +199,13 @@ impl DirectClient {
         Ok(response.messages)
     }
 
+    /// The oldest message of each of the keys that hold back the most. Its `remaining` is their number.
+    pub(crate) async fn key_backlogs(&self, queue: &QueueDef) -> Result<Vec<Fetched>, Error> {
+        let mut session = self.open_session(Some(queue));
+        let response = session.call(queue, QueueRequest::ShowKeyBacklogs).await?;
+        Ok(response.messages)
+    }
+
     /// Carries out `QueueRequest::Purge` or `Delete`.
     pub(crate) async fn remove(
         &self,

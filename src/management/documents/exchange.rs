@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::projection::{Document, Fields};
+use super::queue::describe_deduplication;
 use crate::base::{Counter, Name};
 use crate::catalog::Exchange;
 use crate::definitions::json::from_table;
@@ -37,12 +38,15 @@ impl Document for ExchangeInVhost {
         {
             fields.put("policy", &*policy.spec.name);
         }
-        if let Some(delay_queue) = &exchange.delay_queue {
-            let delayed_count = Reading::of_queue(delay_queue).messages();
-            let counters = delay_queue.metrics.counters.read();
+        if let Some(holding_queue) = &exchange.holding_queue {
+            let delayed_count = Reading::of_queue(holding_queue).messages();
+            let counters = holding_queue.metrics.counters.read();
             let dropped_count = counters.get(Counter::DeadLettersDropped);
             fields.put("messages_delayed", delayed_count);
             fields.put("delayed_messages_dropped", dropped_count);
+            if exchange.keys.is_some() {
+                describe_deduplication(&holding_queue.metrics, fields);
+            }
         }
         let trend = context.state.rates.of_exchange(exchange);
         trend.describe_stats(&[EXCHANGE_STATS], fields);

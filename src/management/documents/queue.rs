@@ -17,6 +17,17 @@ use crate::management::cluster::nodes::{Availability, Nodes};
 use crate::management::rates::{QUEUE_STATS, Reading};
 use crate::message::{Meta, QueueKind, QueueMetrics};
 
+/// About what a remembered key takes.
+const BYTES_PER_KEY: u64 = 40;
+
+/// Only a queue that deduplicates or keeps order per key has these.
+const KEY_FIELDS: [&str; 4] = [
+    "duplicates_dropped",
+    "keys_remembered",
+    "keys_evicted",
+    "messages_held_back",
+];
+
 /// A queue as it is shown alone. A listing leaves the consumers out, since only the shards know
 /// them.
 pub(crate) struct QueueDetails {
@@ -80,6 +91,7 @@ impl Document for Arc<QueueDef> {
         describe_declaration(self, fields);
         if let Some(vhost) = context.catalog.vhost(&self.vhost) {
             describe_policies(vhost, self, fields);
+            describe_keys(vhost, self, fields);
         }
         describe_placement(self, &context.nodes, fields);
         let trend = context.state.rates.of_queue(self);
@@ -124,6 +136,26 @@ fn describe_policies(vhost: &Vhost, queue: &QueueDef, fields: &mut Fields) {
             None => {}
         }
     }
+}
+
+fn describe_keys(vhost: &Vhost, queue: &QueueDef, fields: &mut Fields) {
+    let wants_any = KEY_FIELDS.iter().any(|name| fields.wants(name));
+    let Some(settings) = wants_any.then(|| vhost.settings_of(queue)) else {
+        return;
+    };
+    if settings.deduplication().is_some() {
+        describe_deduplication(&queue.metrics, fields);
+    }
+    if settings.order_by().is_some() {
+        fields.put("messages_held_back", queue.metrics.held_back.get());
+    }
+}
+
+pub(super) fn describe_deduplication(metrics: &QueueMetrics, fields: &mut Fields) {
+    let counters = metrics.counters.read();
+    fields.put("duplicates_dropped", counters.get(Counter::Duplicates));
+    fields.put("keys_remembered", metrics.remembered_keys.get());
+    fields.put("keys_evicted", counters.get(Counter::KeysEvicted));
 }
 
 fn describe_placement(queue: &QueueDef, nodes: &Nodes, fields: &mut Fields) {
@@ -180,7 +212,8 @@ fn describe_metrics(metrics: &QueueMetrics, message_count: u64, fields: &mut Fie
     // Bodies are not counted: they are in the log's cache, which queues share.
     let fixed_bytes = (size_of::<QueueDef>() + size_of::<QueueMetrics>()) as u64;
     let index_bytes = message_count * size_of::<Meta>() as u64;
-    fields.put("memory", fixed_bytes + index_bytes);
+    let key_bytes = metrics.remembered_keys.get() * BYTES_PER_KEY;
+    fields.put("memory", fixed_bytes + index_bytes + key_bytes);
 }
 
 fn describe_storage(queue: &QueueDef, message_count: u64, fields: &mut Fields) {

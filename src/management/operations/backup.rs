@@ -162,6 +162,7 @@ impl Backup {
             let mut bytes = Vec::new();
             for (status, fetched) in &batch.messages {
                 copy.message_count += 1;
+                self.message_count += u64::from(!status.meta.is_key_record());
                 let frame = Frame::Message {
                     queue: copy.queue,
                     seq: Seq(copy.message_count),
@@ -170,7 +171,6 @@ impl Backup {
                 };
                 frame.write(&fetched.stored, &mut bytes);
             }
-            self.message_count += batch.messages.len() as u64;
             let step = began.elapsed();
             self.send(bytes).await?;
             self.pace.pause(step, self.context.node_state()).await;
@@ -219,7 +219,7 @@ impl Backup {
         match &mut record {
             Record::Queue(queue) => (queue.log, queue.id) = place_of(queue.id),
             Record::Exchange(exchange) => {
-                exchange.delay_queue = exchange.delay_queue.map(|(_, id)| place_of(id));
+                exchange.holding_queue = exchange.holding_queue.map(|(_, id)| place_of(id));
             }
             Record::DrainingQueue(_) => return None,
             _ => {}
@@ -281,6 +281,6 @@ fn is_copied(queue: &QueueDef) -> bool {
 }
 
 fn passes_messages_on(catalog: &Catalog, queue: &Arc<QueueDef>) -> bool {
-    queue.settings.kind == QueueKind::Delay
+    queue.settings.kind == QueueKind::Holding
         || catalog.def_in_effect(queue).settings.dead_letter.is_some()
 }

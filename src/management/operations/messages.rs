@@ -30,6 +30,7 @@ pub(crate) async fn publish(
         bcc_keys: &[],
         body: &outgoing.body,
         is_dead_lettered: false,
+        is_moved: false,
     };
     check_size(context, &message)?;
     let actor = context.actor();

@@ -22,6 +22,7 @@ pub(super) mod conversion;
 pub(super) mod definitions;
 pub(super) mod exchanges;
 pub(super) mod follows;
+pub(super) mod key_backlogs;
 pub(super) mod membership;
 pub(super) mod messages;
 pub(super) mod nodes;

@@ -158,7 +158,7 @@ async fn survey<'a>(context: &'a RequestContext, target: Target<'_>) -> Result<V
 
 /// A name can stand for a queue, for deleted ones that are draining, and for a delayed exchange.
 fn queues_named<'a>(vhost: &'a Vhost, name: &str) -> Result<Vec<&'a Arc<QueueDef>>> {
-    let hidden = vhost.draining_queues().chain(vhost.delay_queues());
+    let hidden = vhost.draining_queues().chain(vhost.holding_queues());
     let mut queues: Vec<_> = hidden.filter(|queue| &*queue.name == name).collect();
     match vhost.find_queue(name) {
         Ok(queue) => queues.push(queue),

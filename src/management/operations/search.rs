@@ -122,7 +122,10 @@ pub(crate) async fn find(
     let queue = context.queue(vhost, queue, Permission::Read).await?;
     let id: MessageId = id.parse()?;
     let mut batch = context.state.direct_client.scan(queue, id.seq, 1).await?;
-    let first = batch.messages.pop().map(|(_, fetched)| fetched);
+    let first = batch.messages.pop();
+    let first = first
+        .filter(|(status, _)| !status.meta.is_key_record())
+        .map(|(_, fetched)| fetched);
     first
         .filter(|fetched| fetched.id == id)
         .ok_or_else(Error::not_found)

@@ -38,7 +38,7 @@ const DELAYED: Level<PlacedExchange> = (
     |exchange| {
         exchange
             .def
-            .delay_queue
+            .holding_queue
             .as_ref()
             .map_or(0, |queue| queue.metrics.delayed.get())
     },
@@ -58,7 +58,7 @@ pub(crate) fn delayed(scrape: &Scrape, page: &mut Page) {
     let is_here = |exchange: &PlacedExchange| {
         exchange
             .def
-            .delay_queue
+            .holding_queue
             .as_ref()
             .is_some_and(|queue| scrape.nodes.runs_here(queue))
     };

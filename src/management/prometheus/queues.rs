@@ -71,6 +71,23 @@ const WAITS: [Level<Queue>; 2] = [
     ),
 ];
 
+const KEY_LEVELS: [Level<Queue>; 2] = [
+    (
+        gauge(
+            "lepus_queue_messages_held_back",
+            "Messages that wait for an earlier one of their key",
+        ),
+        |queue| queue.metrics.held_back.get(),
+    ),
+    (
+        gauge(
+            "lepus_queue_keys_remembered",
+            "Deduplication keys of messages that have left",
+        ),
+        |queue| queue.metrics.remembered_keys.get(),
+    ),
+];
+
 const DELIVERIES: [(Metric, Counter); 7] = [
     (
         counter(
@@ -136,6 +153,23 @@ const DEAD_LETTERS: [(Metric, &[Counter]); 3] = [
     ),
 ];
 
+const KEY_COUNTS: [(Metric, &[Counter]); 2] = [
+    (
+        counter(
+            "lepus_queue_duplicates_dropped_total",
+            "Messages dropped as duplicates",
+        ),
+        &[Duplicates],
+    ),
+    (
+        counter(
+            "lepus_queue_keys_evicted_total",
+            "Deduplication keys forgotten within their window",
+        ),
+        &[KeysEvicted],
+    ),
+];
+
 pub(crate) fn depths(scrape: &Scrape, page: &mut Page) {
     page.levels(scrape.queues(), &DEPTHS);
     info(scrape, page);
@@ -181,7 +215,8 @@ pub(crate) fn arrivals_from_channels(scrape: &Scrape, page: &mut Page) {
 pub(crate) fn waits_and_dead_letters(scrape: &Scrape, page: &mut Page) {
     oldest_message_age(scrape, page);
     page.levels(scrape.queues(), &WAITS);
-    for (metric, parts) in DEAD_LETTERS {
+    page.levels(scrape.queues(), &KEY_LEVELS);
+    for (metric, parts) in DEAD_LETTERS.into_iter().chain(KEY_COUNTS) {
         page.per_object(metric, scrape.queues(), move |queue| {
             let counters = queue.metrics.counters.read();
             Some(parts.iter().map(|&part| counters.get(part)).sum::<u64>())
@@ -211,7 +246,7 @@ fn oldest_message_age(scrape: &Scrape, page: &mut Page) {
 /// RabbitMQ labels a queue's type with the name of its Erlang module.
 pub(crate) fn type_label(kind: QueueKind) -> (&'static str, &'static str) {
     let module = match kind {
-        QueueKind::Classic | QueueKind::Delay => "rabbit_classic_queue",
+        QueueKind::Classic | QueueKind::Holding => "rabbit_classic_queue",
         QueueKind::Quorum => "rabbit_quorum_queue",
         QueueKind::Reply => "rabbit_volatile_queue",
     };

@@ -12,6 +12,9 @@ use crate::queues::body_source::BodySource;
 use crate::queues::confirms::ConfirmsAndCredit;
 use crate::queues::driver::Backend;
 use crate::queues::driver::MustWait;
+use crate::queues::engine::Departures;
+use crate::queues::engine::NewKeyRecord;
+use crate::queues::engine::Queue;
 use crate::runtime::disk::Disk;
 use crate::storage::{Lsn, Store};
 
@@ -77,6 +80,14 @@ impl<D: Disk> Backend for StoreBackend<'_, D> {
             self.store.save_delivery_state(queue, seq, state);
         }
         Ok(())
+    }
+
+    fn save_key_record(&mut self, _: NewKeyRecord, _: &mut Queue) {
+        unreachable!("a queue with keys has an `OrderedBackend`");
+    }
+
+    fn sync_departures(&mut self, _: Departures) {
+        // The queue no longer keeps order per key, or it would have an `OrderedBackend`.
     }
 
     #[inline]

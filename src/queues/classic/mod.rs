@@ -4,18 +4,24 @@
 //! requests join the same inbox, so the path of a message never asks whether there is a cluster.
 
 mod backend;
+mod keyed;
+mod sync_order;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use self::backend::{StoreBackend, UnsyncedDeletion};
+pub(crate) use self::keyed::HeldPublish;
+use self::keyed::Keyed;
+use self::sync_order::OrderedBackend;
 use super::QueueContext;
 use super::cluster_resources::ClusterResources;
 use super::confirms::{ConfirmsAndCredit, has_backlog};
 use super::dead_letter::Notice;
 use super::driver::{EffectContext, QueueDriver};
 use super::engine::{Effect, Queue, Stored};
+use super::held_input::Input;
 use super::packed_run::PackedRun;
 use super::peer_outbox::PeerOutbox;
 use super::proxy::{ClientInput, ConfirmGate, ProxySessions, SessionId};
@@ -38,6 +44,7 @@ pub(crate) struct ClassicQueue {
     driver: QueueDriver,
     /// The sessions of other nodes' proxies. `None` on a lone node, and once the queue is closed.
     sessions: Option<Box<ProxySessions>>,
+    keyed: Option<Box<Keyed>>,
     deletion: Option<UnsyncedDeletion>,
     /// Only while the queue is to become a replicated one, and all its messages are durable.
     conversion: Option<Box<FinishRequest>>,
@@ -54,12 +61,14 @@ pub(crate) struct Enqueued {
     /// have already left for good, or were refused. A refused message is stored too if it is to be
     /// dead-lettered.
     pub(super) first_target: Option<Target>,
+    /// Whether it is a duplicate, whose original may not be synced yet.
+    pub(super) awaits_original: bool,
 }
 
 impl Enqueued {
     #[inline(always)]
     pub(super) fn needs_sync(self) -> bool {
-        self.first_target.is_some_and(|target| target.durable)
+        self.first_target.is_some_and(|target| target.durable) || self.awaits_original
     }
 }
 
@@ -68,8 +77,10 @@ impl ClassicQueue {
     pub(super) fn new(def: &QueueDef, stored: Stored, first_seq: Seq, now: Now) -> Self {
         // What was stored is older than the lease that the node must get before it admits clients.
         def.metrics.next_seq_under_lease.set(first_seq.0);
+        let queue = Queue::new(def.settings.clone(), stored, first_seq, now);
         Self {
-            driver: QueueDriver::new(Queue::new(def.settings.clone(), stored, first_seq, now)),
+            keyed: Keyed::is_needed_by(&queue).then(Box::default),
+            driver: QueueDriver::new(queue),
             sessions: None,
             deletion: None,
             conversion: None,
@@ -89,7 +100,8 @@ impl ClassicQueue {
     /// Whether it has done all that it was asked for.
     pub(super) fn is_at_rest(&self) -> bool {
         let queue = &self.driver.queue;
-        self.driver.effects.is_empty() && !queue.has_bulk_work() && !queue.is_ending()
+        let has_work = !self.driver.effects.is_empty() || queue.has_bulk_work();
+        !has_work && !queue.is_ending() && self.keyed.as_deref().is_none_or(Keyed::is_idle)
     }
 
     /// What a replica takes over from a queue that is at rest.
@@ -151,6 +163,7 @@ impl ClassicQueue {
                 count: direct.count,
                 is_accepted: true,
                 first_target: must_be_stored.then_some(first_target),
+                awaits_original: false,
             };
         }
         self.enqueue_one(def, first_meta, now)
@@ -165,12 +178,18 @@ impl ClassicQueue {
             count: 1,
             is_accepted: admission.accepted,
             first_target: admission.seq.map(|seq| target(def, seq, meta)),
+            awaits_original: false,
         }
     }
 
     #[inline]
     pub(super) fn handle_request(&mut self, from: ClientAddress, request: QueueRequest, now: Now) {
-        self.driver.handle_request(from, request, now);
+        match &mut self.keyed {
+            Some(keyed) if keyed.held.must_hold(request) => {
+                keyed.held.push(Input::Request(from, request));
+            }
+            _ => self.driver.handle_request(from, request, now),
+        }
     }
 
     pub(super) fn handle_notice(&mut self, notice: Notice, now: Now) {
@@ -245,6 +264,9 @@ impl ClassicQueue {
 
     pub(super) fn reconfigure(&mut self, def: &QueueDef) {
         self.driver.reconfigure(def);
+        if Keyed::is_needed_by(self.queue()) {
+            self.keyed.get_or_insert_default();
+        }
     }
 
     /// Answers this node's clients that wait for the queue, which the catalog has deleted. Each
@@ -268,7 +290,9 @@ impl ClassicQueue {
         // If the catalog kept the queue to drain and has now let it go, the dead letters that are
         // left go too. Any other queue sends them first.
         let was_kept_to_drain = def.settings.deleted_at.is_some();
-        self.is_removed && (was_kept_to_drain || self.driver.queue.is_drained())
+        self.is_removed
+            && (was_kept_to_drain || self.driver.queue.is_drained())
+            && !self.has_due_input()
     }
 
     /// Does a slice of the queue's work, carries out the effects, and updates the metrics.
@@ -286,7 +310,22 @@ impl ClassicQueue {
             confirms,
             deletion: &mut self.deletion,
         };
-        self.driver.advance(def, &mut backend, context);
+        if let Some(keyed) = &mut self.keyed {
+            let mut backend = OrderedBackend {
+                store: backend,
+                order: &mut keyed.sync_order,
+            };
+            backend.catch_up(&mut self.driver.queue, now, context.shard.outbox);
+            self.driver.advance(def, &mut backend, context);
+            if self.driver.queue.is_closed() {
+                backend.finish(context.shard.outbox);
+            }
+            backend.catch_up(&mut self.driver.queue, now, context.shard.outbox);
+            self.keyed
+                .take_if(|it| it.is_idle() && !Keyed::is_needed_by(&self.driver.queue));
+        } else {
+            self.driver.advance(def, &mut backend, context);
+        }
         if self.driver.effects.is_empty() {
             // Classic queues can be very many, so an idle one keeps no buffer.
             self.driver.effects.shrink_to_fit();
@@ -361,6 +400,12 @@ impl ClassicQueue {
             deadline: self.driver.queue.next_timeout(),
             awaits_disk: matches!(self.driver.effects.front(), Some(Effect::MakeDurable(_))),
         };
+        if let Some(keyed) = &self.keyed {
+            wakeup.awaits_disk |= keyed.sync_order.awaits_disk();
+            if self.has_due_input() {
+                wakeup.add_deadline(Deadline::AT_ONCE);
+            }
+        }
         if let Some(conversion) = &self.conversion {
             conversion.add_to(&mut wakeup);
         }
@@ -389,7 +434,15 @@ impl ClassicQueue {
             confirms,
             deletion: &mut self.deletion,
         };
+        let Some(keyed) = &mut self.keyed else {
+            return self.driver.prepare_to_stop(def, &mut backend, context);
+        };
+        let mut backend = OrderedBackend {
+            store: backend,
+            order: &mut keyed.sync_order,
+        };
         self.driver.prepare_to_stop(def, &mut backend, context);
+        backend.finish(context.outbox);
     }
 }
 

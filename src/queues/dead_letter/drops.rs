@@ -37,7 +37,7 @@ impl DropLog {
         let dropped = Dropped {
             vhost: source.vhost.clone(),
             name: source.name.clone(),
-            is_delayed: source.settings.kind == QueueKind::Delay,
+            is_delayed: source.settings.kind == QueueKind::Holding,
             reason,
             count,
             last_at: context.now.steady,

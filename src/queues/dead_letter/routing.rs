@@ -86,9 +86,13 @@ pub(crate) fn route(
     let exchange = exchange.ok_or(DropReason::MissingExchange)?;
 
     let mut scratch = Vec::new();
-    let (message, x_death) = if source.settings.kind == QueueKind::Delay {
+    let is_held = source.settings.kind == QueueKind::Holding;
+    let is_delayed = is_held && source.settings.keys.is_none();
+    let (message, x_death) = if is_delayed {
         let released = mark_as_delayed(Message::read(stored), &mut scratch);
         (released, XDeath::default())
+    } else if is_held {
+        (Message::read(stored), XDeath::default())
     } else {
         let death = DeathRecord {
             queue: &source.name,
@@ -110,6 +114,7 @@ pub(crate) fn route(
             exchange,
             routes: context.routes,
             continues_exchange: false,
+            skips_deduplication: !is_delayed,
             counters: &mut counters,
             allowance: Allowance {
                 budget: context.routing_budget,

@@ -202,7 +202,7 @@ impl DeadLetterSource {
         let route_settings = settings.dead_letter.as_ref();
         let is_at_least_once = route_settings.is_some_and(|route| route.at_least_once);
         // A delayed message has had its confirm, so a nack cannot be passed on to its publisher.
-        let retries_after_nack = is_at_least_once || settings.kind == QueueKind::Delay;
+        let retries_after_nack = is_at_least_once || settings.kind == QueueKind::Holding;
         let dead = queue.next_dead_letter().expect("its body has been read");
         let seq = dead.seq;
         let reason = dead.reason;

@@ -13,7 +13,7 @@ use crate::base::{ClientAddress, Now, Seq, SeqSet};
 use crate::message::{Reply, Settlement};
 
 /// A peek stops after the message that takes its total size past this.
-const MAX_PEEK_BYTES: u64 = 32 << 20;
+pub(super) const MAX_PEEK_BYTES: u64 = 32 << 20;
 /// Skipping a message only reads one bit, so a step skips up to this many.
 const SKIPS_PER_STEP: u64 = 64;
 

@@ -14,6 +14,7 @@ impl Queue {
     pub(crate) fn drop_lost(&mut self, lost: &[Seq], now: Now, effects: &mut Effects) -> u64 {
         debug_assert!(lost.is_sorted());
         let is_lost = |seq: Seq| lost.binary_search(&seq).is_ok();
+        let old_effect_count = effects.len();
         let mut dropped_count = 0;
         let mut has_undone_delivery = false;
 
@@ -41,6 +42,10 @@ impl Queue {
             self.handle_dead_letter_result(seq, reason, DeadLetterResult::Finished, now, effects);
             dropped_count += 1;
         }
+        self.skip_lost_keys(lost, now);
+        for &seq in lost {
+            self.states.discard_key_record(seq, effects);
+        }
         // During a bulk operation the index may be incomplete, so ready messages wait for a later
         // call.
         if self.bulk_ops.is_empty() {
@@ -52,7 +57,7 @@ impl Queue {
             }
         }
         self.states.counters.add(Counter::Damaged, dropped_count);
-        if has_undone_delivery || dropped_count > 0 {
+        if has_undone_delivery || dropped_count > 0 || effects.len() > old_effect_count {
             self.pause(now);
         }
         dropped_count

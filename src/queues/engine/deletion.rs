@@ -59,8 +59,8 @@ impl Queue {
     /// Whether it is closed, and has no dead letter left.
     pub(crate) fn is_drained(&self) -> bool {
         match self.lifecycle {
-            // A delayed exchange that has been deleted can route nothing more.
-            Lifecycle::Draining { .. } if self.settings().kind == QueueKind::Delay => true,
+            // An exchange that has been deleted can route nothing more.
+            Lifecycle::Draining { .. } if self.settings().kind == QueueKind::Holding => true,
             Lifecycle::Draining { .. } => self.states.dead_letters.count() == 0,
             _ => false,
         }
@@ -81,10 +81,12 @@ impl Queue {
         if self.is_closed() {
             return;
         }
+        self.stop_waiting_for_keys();
+        self.states.deduplication = None;
         let settings = &mut self.states.settings;
         let deleted_at = settings.deleted_at.unwrap_or(now.wall);
         let makes_dead_letters =
-            settings.dead_letter.is_some() && settings.kind != QueueKind::Delay;
+            settings.dead_letter.is_some() && settings.kind != QueueKind::Holding;
         // If the catalog does not keep the queue while it drains, no operator could see it or
         // remove it. So it must not wait for ever for a target.
         if settings.deleted_at.is_none()

@@ -46,7 +46,7 @@ impl Queue {
     /// which may be putting older messages back.
     #[inline]
     pub(super) fn can_deliver(&self) -> bool {
-        let is_stopped = self.states.settings.is_paused | self.is_held;
+        let is_stopped = self.states.settings.is_paused | self.is_held | self.is_reading_keys();
         self.consumers.has_ready_consumer()
             && !self.has_bulk_work()
             && !self.is_ending()
@@ -96,7 +96,7 @@ impl Queue {
         effects: &mut Effects,
     ) {
         while self.can_deliver()
-            && let Some((seq, meta)) = self.states.index.take_head()
+            && let Some((seq, meta)) = self.states.index.take_deliverable()
         {
             if self.states.index.has_expired(seq, meta, now) {
                 self.states.dead_letter(seq, meta, Reason::Expired, effects);
@@ -128,6 +128,7 @@ impl Queue {
                 index.take_if_ready(seq).then(|| (seq, index.meta(seq)))
             }
             QueueRequest::Get { .. } if self.states.settings.is_paused => None,
+            QueueRequest::Get { .. } => index.take_deliverable(),
             _ => index.take_head(),
         };
         let Some((seq, meta)) = taken else {
@@ -158,7 +159,7 @@ impl Queue {
     }
 
     #[inline(always)]
-    fn select_consumer(
+    pub(super) fn select_consumer(
         &mut self,
         first_seq: Seq,
         metas: impl Iterator<Item = Meta>,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::Departures;
 use crate::base::{ClientAddress, Seq};
 use crate::message::{DeliveryState, Event, Reply};
 
@@ -26,6 +27,8 @@ pub enum Effect {
     Notify(ClientAddress, Event),
     /// Send a client an event, once all earlier effects are on disk.
     NotifyWhenSynced(ClientAddress, Event),
+    /// Call `handle_durable_departures` with these, once all earlier effects are on disk.
+    SyncDepartures(Departures),
     /// Have the catalog delete this queue, and then call `close`.
     Delete,
     /// Have the catalog remove this deleted queue, which has no dead letters left.

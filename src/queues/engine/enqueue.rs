@@ -5,6 +5,7 @@ use std::iter;
 use super::states::Incoming;
 use super::{DirectDelivery, Effect, Effects, Queue, Reason, WorkBudget};
 use crate::base::{Counter, Now, Seq};
+use crate::message::MessageKeys;
 use crate::message::{Meta, Overflow};
 
 /// What became of a published message.
@@ -20,6 +21,19 @@ impl Queue {
     /// Takes in a message. Its body must be stored before `effects` are carried out.
     #[inline]
     pub fn enqueue(&mut self, meta: Meta, now: Now, effects: &mut Effects) -> Admission {
+        self.enqueue_with_keys(meta, None, now, effects)
+    }
+
+    /// As [`enqueue`](Self::enqueue). A queue that [has keys](Self::has_keys) must be given `keys`, of a
+    /// message that is no duplicate.
+    #[inline(always)]
+    pub(crate) fn enqueue_with_keys(
+        &mut self,
+        meta: Meta,
+        keys: Option<MessageKeys>,
+        now: Now,
+        effects: &mut Effects,
+    ) -> Admission {
         if self.is_closed() {
             // It is as if the message had come just before the deletion, and gone with the queue.
             return Admission {
@@ -34,7 +48,11 @@ impl Queue {
                 seq: None,
             };
         }
-        let seq = self.insert(meta.with_enqueued_at(now.wall), accepted, now, effects);
+        let meta = meta.with_enqueued_at(now.wall);
+        let seq = match keys {
+            Some(keys) if accepted => self.insert_with_keys(meta, keys, now, effects),
+            _ => self.insert(meta, accepted, now, effects),
+        };
         Admission {
             accepted,
             seq: Some(seq),
@@ -98,15 +116,29 @@ impl Queue {
         }
         let seq = self.take_next_seqs(1);
         self.states.index.add(seq, meta, now);
-        if !accepted {
+        if accepted {
+            self.place_published(seq, meta, now, effects);
+        } else {
             self.states.dead_letter(seq, meta, Reason::Maxlen, effects);
-        } else if self.states.index.has_expired(seq, meta, now) {
+        }
+        seq
+    }
+
+    /// Makes a new message ready that no consumer has taken, unless it has expired.
+    #[inline(always)]
+    pub(super) fn place_published(
+        &mut self,
+        seq: Seq,
+        meta: Meta,
+        now: Now,
+        effects: &mut Effects,
+    ) {
+        if self.states.index.has_expired(seq, meta, now) && !self.is_reading_keys() {
             self.states.dead_letter(seq, meta, Reason::Expired, effects);
         } else {
             self.states.make_published_ready(seq, meta);
             self.trim_after_publish(now, effects);
         }
-        seq
     }
 
     #[inline]

@@ -31,6 +31,7 @@ mod enqueue;
 mod far;
 mod index;
 mod inspection;
+mod keys;
 mod latecomers;
 mod levels;
 mod parked;
@@ -55,7 +56,8 @@ use self::delivery::DirectDelivery;
 pub use self::effect::{Dispatch, Effect, Effects};
 pub use self::enqueue::Admission;
 use self::index::Reconfigured;
-use self::levels::Position;
+pub use self::keys::Departures;
+pub(crate) use self::keys::{Coverage, NewKeyRecord};
 pub use self::parked::Blockage;
 pub(crate) use self::states::Incoming;
 use self::states::MessageStates;
@@ -95,6 +97,12 @@ const MAX_WAITING_EFFECTS: usize = 8192;
 /// [`deliver_ready_then_check_limits`](Self::deliver_ready_then_check_limits) when it proposes a
 /// publish, and [`insert`](Self::insert) when Raft has committed it.
 ///
+/// # Keys
+///
+/// A queue that [has keys](Self::has_keys) needs more. After step 2, let it
+/// [read keys](Self::read_keys) if it is [doing so](Self::is_reading_keys), and store its
+/// [new key records](Self::take_new_key_record).
+///
 /// # Deletion
 ///
 /// The queue decides its own deletion, and asks for it with [`Effect::Delete`]. Call
@@ -116,8 +124,10 @@ pub struct Queue {
     yielded_at: Option<SteadyTime>,
     /// Whether the undone work waits for effects to be carried out. It then needs no timeout.
     is_suspended: bool,
-    /// Whether consumers get nothing, because a conversion is handing the queue over.
+    /// Whether consumers get nothing, because a conversion is handing the queue over or it is stopping.
     is_held: bool,
+    /// While the queue reads the keys of its messages, where that goes on.
+    read_keys_from: Option<Seq>,
     lifecycle: Lifecycle,
 }
 
@@ -132,7 +142,7 @@ impl Queue {
             Some(deleted_at) => Lifecycle::Closing { deleted_at },
             None => Lifecycle::Open,
         };
-        Self {
+        let mut queue = Self {
             consumers: Consumers::new(&settings),
             states: MessageStates::new(settings, stored, now),
             bulk_ops: VecDeque::new(),
@@ -142,8 +152,12 @@ impl Queue {
             yielded_at: None,
             is_suspended: false,
             is_held: false,
+            read_keys_from: None,
             lifecycle,
-        }
+        };
+        queue.configure_keys(None, &mut Effects::new());
+        queue.plan_reading_keys();
+        queue
     }
 
     /// Adds stored messages, in the order of their sequence numbers, as far as the budget goes.
@@ -166,6 +180,7 @@ impl Queue {
             self.states.restore(seq, meta, delivery_state, now);
         }
         budget.give_back(slice);
+        self.plan_reading_keys();
         None
     }
 
@@ -205,7 +220,8 @@ impl Queue {
             self.bulk_ops
                 .push_back(BulkOp::MakeDurable(Seq(0)..self.next_seq));
         }
-        self.states.settings = settings;
+        let old = mem::replace(&mut self.states.settings, settings);
+        self.configure_keys(old.keys.as_deref(), effects);
     }
 
     /// Ends deliveries to consumers for good.
@@ -233,7 +249,7 @@ impl Queue {
         } else {
             self.advance_open(now, &mut slice, effects);
         }
-        let is_unfinished = !slice.has_steps() || self.has_bulk_work();
+        let is_unfinished = !slice.has_steps() || self.can_do_bulk_work();
         self.yielded_at = is_unfinished.then_some(now.steady);
         budget.give_back(slice);
     }
@@ -258,13 +274,13 @@ impl Queue {
         if self.yielded_at.is_some() {
             return Deadline::steady(self.yielded_at);
         }
-        if self.has_bulk_work() {
+        if self.can_do_bulk_work() {
             return Deadline::AT_ONCE;
         }
-        let for_messages = if self.is_closed() {
+        let for_messages = if self.is_closed() || self.is_reading_keys() {
             Deadline::steady(self.states.dead_letters.next_timeout())
         } else {
-            self.states.next_timeout()
+            self.states.next_timeout().or(self.next_key_timeout())
         };
         for_messages.or(Deadline::steady(self.next_catalog_request_at()))
     }
@@ -275,10 +291,9 @@ impl Queue {
         !self.bulk_ops.is_empty() || !self.deferred.is_empty()
     }
 
-    /// The ready messages in delivery order, for read-ahead.
+    /// The messages that may be delivered, in that order, for read-ahead.
     pub(crate) fn upcoming(&self) -> impl Iterator<Item = Seq> {
-        let ready = self.states.index.ready_from(Position::HEAD);
-        ready.map(|position| position.seq)
+        self.states.index.deliverable()
     }
 
     /// The dead letter to publish next. It stays the same until it is marked as sent.
@@ -360,9 +375,13 @@ impl Queue {
 
     fn advance_open(&mut self, now: Now, slice: &mut WorkBudget, effects: &mut Effects) {
         self.run_bulk_ops(now, slice, effects);
+        if self.has_keys() {
+            self.advance_keys(now, slice, effects);
+        }
         self.run_deferred_requests(now, slice, effects);
         self.catch_up(now, slice, effects);
-        if self.states.index.ready_count() > 0 {
+        self.announce_departures(effects);
+        if self.states.index.has_deliverable() {
             self.consumers.request_prefetch(effects);
         }
         if self.is_catalog_request_due(now) {
@@ -379,11 +398,23 @@ impl Queue {
         if !self.bulk_ops.is_empty() {
             return false;
         }
+        // A message that left now would leave no key behind.
+        if self.is_reading_keys() {
+            return true;
+        }
         budget.repeat(|| self.states.index.release_delayed(now));
         budget.repeat(|| self.states.expire_one(now, effects));
         self.deliver_ready(now, budget, effects);
         budget.repeat(|| self.states.drop_overflow(effects));
         budget.has_steps()
+    }
+
+    /// Whether there is bulk work that does not wait for the disk.
+    #[inline]
+    fn can_do_bulk_work(&self) -> bool {
+        let next_request = self.deferred.front();
+        !self.bulk_ops.is_empty()
+            || next_request.is_some_and(|&(_, request)| !self.awaits_keys(request))
     }
 
     /// As clients are told it, in 32 bits.

@@ -8,6 +8,8 @@ use super::bulk::{BulkOp, Peek};
 use super::deletion::Lifecycle;
 use super::{Effect, Effects, Queue, WorkBudget};
 use crate::base::{ClientAddress, Now, Seq};
+use crate::message::ConsumerOptions;
+use crate::message::Refusal;
 use crate::message::{Event, QueueRequest, Reply, Settlement};
 
 /// A settlement of up to this many messages is done as it arrives. Its connection has just done as
@@ -31,7 +33,9 @@ impl Queue {
             return;
         }
         let must_wait = if depends_on_ready_messages(request) {
-            self.has_bulk_work() || !self.catch_up(now, &mut WorkBudget::for_request(), effects)
+            self.has_bulk_work()
+                || !self.catch_up(now, &mut WorkBudget::for_request(), effects)
+                || self.awaits_keys(request)
         } else {
             takes_back_unacked(request) && self.has_bulk_work()
         };
@@ -62,9 +66,25 @@ impl Queue {
             if depends_on_ready_messages(request) && !self.catch_up(now, budget, effects) {
                 return;
             }
+            if self.awaits_keys(request) {
+                return;
+            }
             self.deferred.pop_front();
             self.apply(from, request, now, effects);
             self.run_bulk_ops(now, budget, effects);
+        }
+    }
+
+    /// Whether a request must wait until keys have been read, or until the message that follows an
+    /// acked one of its key may be delivered.
+    pub(super) fn awaits_keys(&self, request: QueueRequest) -> bool {
+        match request {
+            QueueRequest::Get { .. } => {
+                let order = self.states.index.order();
+                self.is_reading_keys() || order.is_some_and(|order| order.awaits_departures())
+            }
+            QueueRequest::Take(_) | QueueRequest::Purge => self.is_reading_keys(),
+            _ => false,
         }
     }
 
@@ -101,6 +121,12 @@ impl Queue {
             return;
         }
         match request {
+            QueueRequest::Consume(ConsumerOptions { no_ack: true, .. })
+            | QueueRequest::Get { no_ack: true }
+                if self.states.index.order().is_some() =>
+            {
+                effects.push_back(Effect::reply(from, Reply::Refused(Refusal::NeedsAcks)));
+            }
             QueueRequest::Describe => {
                 self.last_used = now.steady;
                 let counts = Reply::Counts {
@@ -131,6 +157,7 @@ impl Queue {
                 self.get(from, request, now, effects)
             }
             QueueRequest::Scan { from: first, count } => self.scan(from, first, count, effects),
+            QueueRequest::ShowKeyBacklogs => self.show_key_backlogs(from, effects),
             QueueRequest::Peek { offset, count } => {
                 let peek = Peek::new(from, offset, count, self.states.index.ready_count());
                 self.start_bulk_op(BulkOp::Peek(peek), now, effects);
@@ -243,6 +270,7 @@ fn depends_on_ready_messages(request: QueueRequest) -> bool {
             | QueueRequest::Purge
             | QueueRequest::Take(_)
             | QueueRequest::Scan { .. }
+            | QueueRequest::ShowKeyBacklogs
     )
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::dead_letters::DeadLetters;
 use super::deadlines::Search;
 use super::index::MessageIndex;
+use super::keys::Deduplication;
 use super::stored_block::are_all_ready;
 use super::{DeadLetterResult, Dispatch, Effect, Effects, Reason};
 use crate::base::{ClientAddress, Counter, Deadline, LocalCounters, Now, Seq, SeqMap};
@@ -65,6 +66,9 @@ pub(super) struct MessageStates {
     /// reported.
     pub(super) over_limit_count: u32,
     pub(super) dead_letters: DeadLetters,
+    pub(super) deduplication: Option<Box<Deduplication>>,
+    /// The entries of the index that are key records, and no messages.
+    key_record_count: u64,
     /// Only for the messages that have been delivered before, or have died.
     delivery_states: SeqMap<DeliveryState>,
     maybe_delivered_below: Seq,
@@ -80,6 +84,8 @@ impl MessageStates {
             counters: LocalCounters::default(),
             over_limit_count: 0,
             dead_letters: DeadLetters::default(),
+            deduplication: None,
+            key_record_count: 0,
             delivery_states: stored.delivery_states,
             maybe_delivered_below: stored.maybe_delivered_below,
             unacked_count: 0,
@@ -94,6 +100,10 @@ impl MessageStates {
                 continue;
             }
             for (seq, meta) in block.entries() {
+                if meta.is_key_record() {
+                    states.key_record_count += 1;
+                    continue;
+                }
                 states.index.record_arrival(seq, meta, now);
                 states.place_stored(seq, meta, now);
             }
@@ -110,11 +120,42 @@ impl MessageStates {
         delivery_state: Option<DeliveryState>,
         now: Now,
     ) {
+        if meta.is_key_record() {
+            return self.add_key_record(seq, meta);
+        }
         if let Some(state) = delivery_state {
             self.delivery_states.insert(seq, state);
         }
         self.index.add(seq, meta, now);
         self.place_stored(seq, meta, now);
+    }
+
+    #[inline]
+    pub(super) fn has_keys(&self) -> bool {
+        self.deduplication.is_some() || self.index.order().is_some()
+    }
+
+    pub(super) fn has_key_records(&self) -> bool {
+        self.key_record_count > 0
+    }
+
+    pub(super) fn add_key_record(&mut self, seq: Seq, meta: Meta) {
+        self.index.add_key_record(seq, meta);
+        self.key_record_count += 1;
+    }
+
+    /// Does nothing unless `seq` is a key record that the queue still has.
+    pub(super) fn discard_key_record(&mut self, seq: Seq, effects: &mut Effects) {
+        if self.index.metas().get(seq).is_some_and(Meta::is_key_record) {
+            self.discard(seq, effects);
+            self.key_record_count -= 1;
+        }
+    }
+
+    /// Whether a message is known to have died. One that has expired is not.
+    pub(super) fn is_dead(&self, seq: Seq) -> bool {
+        let state = self.delivery_states.get(seq);
+        state.is_some_and(|state| state.death.is_some()) && !self.settings.is_salvaged
     }
 
     pub(super) fn delivery_states(&self) -> &SeqMap<DeliveryState> {
@@ -200,6 +241,11 @@ impl MessageStates {
     pub(super) fn ack_range(&mut self, seqs: Range<Seq>, effects: &mut Effects) {
         let Range { start: first, end } = seqs;
         effects.push_back(Effect::RemoveRange { first, end });
+        if self.has_keys() {
+            for seq in first.0..end.0 {
+                self.release_keys(Seq(seq));
+            }
+        }
         self.delivery_states.remove_range(first..end, |_, _| ());
         self.unacked_bytes -= self.index.forget_range(first..end);
         self.unacked_count -= end.0 - first.0;
@@ -262,8 +308,8 @@ impl MessageStates {
         reason: Reason,
         effects: &mut Effects,
     ) {
-        // In a delayed exchange's queue, expiry only means that a message is due.
-        if self.settings.kind != QueueKind::Delay {
+        // In an exchange's holding queue, expiry only means that a message is due.
+        if self.settings.kind != QueueKind::Holding {
             self.counters.add(reason.counter(), 1);
         }
         if self.settings.dead_letter.is_none() {
@@ -274,6 +320,7 @@ impl MessageStates {
             self.discard(seq, effects);
             return;
         }
+        self.release_keys(seq);
         self.dead_letters.push(seq, meta, reason);
         // After a restart an expired message expires again. The other deaths must be remembered.
         if reason != Reason::Expired {
@@ -373,7 +420,8 @@ impl MessageStates {
             self.unacked_count, unacked_count,
             "unacknowledged messages are miscounted"
         );
-        let checked_out_count = self.unacked_count + self.dead_letters.count();
+        let checked_out_count =
+            self.unacked_count + self.dead_letters.count() + self.key_record_count;
         self.index.check_invariants(checked_out_count);
     }
 
@@ -396,11 +444,19 @@ impl MessageStates {
     pub(super) fn report(&mut self, metrics: &QueueMetrics, shard_counters: &ShardCounters) {
         let mut ready = self.index.ready_count();
         let mut delayed = self.index.delayed_count();
-        if self.settings.kind == QueueKind::Delay {
+        if self.settings.kind == QueueKind::Holding {
             // A message that is due still waits in the exchange until its targets have it.
             delayed = ready + self.dead_letters.count();
             ready = 0;
         }
+        match &mut self.deduplication {
+            Some(deduplication) => deduplication.report(metrics, &mut self.counters),
+            None => metrics.remembered_keys.set(0),
+        }
+        let order = self.index.order();
+        metrics
+            .held_back
+            .set(order.map_or(0, |it| it.held_back_count()));
         self.report_counters_and_dead_letters(metrics, shard_counters);
         metrics.ready.set(ready);
         metrics.ready_bytes.set(self.index.ready_bytes());
@@ -421,7 +477,11 @@ impl MessageStates {
 
     #[cfg(test)]
     pub(super) fn heap_bytes(&self) -> usize {
-        self.index.heap_bytes() + self.delivery_states.heap_bytes() + self.dead_letters.heap_bytes()
+        let key_bytes = self.deduplication.as_ref().map_or(0, |it| it.heap_bytes());
+        self.index.heap_bytes()
+            + self.delivery_states.heap_bytes()
+            + self.dead_letters.heap_bytes()
+            + key_bytes
     }
 
     /// Makes a stored message ready, delayed or dead, as its delivery state says.
@@ -545,7 +605,18 @@ impl MessageStates {
     }
 
     #[inline]
+    fn release_keys(&mut self, seq: Seq) {
+        if let Some(deduplication) = &mut self.deduplication {
+            deduplication.release(seq);
+        }
+        if let Some(order) = self.index.order_mut() {
+            order.release(seq);
+        }
+    }
+
+    #[inline]
     fn forget(&mut self, seq: Seq) -> Meta {
+        self.release_keys(seq);
         if !self.delivery_states.is_empty() {
             self.delivery_states.remove(seq);
         }

@@ -23,7 +23,7 @@ pub(super) struct StoredBlock {
 }
 
 impl StoredBlock {
-    /// Returns `None` if an enqueue time goes back. `buffer` is only to spare allocations.
+    /// Returns `None` if an enqueue time goes back, or the block has a key record. `buffer` is only to spare allocations.
     pub(super) fn read(
         block: BlockView<Meta>,
         rules: Rules,
@@ -34,6 +34,10 @@ impl StoredBlock {
             Numbers::Each(times) if times.is_sorted() => *times.last()?,
             Numbers::Each(_) => return None,
         };
+        let is_message = |number| !Meta::from_column(Meta::PRIORITY_COLUMN, number).is_key_record();
+        if !block.column(Meta::PRIORITY_COLUMN, buffer).all(is_message) {
+            return None;
+        }
         let bitmap = block.bitmap();
         let count = bitmap.iter().map(|bits| u64::from(bits.count_ones())).sum();
         let body_bytes = match block.column(Meta::BODY_BYTES_COLUMN, buffer) {

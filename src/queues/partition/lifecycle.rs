@@ -135,7 +135,7 @@ impl<D: Disk> Partition<D> {
             // It leaves the table in the flush that finds it finished.
             QueueSlot::Classic(classic) => {
                 classic.remove(now, outbox);
-                if def.settings.kind == QueueKind::Delay {
+                if def.settings.kind == QueueKind::Holding {
                     unsent_count(def)
                 } else if classic.is_finished(def) {
                     classic.queue().dead_letter_count()
@@ -181,7 +181,7 @@ impl<D: Disk> Partition<D> {
 
 /// The dead letters of a queue, or the messages in a delayed exchange, as of the last flush.
 fn unsent_count(def: &QueueDef) -> u64 {
-    if def.settings.kind == QueueKind::Delay {
+    if def.settings.kind == QueueKind::Holding {
         def.metrics.delayed.get()
     } else {
         def.metrics.pending_dead_letters.get()

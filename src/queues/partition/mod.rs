@@ -4,6 +4,7 @@
 //! for a whole batch, by the flush, so a busy queue pays for it once for many messages.
 
 mod conversion;
+mod held_publishes;
 mod lifecycle;
 mod publish;
 mod table;
@@ -23,6 +24,7 @@ use super::confirms::ConfirmsAndCredit;
 use super::dead_letter::{DeadLetterPublisher, Notice};
 use super::driver::EffectContext;
 use super::engine::WorkBudget;
+use super::proxy::PublishesAwaitingProxies;
 use super::quorum::owner_of;
 use super::slot::{QueueSlot, reply_that_queue_is_gone};
 use crate::base::{Address, Deadline, LogId, NodeId, Now, QueueId, Seq};
@@ -51,6 +53,11 @@ pub(crate) struct Partition<D: Disk> {
     wide_work: WideWork,
     /// The classic queues that the last flush found ready to become replicas.
     handed_over: Vec<QueueId>,
+    /// The classic queues that the last flush found ready for the input that they have held.
+    with_due_input: Vec<QueueId>,
+    /// On a lone node, the runs that classic queues hold. In a cluster they are among those that wait
+    /// for proxies.
+    held_runs: PublishesAwaitingProxies,
 }
 
 /// What is needed to open one log.
@@ -97,6 +104,8 @@ impl<D: Disk> Partition<D> {
             admission: RunAdmission::default(),
             wide_work: WideWork::default(),
             handed_over: Vec::new(),
+            with_due_input: Vec::new(),
+            held_runs: PublishesAwaitingProxies::default(),
         };
         for def in defs.into_values() {
             let take_recovered = |id| recovered.remove(&id).unwrap_or_default();
@@ -270,9 +279,13 @@ impl<D: Disk> Partition<D> {
         while let Some(id) = self.handed_over.pop() {
             self.fit_slot_to_placement(id, context.now, context.outbox);
         }
+        while let Some(id) = self.with_due_input.pop() {
+            self.release_held_input(id, context.now, context.outbox);
+        }
         let disk_state = DiskState {
             synced: self.store.synced(),
             is_congested: self.store.is_congested(),
+            is_full: self.store.is_full(),
         };
         self.queues.wake_disk_waiters(disk_state);
         if let Some(cluster) = &mut self.cluster {
@@ -347,6 +360,9 @@ impl<D: Disk> Partition<D> {
                 &mut self.cluster,
                 &mut context,
             );
+            if entry.slot.classic().is_some_and(|it| it.has_due_input()) {
+                self.with_due_input.push(entry.def.queue.id);
+            }
             match &entry.slot {
                 QueueSlot::Classic(classic) if classic.is_finished(&entry.def) => {
                     self.store.drop_queue(entry.def.queue.id);

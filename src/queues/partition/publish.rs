@@ -13,10 +13,13 @@ use super::Partition;
 use crate::base::{Address, ClientAddress, Now, QueueId};
 use crate::message::{Event, Messages, Outbox, Overflow, PublishRun, QueueKind};
 use crate::queues::classic::Enqueued;
+use crate::queues::classic::HeldPublish;
+use crate::queues::cluster_resources::ClusterResources;
 use crate::queues::confirms::{PublishOutcome, depth_bytes, is_held_back};
 use crate::queues::conversion::is_proxied_client;
 use crate::queues::driver::{record_dead_letter_received, with_delay_as_ttl};
 use crate::queues::packed_run::PackedRun;
+use crate::queues::proxy::PublishesAwaitingProxies;
 use crate::queues::proxy::{OwedConfirm, PendingId, ProxiedPublish, RunOutcomes};
 use crate::queues::slot::{QueueSlot, expect_cluster};
 use crate::runtime::disk::Disk;
@@ -31,10 +34,10 @@ pub(super) struct RunAdmission {
     pub(super) refused: BTreeSet<usize>,
     /// Whether a durable classic queue stores any. A proxied queue syncs before it confirms.
     pub(super) needs_classic_sync: bool,
-    /// The targets that are reached through a proxy.
-    pub(super) proxied_targets: Vec<QueueId>,
+    /// The targets that answer later: those behind a proxy, and those that are reading their keys.
+    pub(super) deferred_targets: Vec<QueueId>,
     /// Whether the run has come through the proxy of its queue already.
-    is_from_proxy: bool,
+    pub(super) is_from_proxy: bool,
     /// The targets of the messages that are being appended to the store.
     targets: Vec<Target>,
 }
@@ -49,8 +52,8 @@ struct StoredSpan {
 enum Offered {
     /// With the result for its last messages.
     Enqueued(Enqueued),
-    /// The target has been added to `proxied_targets`.
-    NeedsProxy,
+    /// The target has been added to `deferred_targets`.
+    Deferred,
     /// The queue has been deleted. A client's publish counts as accepted, and a dead letter is
     /// routed again.
     NoQueue,
@@ -93,7 +96,7 @@ impl<D: Disk> Partition<D> {
         self.admission.is_from_proxy = is_proxied_client(from);
         self.enqueue_run(run.targets, run.messages, now, outbox);
         self.admission.is_from_proxy = false;
-        let credit_to_return_now = if self.admission.proxied_targets.is_empty() {
+        let credit_to_return_now = if self.admission.deferred_targets.is_empty() {
             self.confirm_run(from, run);
             run.cost_bytes()
         } else {
@@ -105,7 +108,7 @@ impl<D: Disk> Partition<D> {
                 outcomes: RunOutcomes::with_nacks(&self.admission.refused),
                 needs_classic_sync: self.admission.needs_classic_sync,
             };
-            self.publish_through_proxies(owed, run.messages, now)
+            self.publish_to_deferred_targets(owed, run.messages, now)
         };
         let needs_sync = self.admission.needs_classic_sync;
         self.return_credit(from.owner, credit_to_return_now, needs_sync, run.targets);
@@ -201,7 +204,7 @@ impl<D: Disk> Partition<D> {
                 target: id,
                 enqueued,
             }),
-            Offered::NeedsProxy => {
+            Offered::Deferred => {
                 let owed = OwedConfirm {
                     publisher: from,
                     first_confirm_number: NonZeroU64::new(confirm_number),
@@ -210,8 +213,8 @@ impl<D: Disk> Partition<D> {
                     outcomes: RunOutcomes::default(),
                     needs_classic_sync: false,
                 };
-                self.publish_through_proxies(owed, letter, now);
-                self.admission.proxied_targets.clear();
+                self.publish_to_deferred_targets(owed, letter, now);
+                self.admission.deferred_targets.clear();
             }
             // The target is out of reach, or has been deleted since the message was routed. The
             // message waits in its own queue, where it takes no memory, and is routed again.
@@ -230,10 +233,8 @@ impl<D: Disk> Partition<D> {
 
     /// Confirms each run whose last proxy has had its confirms, and returns its credit.
     pub(super) fn confirm_proxied_publishes(&mut self, outbox: &mut Outbox) {
-        let Some(cluster) = &mut self.cluster else {
-            return;
-        };
-        for publish in cluster.awaiting_proxies.take_finished() {
+        let awaiting = awaiting_targets(&mut self.cluster, &mut self.held_runs);
+        for publish in awaiting.take_finished() {
             let to = publish.publisher;
             if let Some(first) = publish.first_confirm_number.map(NonZeroU64::get) {
                 for (indexes, outcome) in publish.outcomes.spans(publish.count) {
@@ -308,25 +309,38 @@ impl<D: Disk> Partition<D> {
             QueueSlot::ProxiedClassic(it) if self.admission.is_from_proxy => &mut it.classic,
             _ if def.settings.deleted_at.is_some() => return Offered::NoQueue,
             _ => {
-                self.admission.proxied_targets.push(id);
-                return Offered::NeedsProxy;
+                self.admission.deferred_targets.push(id);
+                return Offered::Deferred;
             }
         };
+        if classic.must_hold_publishes() {
+            self.admission.deferred_targets.push(id);
+            return Offered::Deferred;
+        }
 
         let mut start = 0;
         loop {
             let rest = messages.slice(start..messages.count());
-            let enqueued = if def.settings.kind == QueueKind::Delay {
+            let enqueued = if def.settings.kind == QueueKind::Holding {
                 // Its TTL differs from that in the other targets, so it cannot share their record.
                 let (meta, message) = rest.first().expect("a run is never empty");
-                let meta = with_delay_as_ttl(meta.with_enqueued_at(now.wall), message);
-                let enqueued = classic.enqueue_one(def, meta, now);
+                let meta = with_delay_as_ttl(def, meta.with_enqueued_at(now.wall), message);
+                let enqueued = if classic.is_keyed() {
+                    classic.enqueue_keyed(def, meta, message, &self.store, now)
+                } else {
+                    classic.enqueue_one(def, meta, now)
+                };
                 if let Some(target) = enqueued.first_target {
                     self.store.append(message, meta, &[target]);
                 }
                 enqueued
             } else {
-                let enqueued = classic.enqueue(def, rest, now, outbox);
+                let enqueued = if classic.is_keyed() {
+                    let (meta, message) = rest.first().expect("a run is never empty");
+                    classic.enqueue_keyed(def, meta, message, &self.store, now)
+                } else {
+                    classic.enqueue(def, rest, now, outbox)
+                };
                 self.admission.add_stored(start, enqueued);
                 enqueued
             };
@@ -394,45 +408,80 @@ impl<D: Disk> Partition<D> {
         }
     }
 
-    /// Gives a run to the proxies of `proxied_targets`. Returns the credit that the publisher may
-    /// have back ahead of the confirms.
+    /// Gives a run to `deferred_targets`. Returns the credit that the publisher may have back ahead of
+    /// the confirms.
     #[inline]
-    fn publish_through_proxies(&mut self, owed: OwedConfirm, messages: Messages, now: Now) -> u64 {
-        let cluster = expect_cluster(&mut self.cluster);
-        let proxy_count = self.admission.proxied_targets.len() as u32;
-        let added = cluster.awaiting_proxies.add(owed, proxy_count);
-        let messages = PackedRun::pack(messages.iter());
-        self.give_to_proxies(added.id, owed.publisher, &messages, now);
+    fn publish_to_deferred_targets(
+        &mut self,
+        owed: OwedConfirm,
+        messages: Messages,
+        now: Now,
+    ) -> u64 {
+        let target_count = self.admission.deferred_targets.len() as u32;
+        let added = self.awaiting_targets().add(owed, target_count);
+        let packed = PackedRun::pack(messages.iter());
+        self.give_to_deferred_targets(added.id, owed.publisher, messages, &packed, now);
         added.early_credit_bytes
     }
 
-    /// The run `pending_id` must be waiting for each of the proxies of `proxied_targets`.
+    /// The run `pending_id` must be waiting for each of `deferred_targets`. `packed` is a copy of
+    /// `messages`, which their proxies share.
     #[inline]
-    pub(super) fn give_to_proxies(
+    pub(super) fn give_to_deferred_targets(
         &mut self,
         pending_id: PendingId,
         from: ClientAddress,
-        messages: &PackedRun,
+        messages: Messages,
+        packed: &PackedRun,
         now: Now,
     ) {
-        let cluster = expect_cluster(&mut self.cluster);
-        for &id in &self.admission.proxied_targets {
+        let is_from_proxy = is_proxied_client(from);
+        for &id in &self.admission.deferred_targets {
             let entry = self.queues.mark_dirty(id).expect("the target was found");
-            let proxy = entry.slot.proxy().expect("the target has a proxy");
             let dead_letters_overflow = entry.def.settings.overflow == Overflow::RejectPublishDlx;
-            let publish = ProxiedPublish {
-                pending_id,
-                messages: messages.clone(),
-                nack_counts_as_ack: dead_letters_overflow && is_dead_letter_publisher(from),
-            };
-            proxy.publish(
-                publish,
-                now.steady,
-                &mut cluster.peers,
-                &mut cluster.awaiting_proxies,
-            );
+            let nack_counts_as_ack = dead_letters_overflow && is_dead_letter_publisher(from);
+            let has_passed_proxy = is_from_proxy && entry.slot.classic().is_some();
+            if !has_passed_proxy && let Some(proxy) = entry.slot.proxy() {
+                let cluster = expect_cluster(&mut self.cluster);
+                let publish = ProxiedPublish {
+                    pending_id,
+                    messages: packed.clone(),
+                    nack_counts_as_ack,
+                };
+                proxy.publish(
+                    publish,
+                    now.steady,
+                    &mut cluster.peers,
+                    &mut cluster.awaiting_proxies,
+                );
+            } else {
+                let classic = entry
+                    .slot
+                    .classic()
+                    .expect("a queue without a proxy runs here");
+                classic.hold(HeldPublish {
+                    pending_id,
+                    messages: messages.into(),
+                    nack_counts_as_ack,
+                });
+            }
         }
     }
+
+    #[inline]
+    pub(super) fn awaiting_targets(&mut self) -> &mut PublishesAwaitingProxies {
+        awaiting_targets(&mut self.cluster, &mut self.held_runs)
+    }
+}
+
+#[inline]
+fn awaiting_targets<'a, D: Disk>(
+    cluster: &'a mut Option<ClusterResources<D>>,
+    held_runs: &'a mut PublishesAwaitingProxies,
+) -> &'a mut PublishesAwaitingProxies {
+    cluster
+        .as_mut()
+        .map_or(held_runs, |it| &mut it.awaiting_proxies)
 }
 
 impl RunAdmission {
@@ -443,7 +492,7 @@ impl RunAdmission {
             self.refused.clear();
         }
         self.needs_classic_sync = false;
-        self.proxied_targets.clear();
+        self.deferred_targets.clear();
     }
 
     /// Notes the messages from the index `start` on that a queue has taken, if it wants them stored.

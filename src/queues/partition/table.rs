@@ -52,6 +52,7 @@ pub(super) struct QueueEntry {
 pub(super) struct DiskState {
     pub(super) synced: Lsn,
     pub(super) is_congested: bool,
+    pub(super) is_full: bool,
 }
 
 /// What becomes of a dirty queue that has been visited.

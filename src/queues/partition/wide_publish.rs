@@ -12,7 +12,6 @@ use crate::base::{ClientAddress, Now, QueueId};
 use crate::message::{Outbox, OwnedMessages, PublishRun};
 use crate::queues::packed_run::PackedRun;
 use crate::queues::proxy::{OwedConfirm, PendingId, RunOutcomes};
-use crate::queues::slot::expect_cluster;
 use crate::runtime::disk::Disk;
 
 pub(super) struct WidePublish {
@@ -94,7 +93,7 @@ impl<D: Disk> Partition<D> {
         self.enqueue_run(&targets, messages, now, outbox);
         publish.refused.append(&mut self.admission.refused);
         publish.needs_classic_sync |= self.admission.needs_classic_sync;
-        if self.admission.proxied_targets.is_empty() {
+        if self.admission.deferred_targets.is_empty() {
             let credit_bytes = publish.credit_bytes_per_queue * targets.len() as u64;
             publish.credit_bytes -= credit_bytes;
             let needs_sync = self.admission.needs_classic_sync;
@@ -102,13 +101,14 @@ impl<D: Disk> Partition<D> {
         }
 
         let owed = publish.owed();
-        let awaiting = &mut expect_cluster(&mut self.cluster).awaiting_proxies;
+        let deferred_count = self.admission.deferred_targets.len() as u32;
+        let awaiting = self.awaiting_targets();
         let proxied = publish.proxied.get_or_insert_with(|| SharedRun {
             id: awaiting.add_with_unknown_proxies(owed),
             messages: PackedRun::pack(messages.iter()),
         });
-        awaiting.expect_more(proxied.id, self.admission.proxied_targets.len() as u32);
-        self.give_to_proxies(proxied.id, publish.from, &proxied.messages, now);
+        awaiting.expect_more(proxied.id, deferred_count);
+        self.give_to_deferred_targets(proxied.id, publish.from, messages, &proxied.messages, now);
     }
 
     /// Confirms a publish that all its targets have been given, and returns the rest of its credit.
@@ -121,7 +121,7 @@ impl<D: Disk> Partition<D> {
         let mut owed = publish.owed();
         if let Some(proxied) = publish.proxied {
             owed.credit_bytes = std::mem::take(&mut publish.credit_bytes);
-            let awaiting = &mut expect_cluster(&mut self.cluster).awaiting_proxies;
+            let awaiting = self.awaiting_targets();
             awaiting.finish_adding(proxied.id, owed);
         } else if let Some(first) = owed.first_confirm_number {
             for (indexes, outcome) in owed.outcomes.spans(owed.count) {

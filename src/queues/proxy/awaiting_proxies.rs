@@ -1,5 +1,6 @@
 //! The runs of publishes that wait for proxies. A partition confirms a run once, after the proxies
-//! of all its target queues have answered.
+//! of all its target queues have answered. A classic queue that holds a run while it reads its keys
+//! counts as a proxy here.
 
 use std::num::NonZeroU64;
 
@@ -93,9 +94,20 @@ impl PublishesAwaitingProxies {
     pub(crate) fn finish_adding(&mut self, id: PendingId, publish: OwedConfirm) {
         self.update(id, |waiting| {
             waiting.owed.credit_bytes = publish.credit_bytes;
-            waiting.owed.needs_classic_sync = publish.needs_classic_sync;
+            waiting.owed.needs_classic_sync |= publish.needs_classic_sync;
         });
         self.confirm(id, publish.outcomes);
+    }
+
+    /// Takes the answer of a classic queue of this log, which has held the run.
+    pub(crate) fn confirm_for_classic_queue(
+        &mut self,
+        id: PendingId,
+        outcomes: RunOutcomes,
+        needs_sync: bool,
+    ) {
+        self.update(id, |waiting| waiting.owed.needs_classic_sync |= needs_sync);
+        self.confirm(id, outcomes);
     }
 
     fn update(&mut self, id: PendingId, change: impl FnOnce(&mut Waiting)) {

@@ -346,6 +346,7 @@ impl ProxiedClient {
                 *from = seq.next();
                 *count = count.saturating_sub(1);
             }
+            Some(QueueRequest::ShowKeyBacklogs) => {}
             _ => {
                 let get = self.take_unanswered(yields_messages);
                 if get.is_some_and(|get| get != QueueRequest::Get { no_ack: true }) {
@@ -405,6 +406,7 @@ fn yields_messages(request: &QueueRequest) -> bool {
             | QueueRequest::Take(_)
             | QueueRequest::Peek { .. }
             | QueueRequest::Scan { .. }
+            | QueueRequest::ShowKeyBacklogs
     )
 }
 

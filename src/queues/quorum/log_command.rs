@@ -38,6 +38,10 @@ pub(crate) enum LogCommand {
         decision: PublishDecision,
         enqueued_at: Timestamp,
     },
+    /// The payload is a [`PackedRun`] of one key record, which takes the next sequence number.
+    SaveKeyRecord {
+        enqueued_at: Timestamp,
+    },
 }
 
 /// The leader's decision on consecutive publishes from the proxy on `node`.
@@ -85,6 +89,7 @@ pub(super) enum Change {
     Publish(PublishDecision, Option<KeptMessages>),
     Remove(Range<Seq>),
     SaveDeliveryState(Seq, DeliveryState),
+    SaveKeyRecord(KeptMessages),
 }
 
 /// The changes in an entry's data. Their messages share it, but for those of data format 1.
@@ -122,6 +127,10 @@ pub(super) fn changes(entry: &Bytes) -> impl Iterator<Item = Change> {
                 });
                 Change::Publish(decision, kept)
             }
+            LogCommand::SaveKeyRecord { enqueued_at } => Change::SaveKeyRecord(KeptMessages {
+                run: PackedRun::from_bytes(entry.slice_ref(payload)),
+                enqueued_at,
+            }),
             LogCommand::Remove { first, count } => {
                 Change::Remove(first..Seq(first.0 + u64::from(count)))
             }

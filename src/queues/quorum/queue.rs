@@ -463,13 +463,13 @@ impl QuorumQueue {
         match input {
             ClientInput::Request { from, request } => leader.handle_request(from, request, now),
             ClientInput::Publish { header, .. } => {
-                let run = ProxiedRun {
+                let mut run = ProxiedRun {
                     node: session.node,
                     header,
                     messages: PackedRun::from_bytes(payload),
+                    applied_count: 0,
                 };
                 // The proxy may repeat publishes that were committed, perhaps by an earlier leader.
-                let mut applied_count = 0;
                 for number in (header.first_number..).take(run.messages.count()) {
                     let applied = replica.state().outcome_if_applied(run.node, number);
                     let Some(outcome) = applied.map(PublishOutcome::from_accepted) else {
@@ -477,9 +477,9 @@ impl QuorumQueue {
                     };
                     self.sessions
                         .buffer_confirms(run.node, number..number + 1, outcome);
-                    applied_count += 1;
+                    run.applied_count += 1;
                 }
-                leader.publish(def, run, applied_count, now);
+                leader.publish(def, run, now);
             }
         }
     }

@@ -26,6 +26,7 @@ use crate::storage::{Recovered, Store, Target};
 pub(crate) enum Applied {
     /// With `None` if the queue does not keep the messages.
     Publish(PublishDecision, Option<KeptMessages>),
+    KeyRecord(Meta),
     EndOfEntry,
 }
 
@@ -128,6 +129,10 @@ impl ReplicaState {
                         self.add_published(messages.clone());
                     }
                     on_applied(Applied::Publish(decision, kept));
+                }
+                Change::SaveKeyRecord(record) => {
+                    on_applied(Applied::KeyRecord(record.meta(0)));
+                    self.add_published(record);
                 }
                 Change::Remove(seqs) => self.remove_range(seqs, store),
                 Change::SaveDeliveryState(seq, state) => self.set_delivery_state(seq, state, store),

@@ -42,7 +42,7 @@ pub(crate) fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
         let is_known = |seq: Seq| unknown_from.is_none_or(|first| seq < first);
         for change in log_command::changes(commands) {
             match change {
-                Change::Publish(_, Some(kept)) => {
+                Change::Publish(_, Some(kept)) | Change::SaveKeyRecord(kept) => {
                     for (index, meta) in kept.metas().enumerate() {
                         if !stored.contains(next_seq) {
                             let message = kept.run.as_bytes().slice_ref(kept.run.message(index));

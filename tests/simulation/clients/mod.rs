@@ -7,6 +7,7 @@ mod dead_client;
 mod flows;
 mod inspector;
 mod operator;
+mod payer;
 mod publisher;
 mod rpc;
 pub mod scripted;
@@ -188,6 +189,7 @@ async fn direct(env: Rc<Environment>) {
     if env.chance(0.5) {
         queues.extend(operator::start(&env).await);
     }
+    queues.push(payer::start(&env).await);
     rpc::start(&env).await;
     env.phase.set(Phase::Faults);
 

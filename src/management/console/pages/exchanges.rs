@@ -87,6 +87,8 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         ("Arguments", pairs(&exchange["arguments"])),
         ("Policy", plain(&exchange["policy"])),
         ("Delayed messages", plain(&exchange["messages_delayed"])),
+        ("Duplicates dropped", plain(&exchange["duplicates_dropped"])),
+        ("Keys remembered", plain(&exchange["keys_remembered"])),
     ]);
     let activity = activity::card(
         request,

@@ -99,6 +99,10 @@ impl Advice {
             "bridge_down" => ("Bridge down", "bad", Bridges),
             "bridge_blocked" => ("Bridge blocked", "warn", Bridges),
             "bridge_paused" => ("Bridge paused", "warn", Bridges),
+            "deduplication_cache_full" if finding["component"] == "exchange" => {
+                ("Keys forgotten early", "bad", Exchange)
+            }
+            "deduplication_cache_full" => ("Keys forgotten early", "bad", Queue),
             "queue_paused" => ("Paused", "warn", Queue),
             "unroutable_messages" => ("Unroutable", "warn", Explain),
             "dead_letters_dropped" => ("Dead letters dropped", "bad", Queue),

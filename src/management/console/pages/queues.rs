@@ -1,7 +1,10 @@
 //! The list of queues, and the page of one.
 
+use std::time::Duration;
+
 use maud::{Markup, Render, html};
 use serde_json::Value;
+use tokio::time::timeout;
 
 use super::{activity, bindings, clients, findings};
 use crate::audit::ObjectKind;
@@ -17,6 +20,8 @@ use crate::management::console::view::chart::{RATES, charts};
 use crate::management::console::view::field::Field;
 use crate::management::console::view::layout::Page;
 use crate::management::console::view::table::{Column, Table, rows};
+use crate::management::console::view::widgets::error_alert;
+use crate::management::console::view::widgets::literal;
 use crate::management::console::view::widgets::{
     badges, card, count, date_time, facts, integer, items, live, pairs, plain, rate, state, tabs,
     text, tiles,
@@ -24,6 +29,7 @@ use crate::management::console::view::widgets::{
 use crate::management::diagnostics::FindingScope;
 use crate::management::documents::projection::Document;
 use crate::management::format::size;
+use crate::management::operations::key_backlogs;
 use crate::management::operations::{self, queues};
 use crate::message::QueueKind;
 
@@ -69,6 +75,17 @@ pub(super) const COLUMNS: [Column; 11] = [
     })
     .minor(),
 ];
+
+const KEY_BACKLOGS: [Column; 2] = [
+    Column::text("Key", "key", |_, row| match &row["key"] {
+        Value::String(key) => literal(key),
+        other => literal(&other.to_string()),
+    }),
+    Column::number("Held back", "messages_held_back", |_, row| {
+        count(&row["messages_held_back"])
+    }),
+];
+const KEY_BACKLOG_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
     let queues =
@@ -124,6 +141,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
     let rates = &RATES[..3];
     let consumers = items(&queue["consumer_details"]);
     let activity = activity::card(request, ObjectKind::Queue, Some(vhost), name).await?;
+    let key_backlogs = key_backlog_card(request, &queue).await;
     let summary = html! {
         (findings::cards(request, &found))
         (tiles(&[
@@ -135,6 +153,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
             ("Size", size(integer(&queue["message_bytes"])).render()),
         ]))
         (charts(request, &[trace], rates, since, now))
+        (key_backlogs)
         (card("Consumers", rows(request, &clients::CONSUMERS, consumers)))
         .columns { (card("Settings", settings(request, &queue))) (card("Bindings", inbound)) }
         (activity)
@@ -153,6 +172,22 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         }
     };
     Ok(tabbed_page(request, &details.queue, "Summary", body))
+}
+
+/// Empty unless keys hold messages back. The rest of the page is shown even if the queue does not
+/// answer, or the user may not read it.
+async fn key_backlog_card(request: &PageRequest, queue: &Value) -> Markup {
+    let held_back_count = integer(&queue["messages_held_back"]);
+    if held_back_count == 0 {
+        return Markup::default();
+    }
+    let listed = key_backlogs::list(request, text(&queue["vhost"]), text(&queue["name"]));
+    let body = match timeout(KEY_BACKLOG_TIMEOUT, listed).await {
+        Ok(Ok(backlogs)) => rows(request, &KEY_BACKLOGS, &backlogs),
+        Ok(Err(error)) => error_alert(&error.reason),
+        Err(_) => error_alert("The queue has not answered."),
+    };
+    card("Keys that hold back the most", body)
 }
 
 /// Empty for a queue that cannot be a quorum queue.
@@ -221,6 +256,8 @@ fn features(queue: &Value) -> Markup {
         (has("dead-letter-exchange"), "dead-letters"),
         (has("max-length") || has("max-length-bytes"), "bounded"),
         (has("max-priority"), "priorities"),
+        (!queue["duplicates_dropped"].is_null(), "deduplicates"),
+        (!queue["messages_held_back"].is_null(), "ordered by key"),
     ])
 }
 
@@ -276,6 +313,9 @@ fn settings(request: &PageRequest, queue: &Value) -> Markup {
             pairs(&queue["effective_policy_definition"]),
         ),
         ("Delivery limit", plain(&queue["delivery_limit"])),
+        ("Duplicates dropped", plain(&queue["duplicates_dropped"])),
+        ("Keys remembered", plain(&queue["keys_remembered"])),
+        ("Held back by keys", plain(&queue["messages_held_back"])),
         ("Oldest message", oldest.unwrap_or_default()),
     ])
 }

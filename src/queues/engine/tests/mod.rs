@@ -5,12 +5,14 @@ mod clock;
 mod damage;
 mod dead_letters;
 mod depth;
+mod keys;
 mod model;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::*;
-use crate::base::{Address, ConnectionId, ShardId};
+use crate::base::{Address, ConnectionId, SeqSet, ShardId};
 use crate::message::{
     ConsumerOptions, DeadLetter, Overflow, QueueKind, Refusal, Reply, Settlement,
 };
@@ -27,6 +29,11 @@ struct Harness {
     /// What becomes of each dead letter.
     dead_letter_result: Box<dyn Fn(Seq) -> DeadLetterResult>,
     output: Output,
+    /// The messages that were published with their stored form, and the key records.
+    bodies: BTreeMap<Seq, Vec<u8>>,
+    key_records: SeqSet,
+    /// The last that the queue has asked to have synced.
+    unsynced_departures: Option<Departures>,
 }
 
 /// What has come out of the queue.
@@ -72,6 +79,9 @@ impl Harness {
             effects: Effects::new(),
             dead_letter_result: Box::new(|_| DeadLetterResult::Finished),
             output: Output::default(),
+            bodies: BTreeMap::new(),
+            key_records: SeqSet::default(),
+            unsynced_departures: None,
         }
     }
 
@@ -79,6 +89,31 @@ impl Harness {
         let admission = self.queue.enqueue(meta, self.now, &mut self.effects);
         self.advance();
         admission
+    }
+
+    /// A duplicate is accepted, and gets no number.
+    fn publish_stored(&mut self, meta: Meta, stored: Vec<u8>) -> Admission {
+        let keys = self.queue.has_keys().then(|| self.queue.keys_of(&stored));
+        if keys.is_some_and(|keys| self.queue.find_duplicate(keys, self.now).is_some()) {
+            return Admission {
+                accepted: true,
+                seq: None,
+            };
+        }
+        let admission = self
+            .queue
+            .enqueue_with_keys(meta, keys, self.now, &mut self.effects);
+        self.bodies.extend(admission.seq.map(|seq| (seq, stored)));
+        self.advance();
+        admission
+    }
+
+    /// Makes all effects so far durable.
+    fn sync(&mut self) {
+        if let Some(departures) = self.unsynced_departures.take() {
+            self.queue.handle_durable_departures(departures, self.now);
+            self.wait(0);
+        }
     }
 
     fn fill(&mut self, count: usize, meta: Meta) {
@@ -111,6 +146,20 @@ impl Harness {
     fn advance(&mut self) {
         self.queue
             .advance(self.now, &mut WorkBudget::for_turn(), &mut self.effects);
+        if self.queue.is_reading_keys() {
+            let read = |seq, visit: &mut dyn FnMut(&[u8])| {
+                self.bodies.get(&seq).map(|stored| visit(stored)).is_some()
+            };
+            let budget = &mut WorkBudget::for_turn();
+            self.queue
+                .read_keys(read, true, self.now, budget, &mut self.effects);
+        }
+        while let Some(record) = self.queue.take_new_key_record() {
+            let seq = self.queue.insert_key_record(record.meta, record.coverage);
+            self.key_records.insert(seq);
+            self.bodies.insert(seq, record.stored);
+        }
+        let old_removed_count = self.output.removed.len();
         while let Some(DeadMessage { seq, reason, .. }) = self.queue.next_dead_letter() {
             self.queue.mark_dead_letter_sent();
             self.output.dead.push((seq, reason));
@@ -126,6 +175,7 @@ impl Harness {
                     }
                     self.output.delivered.push(dispatch);
                 }
+                Effect::Remove(seq) if self.key_records.remove(seq) => _ = self.bodies.remove(&seq),
                 Effect::Remove(seq) => self.output.removed.push(seq),
                 Effect::RemoveRange { first, end } => {
                     self.output.removed.extend((first.0..end.0).map(Seq))
@@ -136,9 +186,13 @@ impl Harness {
                 Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
                     self.output.events.push((to, event))
                 }
+                Effect::SyncDepartures(departures) => self.unsynced_departures = Some(departures),
                 Effect::Delete => self.output.deletions += 1,
                 Effect::Drained => self.output.drained += 1,
             }
+        }
+        for seq in &self.output.removed[old_removed_count..] {
+            self.bodies.remove(seq);
         }
         self.queue.resume_if_room(&self.effects);
     }

@@ -3,11 +3,14 @@
 
 use std::cmp::Reverse;
 
+use super::keys::{deduplication, key_settings, message};
 use super::*;
 use crate::message::{DelayedRetry, RetryOn};
 
 const GETTER: u64 = 1;
 const CONSUMER: u64 = 2;
+/// How long a key is remembered, in the runs that do so.
+const WINDOW_MS: u64 = 150;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -25,6 +28,14 @@ struct Entry {
     ttl: Option<u64>,
     requeue_count: u32,
     state: State,
+    keys: Keys,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Keys {
+    id: Option<u64>,
+    account: Option<u64>,
+    is_moved: bool,
 }
 
 #[derive(Default)]
@@ -37,6 +48,11 @@ struct Model {
     delivered: Vec<(u64, u64, bool)>,
     dead: Vec<(Seq, Reason)>,
     removed: Vec<Seq>,
+    window_ms: u64,
+    /// The ids of messages that have left, each with its enqueue time.
+    remembered: Vec<(u64, u64)>,
+    /// Each busy account's message that may be delivered. `None` if that has left since the last sync.
+    heads: BTreeMap<u64, Option<u64>>,
 }
 
 impl Model {
@@ -74,6 +90,56 @@ impl Model {
         ready
     }
 
+    fn deliverable(&self) -> Vec<Entry> {
+        let is_head = |entry: &Entry| {
+            let head = entry.keys.account.and_then(|it| self.heads.get(&it));
+            head.is_none_or(|head| *head == Some(entry.seq))
+        };
+        self.ready().into_iter().filter(is_head).collect()
+    }
+
+    /// Gives each account that is not busy its oldest message as its head.
+    fn choose_heads(&mut self) {
+        for entry in &self.entries {
+            if let Some(account) = entry
+                .keys
+                .account
+                .filter(|_| self.settings.order_by().is_some())
+            {
+                self.heads.entry(account).or_insert(Some(entry.seq));
+            }
+        }
+    }
+
+    fn sync(&mut self) {
+        self.heads.retain(|_, head| head.is_some());
+        self.choose_heads();
+    }
+
+    fn reconfigure(&mut self, settings: QueueSettings) {
+        if settings.deduplication().is_none() {
+            self.remembered.clear();
+        }
+        if settings.order_by().is_none() {
+            self.heads.clear();
+        }
+        self.settings = settings;
+        self.choose_heads();
+    }
+
+    fn is_duplicate(&self, keys: Keys) -> bool {
+        let Some(id) = keys.id.filter(|_| self.settings.deduplication().is_some()) else {
+            return false;
+        };
+        let newest = self.entries.iter().rfind(|entry| entry.keys.id == Some(id));
+        if keys.is_moved {
+            return newest.is_some_and(|entry| entry.state == State::Ready);
+        }
+        let is_remembered =
+            |&(key, time): &(u64, u64)| key == id && self.now < time + self.window_ms;
+        newest.is_some() || self.remembered.iter().any(is_remembered)
+    }
+
     fn entry(&mut self, seq: u64) -> &mut Entry {
         self.entries
             .iter_mut()
@@ -93,6 +159,15 @@ impl Model {
     }
 
     fn remove(&mut self, seq: u64, death: Option<Reason>) {
+        let Entry {
+            keys, enqueued_at, ..
+        } = *self.entry(seq);
+        if self.settings.deduplication().is_some() {
+            self.remembered.extend(keys.id.map(|id| (id, enqueued_at)));
+        }
+        for head in self.heads.values_mut() {
+            head.take_if(|head| *head == seq);
+        }
         self.entries.retain(|entry| entry.seq != seq);
         self.removed.push(Seq(seq));
         if let Some(reason) = death
@@ -116,7 +191,16 @@ impl Model {
         })
     }
 
-    fn publish(&mut self, bytes: u64, priority: Option<u8>, ttl: Option<u64>) -> bool {
+    fn publish(
+        &mut self,
+        bytes: u64,
+        priority: Option<u8>,
+        ttl: Option<u64>,
+        mut keys: Keys,
+    ) -> bool {
+        if self.is_duplicate(keys) {
+            return true;
+        }
         let delayed_count = self
             .entries_where(|state| matches!(state, State::Delayed(_)))
             .len() as u64;
@@ -128,8 +212,10 @@ impl Model {
         if is_refused && self.settings.overflow == Overflow::RejectPublish {
             return false;
         }
+        if is_refused {
+            (keys.id, keys.account) = (None, None);
+        }
         let seq = self.next_seq;
-        self.next_seq += 1;
         self.entries.push(Entry {
             seq,
             bytes,
@@ -138,10 +224,12 @@ impl Model {
             ttl,
             requeue_count: 0,
             state: State::Ready,
+            keys,
         });
+        self.choose_heads();
         if is_refused {
             self.remove(seq, Some(Reason::Maxlen));
-        } else if self.consumer_has_room() {
+        } else if self.consumer_has_room() && !self.deliverable().is_empty() {
             self.deliver(seq, CONSUMER);
         }
         !is_refused
@@ -193,7 +281,11 @@ impl Model {
                 self.entry(entry.seq).state = State::Ready;
             }
         }
-        while let Some(head) = self.ready().first().filter(|_| self.consumer_has_room()) {
+        while let Some(head) = self
+            .deliverable()
+            .first()
+            .filter(|_| self.consumer_has_room())
+        {
             self.deliver(head.seq, CONSUMER);
         }
         while self.drop_one_over_limit() {}
@@ -221,7 +313,7 @@ fn maybe<T>(random: &mut fastrand::Rng, value: impl FnOnce(&mut fastrand::Rng) -
     (random.u8(..3) == 0).then(|| value(random))
 }
 
-fn settings(random: &mut fastrand::Rng, kind: QueueKind) -> QueueSettings {
+fn settings(random: &mut fastrand::Rng, kind: QueueKind, window_ms: u64) -> QueueSettings {
     use Overflow::*;
     let ms = Duration::from_millis;
     QueueSettings {
@@ -251,6 +343,11 @@ fn settings(random: &mut fastrand::Rng, kind: QueueKind) -> QueueSettings {
             min: ms(random.u64(1..40)),
             max: ms(random.u64(40..90)),
         }),
+        survives_restart: true,
+        keys: key_settings(
+            maybe(random, |_| deduplication(ms(window_ms), u64::MAX)),
+            random.u8(..3) == 0,
+        ),
         ..QueueSettings::default()
     }
 }
@@ -265,15 +362,28 @@ fn step(random: &mut fastrand::Rng, harness: &mut Harness, model: &mut Model) {
             let meta = Meta::new(bytes as usize, 16)
                 .with_priority(priority)
                 .with_ttl(ttl.map(Duration::from_millis));
+            let keys = Keys {
+                id: Some(random.u64(..25)).filter(|&id| id < 20),
+                account: Some(random.u64(..5)).filter(|&account| account < 4),
+                is_moved: random.u8(..10) == 0,
+            };
+            // Key records take numbers too.
+            model.next_seq = harness.queue.next_seq().0;
+            let stored = message(keys.id, keys.account, keys.is_moved);
             assert_eq!(
-                harness.publish(meta).accepted,
-                model.publish(bytes, priority, ttl)
+                harness.publish_stored(meta, stored).accepted,
+                model.publish(bytes, priority, ttl, keys)
             );
         }
+        // A get would wait for the sync.
+        40..52 | 85..90 if model.heads.values().any(Option::is_none) => {
+            harness.sync();
+            model.sync();
+        }
         40..52 => {
-            let no_ack = random.bool();
+            let no_ack = random.bool() && model.settings.order_by().is_none();
             harness.request(GETTER, QueueRequest::Get { no_ack });
-            if let Some(head) = model.ready().first() {
+            if let Some(head) = model.deliverable().first() {
                 model.deliver(head.seq, GETTER);
                 if no_ack {
                     model.remove(head.seq, None);
@@ -335,11 +445,15 @@ fn step(random: &mut fastrand::Rng, harness: &mut Harness, model: &mut Model) {
             }
         }
         84 => {
-            model.settings = settings(random, model.settings.kind);
+            harness.sync();
+            model.sync();
+            model.advance();
+            model.reconfigure(settings(random, model.settings.kind, model.window_ms));
             harness
                 .queue
                 .reconfigure(model.settings.clone(), &mut harness.effects);
             harness.advance();
+            harness.wait(0);
         }
         _ => {
             harness.wait(random.u64(..40));
@@ -353,8 +467,10 @@ fn run(seed: u64) {
     let kind = random
         .choice([QueueKind::Classic, QueueKind::Classic, QueueKind::Quorum])
         .unwrap();
+    let window_ms = WINDOW_MS * random.u64(..2);
     let mut model = Model {
-        settings: settings(random, kind),
+        settings: settings(random, kind, window_ms),
+        window_ms,
         now: START.wall.0,
         ..Model::default()
     };
@@ -373,7 +489,13 @@ fn run(seed: u64) {
         output.removed.sort();
         model.removed.sort();
         let ready: Vec<_> = harness.queue.upcoming().map(|seq| seq.0).collect();
-        let model_ready: Vec<_> = model.ready().iter().map(|entry| entry.seq).collect();
+        let model_ready: Vec<_> = model.deliverable().iter().map(|entry| entry.seq).collect();
+        harness.queue.check_invariants();
+        assert_eq!(
+            harness.queue.ready_count() as usize,
+            model.ready().len(),
+            "LEPUS_SEED={seed}, step {number}"
+        );
         let expected = (
             model.delivered.split_off(0),
             model.dead.split_off(0),
@@ -392,6 +514,6 @@ fn run(seed: u64) {
 fn queue_agrees_with_a_naive_model() {
     match std::env::var("LEPUS_SEED") {
         Ok(seed) => run(seed.parse().unwrap()),
-        Err(_) => (0..400).for_each(run),
+        Err(_) => (0..800).for_each(run),
     }
 }

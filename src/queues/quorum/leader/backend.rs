@@ -2,15 +2,22 @@
 //! committed. The leader acts on that when it applies the entry.
 
 use std::collections::VecDeque;
+use std::iter;
 use std::time::Duration;
 
 use super::proposals::{EntryNumber, ProposalBuffer};
+use super::proposed_keys::ProposedKeys;
+use crate::base::Now;
 use crate::base::{ClientAddress, QueueId, Seq, SteadyTime};
 use crate::catalog::QueueDef;
 use crate::message::{DeliveryState, Event, Outbox, Reply};
 use crate::queues::QueueContext;
 use crate::queues::body_source::BodySource;
 use crate::queues::driver::Backend;
+use crate::queues::engine::Departures;
+use crate::queues::engine::NewKeyRecord;
+use crate::queues::engine::Queue;
+use crate::queues::packed_run::PackedRun;
 use crate::queues::quorum::{LogCommand, ReplicaState};
 use crate::runtime::disk::Disk;
 use crate::storage::Store;
@@ -26,6 +33,8 @@ pub(super) struct RaftBackend<'a, D: Disk> {
     pub(super) store: &'a Store<D>,
     pub(super) proposals: &'a mut ProposalBuffer,
     pub(super) after_apply: &'a mut AfterApply,
+    pub(super) proposed_keys: &'a mut ProposedKeys,
+    pub(super) has_unapplied_publishes: bool,
 }
 
 /// What a leader will do once certain entries have been applied. Publishers' confirms are not among
@@ -34,6 +43,7 @@ pub(super) struct RaftBackend<'a, D: Disk> {
 #[derive(Default)]
 pub(super) struct AfterApply {
     replies: VecDeque<PendingReply>,
+    departures: VecDeque<(EntryNumber, Departures)>,
     deletion: Option<PendingDeletion>,
     /// A drained queue is removed once this entry is applied, which proves that no later leader
     /// knows of more dead letters.
@@ -87,6 +97,23 @@ impl<D: Disk> Backend for RaftBackend<'_, D> {
     fn save_delivery_state(&mut self, seq: Seq, state: DeliveryState) {
         self.proposals
             .add(LogCommand::SaveDeliveryState { seq, state }, &[]);
+    }
+
+    fn has_inserted_all(&self) -> bool {
+        !self.has_unapplied_publishes && self.proposed_keys.records.is_empty()
+    }
+
+    fn save_key_record(&mut self, record: NewKeyRecord, _: &mut Queue) {
+        let run = PackedRun::pack(iter::once((record.meta, &record.stored[..])));
+        let enqueued_at = record.meta.enqueued_at();
+        let command = LogCommand::SaveKeyRecord { enqueued_at };
+        self.proposals.add(command, &[run.as_bytes().clone()]);
+        self.proposed_keys.records.push_back(record.coverage);
+    }
+
+    fn sync_departures(&mut self, departures: Departures) {
+        let after = self.proposals.expedite();
+        self.after_apply.departures.push_back((after, departures));
     }
 
     #[inline]
@@ -155,6 +182,21 @@ impl AfterApply {
         if self.removal.is_some_and(|after| after <= last_applied) {
             self.removal = None;
             context.submit(def.remove_command());
+        }
+    }
+
+    /// Tells the queue of the departures that the entries up to `last_applied` have made durable.
+    pub(super) fn report_departures(
+        &mut self,
+        last_applied: EntryNumber,
+        queue: &mut Queue,
+        now: Now,
+    ) {
+        while let Some((_, durable)) = self
+            .departures
+            .pop_front_if(|(after, _)| *after <= last_applied)
+        {
+            queue.handle_durable_departures(durable, now);
         }
     }
 

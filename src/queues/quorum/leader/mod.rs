@@ -6,6 +6,7 @@
 
 mod backend;
 mod proposals;
+mod proposed_keys;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 use self::backend::{AfterApply, DeadLetterProgress, RaftBackend};
 use self::proposals::{EntryNumber, ProposalBuffer};
+use self::proposed_keys::ProposedKeys;
 use super::log_command::{KeptMessages, PublishDecision};
 use super::{Applied, LogCommand, Replica, ReplicaContext, ReplicaState};
 use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq};
@@ -25,6 +27,8 @@ use crate::queues::driver::{
     EffectContext, QueueDriver, record_dead_letter_received, with_delay_as_ttl,
 };
 use crate::queues::engine::{Incoming, Queue, Stored};
+use crate::queues::held_input::HeldInput;
+use crate::queues::held_input::Input;
 use crate::queues::packed_run::PackedRun;
 use crate::queues::proxy::ProxySessions;
 use crate::queues::wire::PublishHeader;
@@ -47,6 +51,8 @@ pub(super) struct QuorumLeader {
     next_publish_numbers: BTreeMap<NodeId, u64>,
     /// The accepted publishes that are not yet applied. They count against the length limits.
     accepted_unapplied: Incoming,
+    proposed_keys: ProposedKeys,
+    held: HeldInput<ProxiedRun>,
     last_applied_entry: EntryNumber,
     /// The entry with the latest publish.
     last_publish_entry: EntryNumber,
@@ -67,6 +73,17 @@ pub(super) struct ProxiedRun {
     pub(super) node: NodeId,
     pub(super) header: PublishHeader,
     pub(super) messages: PackedRun,
+    /// How many of the first messages have been applied already.
+    pub(super) applied_count: usize,
+}
+
+/// What the leader has decided on one publish.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Accepted,
+    /// It is acked, and not kept.
+    Duplicate,
+    Refused,
 }
 
 impl QuorumLeader {
@@ -84,6 +101,8 @@ impl QuorumLeader {
             after_apply: AfterApply::default(),
             next_publish_numbers: BTreeMap::new(),
             accepted_unapplied: Incoming::NONE,
+            proposed_keys: ProposedKeys::default(),
+            held: HeldInput::default(),
             last_applied_entry: EntryNumber::default(),
             last_publish_entry: EntryNumber::default(),
             deferred: VecDeque::new(),
@@ -115,6 +134,7 @@ impl QuorumLeader {
         self.is_ready()
             && self.last_applied_entry == self.proposals.last_entry()
             && self.deferred.is_empty()
+            && self.held.is_empty()
             && self.driver.effects.is_empty()
             && !self.queue().has_bulk_work()
     }
@@ -126,6 +146,9 @@ impl QuorumLeader {
 
     pub(super) fn change_settings(&mut self, def: &QueueDef) {
         self.driver.reconfigure(def);
+        if self.queue().is_reading_keys() {
+            self.proposed_keys.forget_messages();
+        }
     }
 
     pub(super) fn reconfigure(&mut self, def: &QueueDef, now: Now) {
@@ -143,58 +166,64 @@ impl QuorumLeader {
         self.driver.handle_notice(notice, now);
     }
 
-    /// Buffers a run of publishes for proposal, but for the first `applied_count`, which have been
-    /// applied already. A repeat of one that is under way is dropped: the confirm of the first
-    /// serves for both.
+    /// Buffers a run of publishes for proposal, but for those that have been applied already. A repeat
+    /// of one that is under way is dropped: the confirm of the first serves for both.
     #[inline]
-    pub(super) fn publish(
-        &mut self,
-        def: &QueueDef,
-        mut run: ProxiedRun,
-        applied_count: usize,
-        now: Now,
-    ) {
+    pub(super) fn publish(&mut self, def: &QueueDef, mut run: ProxiedRun, now: Now) {
+        if self.held.must_hold_publishes(self.queue()) {
+            return self.held.push(Input::Publish(run));
+        }
         let count = run.messages.count();
         let first_number = run.header.first_number;
         let next_number = self.next_publish_numbers.entry(run.node).or_default();
         let proposed_count = next_number.saturating_sub(first_number) as usize;
-        let mut start = proposed_count.max(applied_count);
+        let mut start = proposed_count.max(run.applied_count);
         if start >= count || self.driver.queue.is_closed() {
             return;
         }
         *next_number = first_number + count as u64;
 
-        if def.settings.kind == QueueKind::Delay {
+        if def.settings.kind == QueueKind::Holding {
             let messages = run.messages.iter();
             run.messages = PackedRun::pack(
-                messages.map(|(meta, message)| (with_delay_as_ttl(meta, message), message)),
+                messages.map(|(meta, message)| (with_delay_as_ttl(def, meta, message), message)),
             );
         }
         // The run is cut wherever the decision changes, which it seldom does.
-        let mut was_accepted = true;
+        let mut last_verdict = Verdict::Accepted;
         for (index, (meta, message)) in run.messages.iter().enumerate().skip(start) {
-            let is_accepted = self.admit(def, meta, message, now);
-            if is_accepted != was_accepted && start < index {
-                self.add_publishes(def, &run, start..index, was_accepted, now);
+            let verdict = self.admit(def, meta, message, now);
+            if verdict != last_verdict && start < index {
+                self.add_publishes(def, &run, start..index, last_verdict, now);
                 start = index;
             }
-            was_accepted = is_accepted;
+            last_verdict = verdict;
         }
-        self.add_publishes(def, &run, start..count, was_accepted, now);
+        self.add_publishes(def, &run, start..count, last_verdict, now);
     }
 
-    /// Returns whether the length limits accept a message, and if so counts it against them.
+    /// Decides on a message. One that is accepted counts against the length limits from now on.
     #[inline]
-    fn admit(&mut self, def: &QueueDef, meta: Meta, message: &[u8], now: Now) -> bool {
+    fn admit(&mut self, def: &QueueDef, meta: Meta, message: &[u8], now: Now) -> Verdict {
         let QueueDriver { queue, effects, .. } = &mut self.driver;
-        let is_accepted =
-            queue.deliver_ready_then_check_limits(meta, self.accepted_unapplied, now, effects);
-        if is_accepted {
-            self.accepted_unapplied.count += 1;
-            self.accepted_unapplied.body_bytes += meta.body_bytes();
-            record_dead_letter_received(def, message);
+        let keys = queue.has_keys().then(|| queue.keys_of(message));
+        if let Some(keys) = keys
+            && (self.proposed_keys.has_original_of(keys)
+                || queue.find_duplicate(keys, now).is_some())
+        {
+            queue.count_duplicate();
+            return Verdict::Duplicate;
         }
-        is_accepted
+        if !queue.deliver_ready_then_check_limits(meta, self.accepted_unapplied, now, effects) {
+            return Verdict::Refused;
+        }
+        self.accepted_unapplied.count += 1;
+        self.accepted_unapplied.body_bytes += meta.body_bytes();
+        if let Some(keys) = keys {
+            self.proposed_keys.push(keys);
+        }
+        record_dead_letter_received(def, message);
+        Verdict::Accepted
     }
 
     /// Puts the decision on the run's messages at `indexes` into an entry.
@@ -203,7 +232,7 @@ impl QuorumLeader {
         def: &QueueDef,
         run: &ProxiedRun,
         indexes: Range<usize>,
-        accepted: bool,
+        verdict: Verdict,
         now: Now,
     ) {
         let decision = PublishDecision {
@@ -211,7 +240,7 @@ impl QuorumLeader {
             first_number: run.header.first_number + indexes.start as u64,
             count: indexes.len() as u32,
             unconfirmed_span: run.header.unconfirmed_span + indexes.start as u32,
-            accepted,
+            accepted: verdict != Verdict::Refused,
         };
         let command = LogCommand::Publish {
             decision,
@@ -220,7 +249,12 @@ impl QuorumLeader {
         // A nack is replicated too, so that a repeat gets the same confirm from the next leader. A
         // refused message is put in the entry only if it is to be dead-lettered. An empty payload
         // tells replicas to keep nothing.
-        if accepted || def.settings.overflow == Overflow::RejectPublishDlx {
+        let is_kept = match verdict {
+            Verdict::Accepted => true,
+            Verdict::Duplicate => false,
+            Verdict::Refused => def.settings.overflow == Overflow::RejectPublishDlx,
+        };
+        if is_kept {
             let kept = run.messages.slice(indexes);
             self.proposals
                 .add(command, slice::from_ref(kept.as_bytes()));
@@ -235,15 +269,11 @@ impl QuorumLeader {
         if self.queue().is_closed() {
             return;
         }
-        // These concern only messages that were delivered, so they need not see later publishes.
-        let is_about_deliveries = matches!(
-            request,
-            QueueRequest::Settle { .. }
-                | QueueRequest::WindowUpdate { .. }
-                | QueueRequest::ResizeWindow { .. }
-        );
+        if self.held.must_hold(request) {
+            return self.held.push(Input::Request(from, request));
+        }
         let awaits_publishes =
-            !is_about_deliveries && self.last_applied_entry < self.last_publish_entry;
+            !request.is_about_deliveries() && self.last_applied_entry < self.last_publish_entry;
         if awaits_publishes || !self.deferred.is_empty() {
             self.deferred.push_back(DeferredRequest {
                 after: self.last_publish_entry,
@@ -269,6 +299,11 @@ impl QuorumLeader {
                     self.enqueue(&messages, decision.accepted, now);
                 }
             }
+            Applied::KeyRecord(meta) => {
+                let coverage = self.proposed_keys.records.pop_front();
+                let coverage = coverage.expect("a leader is told only of its own entries");
+                self.driver.queue.insert_key_record(meta, coverage);
+            }
             Applied::EndOfEntry => {
                 self.last_applied_entry.0 += 1;
                 debug_assert!(self.last_applied_entry <= self.proposals.last_entry());
@@ -289,6 +324,10 @@ impl QuorumLeader {
             if accepted {
                 self.accepted_unapplied.count -= 1;
                 self.accepted_unapplied.body_bytes -= meta.body_bytes();
+                if let Some(keys) = self.proposed_keys.pop() {
+                    queue.insert_with_keys(meta, keys, now, effects);
+                    continue;
+                }
             }
             queue.insert(meta, accepted, now, effects);
         }
@@ -310,14 +349,23 @@ impl QuorumLeader {
                 return;
             }
         }
+        let now = context.shard.now;
+        self.report_departures(now);
         let mut backend = RaftBackend {
             queue: def.queue.id,
             state,
             store,
             proposals: &mut self.proposals,
             after_apply: &mut self.after_apply,
+            proposed_keys: &mut self.proposed_keys,
+            has_unapplied_publishes: self.accepted_unapplied.count > 0,
         };
         let advanced = self.driver.advance(def, &mut backend, context);
+        // A departure that needed no entry is durable at once.
+        self.report_departures(now);
+        if self.held.is_due(self.queue()) {
+            self.release_held_input(def, now);
+        }
 
         let queue = &mut self.driver.queue;
         let dead_letters = DeadLetterProgress {
@@ -331,6 +379,21 @@ impl QuorumLeader {
             &mut context.shard,
         );
         queue.report(&def.metrics, context.shard.counters);
+    }
+
+    fn report_departures(&mut self, now: Now) {
+        let queue = &mut self.driver.queue;
+        self.after_apply
+            .report_departures(self.last_applied_entry, queue, now);
+    }
+
+    fn release_held_input(&mut self, def: &QueueDef, now: Now) {
+        for input in self.held.take_all() {
+            match input {
+                Input::Publish(run) => self.publish(def, run, now),
+                Input::Request(from, request) => self.handle_request(from, request, now),
+            }
+        }
     }
 
     /// Drops the messages that no replica has whole.

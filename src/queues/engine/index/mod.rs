@@ -3,9 +3,12 @@
 //! A message that is neither is *checked out*: it is unacked, or on its way to a dead-letter
 //! exchange. It keeps its sequence number, and so its place for when it comes back.
 
+mod ordering;
+
 use std::mem;
 use std::ops::Range;
 
+use self::ordering::Ordering;
 use super::arrivals::Arrivals;
 use super::deadlines::{Deadlines, Search};
 use super::delayed::{Delay, Delayed};
@@ -30,6 +33,8 @@ pub(super) struct MessageIndex {
     /// This and `ready_bytes` include the ready messages in `outdated`.
     ready_count: u64,
     ready_bytes: u64,
+    /// `None` unless the queue keeps order per key.
+    ordering: Option<Box<Ordering>>,
     latecomers: Latecomers,
     transient: Transient,
     /// The extremes of the priority levels that messages have ever come in at.
@@ -66,6 +71,7 @@ impl MessageIndex {
             ready: PriorityLevels::default(),
             ready_count: 0,
             ready_bytes: 0,
+            ordering: None,
             latecomers: Latecomers::NONE,
             transient: Transient::default(),
             lowest_level_seen: u8::MAX,
@@ -144,6 +150,9 @@ impl MessageIndex {
         let is_late = |position: &Position| position.seq >= self.latecomers.start;
         let late_count = self.ready_from(Position::HEAD).filter(is_late).count();
         assert_eq!(self.latecomers.count, late_count as u64);
+        if let Some(order) = self.order() {
+            order.check_invariants();
+        }
     }
 
     pub(super) fn mixes_priorities(&self) -> bool {
@@ -190,6 +199,11 @@ impl MessageIndex {
         self.record_level(meta);
         self.record_arrival(seq, meta, now);
         self.transient.add(meta);
+        self.metas.insert(seq, meta);
+    }
+
+    /// Adds a key record, which counts as checked out until it is forgotten.
+    pub(super) fn add_key_record(&mut self, seq: Seq, meta: Meta) {
         self.metas.insert(seq, meta);
     }
 
@@ -276,6 +290,7 @@ impl MessageIndex {
     /// Puts a message that is checked out in its place among the ready.
     pub(super) fn make_ready(&mut self, seq: Seq, meta: Meta) {
         self.ready.insert(self.rules.level(meta), seq);
+        self.add_if_deliverable(seq, meta);
         self.ready_count += 1;
         self.ready_bytes += meta.body_bytes();
         self.latecomers.add(seq, meta);
@@ -315,13 +330,13 @@ impl MessageIndex {
         true
     }
 
-    /// Checks out the message that is next to be delivered.
-    #[inline]
+    /// Checks out the first ready message, even if its key holds it back.
     pub(super) fn take_head(&mut self) -> Option<(Seq, Meta)> {
-        debug_assert!(self.outdated.is_empty());
-        let priorities = Priorities::new(&self.metas, &self.rules);
-        let seq = self.ready.pop_head(priorities)?;
-        Some((seq, self.uncount_ready(seq)))
+        if self.ordering.is_none() {
+            return self.take_deliverable();
+        }
+        let seq = self.ready_from(Position::HEAD).next()?.seq;
+        Some((seq, self.take(seq)))
     }
 
     /// The oldest ready message of each level, from the lowest level up.
@@ -356,7 +371,7 @@ impl MessageIndex {
         self.latecomers = Latecomers::NONE;
         self.deadlines = Deadlines::default();
         let mut all = mem::take(&mut self.outdated);
-        all.extend(mem::take(&mut self.ready).into_sets().map(Detached::Set));
+        all.extend(self.take_levels().into_sets().map(Detached::Set));
         all.push(Detached::Delayed(mem::take(&mut self.delayed)));
         all
     }
@@ -405,7 +420,7 @@ impl MessageIndex {
         let has_other_levels = old.max_priority != self.rules.max_priority
             || old.default_priority != self.rules.default_priority;
         if has_other_levels {
-            let levels = mem::take(&mut self.ready).into_sets();
+            let levels = self.take_levels().into_sets();
             self.outdated.extend(levels.map(Detached::Set));
         }
         if old.message_ttl != self.rules.message_ttl && !self.delayed.is_empty() {
@@ -428,7 +443,9 @@ impl MessageIndex {
         match messages {
             Detached::Set(seqs) => {
                 if let Some(seq) = seqs.pop_first() {
-                    self.ready.insert(self.rules.level(self.meta(seq)), seq);
+                    let meta = self.meta(seq);
+                    self.ready.insert(self.rules.level(meta), seq);
+                    self.add_if_deliverable(seq, meta);
                     return true;
                 }
             }
@@ -446,7 +463,8 @@ impl MessageIndex {
     #[cfg(test)]
     pub(super) fn heap_bytes(&self) -> usize {
         let waiting_bytes = self.ready.heap_bytes() + self.delayed.heap_bytes();
-        self.metas.heap_bytes() + waiting_bytes + self.deadlines.heap_bytes()
+        let order_bytes = self.order().map_or(0, |order| order.heap_bytes());
+        self.metas.heap_bytes() + waiting_bytes + self.deadlines.heap_bytes() + order_bytes
     }
 
     /// Finds a ready message that has expired, among those that the queue's TTL would take first.
@@ -484,6 +502,7 @@ impl MessageIndex {
 
     /// Returns whether the message was ready.
     fn remove_ready(&mut self, seq: Seq, meta: Meta) -> bool {
+        self.remove_deliverable(seq, meta);
         let priorities = Priorities::new(&self.metas, &self.rules);
         self.ready.remove(self.rules.level(meta), seq, priorities)
     }
