@@ -36,7 +36,8 @@ def test_key_counts_while_its_message_is_ready_delayed_or_unacked(broker, ch, ki
     assert all(pay(ch, "q", "acked'", "delayed'", "unacked'", "ready''"))
     assert work_off(ch, "q") == ["ready", "acked'"]
     assert described(broker)["duplicates_dropped"] == 4
-    assert "lepus_queue_duplicates_dropped_total 4" in fetch("GET", broker.prometheus_url + "/metrics").text
+    metrics = fetch("GET", broker.prometheus_url + "/metrics/per-object").text
+    assert 'lepus_queue_duplicates_dropped_total{vhost="/",queue="q"} 4' in metrics
 
 
 def test_window_counts_from_the_enqueue_and_a_duplicate_does_not_prolong_it(broker, ch):

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 REPOSITORY = Path(__file__).parents[2]
-PAGES = "".join((REPOSITORY / page).read_text() for page in ("README.md", "docs/queues.md"))
+PAGES = "".join((REPOSITORY / page).read_text() for page in ("README.md", "docs/queues.md", "docs/keys.md"))
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL)
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=["first_message", "priorities", "retries"])
+@pytest.mark.parametrize("example", EXAMPLES, ids=["first_message", "priorities", "retries", "payments"])
 def test_example_prints_what_it_promises(broker, example):
     promised = ", ".join(re.findall(r"print\(.*  # (.*)", example)).split(", ")
     program = example.replace("BlockingConnection()", f"BlockingConnection(pika.URLParameters({broker.amqp_url()!r}))")
