@@ -48,7 +48,7 @@ pub(crate) enum KeySource {
 pub(crate) struct KeyDigest(pub(crate) [u8; 16]);
 
 /// The first half of a [`KeyDigest`]. Two keys that shared one would only wait for each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct OrderKey(pub(crate) [u8; 8]);
 
 /// The keys of one message in one queue.

@@ -266,6 +266,9 @@ impl QueueDriver {
             backend.save_key_record(record, &mut self.queue);
         }
         while let Some(&effect) = self.effects.front() {
+            if matches!(effect, Effect::Deliver(dispatch) if !backend.may_deliver(dispatch.seq)) {
+                return;
+            }
             if let Err(MustWait) = self.carry_out(effect, def, backend, context) {
                 let promised = self.effects.iter().filter_map(needed_body);
                 if matches!(effect, Effect::Deliver(_)) {
@@ -288,9 +291,6 @@ impl QueueDriver {
         context: &mut QueueContext,
     ) -> Result<(), MustWait> {
         match effect {
-            Effect::Deliver(dispatch) if !backend.may_deliver(dispatch.seq) => {
-                return Err(MustWait);
-            }
             Effect::Deliver(dispatch) => {
                 deliver(def.queue, dispatch, backend, context)?;
                 if dispatch.no_ack {

@@ -4,6 +4,7 @@ use super::sync_order::SyncOrder;
 use super::{ClassicQueue, Enqueued, target};
 use crate::base::{Now, Seq};
 use crate::catalog::QueueDef;
+use crate::message::MessageKeys;
 use crate::message::{Meta, OwnedMessages};
 use crate::queues::driver::QueueDriver;
 use crate::queues::engine::Queue;
@@ -37,12 +38,6 @@ impl Keyed {
 }
 
 impl ClassicQueue {
-    /// If so, its publishes go to [`enqueue_keyed`](Self::enqueue_keyed), or are [held](Self::hold).
-    #[inline(always)]
-    pub(crate) fn is_keyed(&self) -> bool {
-        self.keyed.is_some()
-    }
-
     #[inline]
     pub(crate) fn must_hold_publishes(&self) -> bool {
         let keyed = self.keyed.as_ref();
@@ -68,17 +63,16 @@ impl ClassicQueue {
         keyed.map(|it| it.held.take_all()).into_iter().flatten()
     }
 
-    /// As [`enqueue_one`](Self::enqueue_one), unless the message is a duplicate.
+    /// As [`enqueue_one`](Self::enqueue_one) for a queue that has keys, unless the message is a duplicate.
     pub(crate) fn enqueue_keyed<D: Disk>(
         &mut self,
         def: &QueueDef,
         meta: Meta,
-        message: &[u8],
+        keys: MessageKeys,
         store: &Store<D>,
         now: Now,
     ) -> Enqueued {
         let QueueDriver { queue, effects, .. } = &mut self.driver;
-        let keys = queue.keys_of(message);
         if let Some(duplicate) = queue.find_duplicate(keys, now) {
             let is_durable = target(def, Seq(0), meta).durable;
             // The original must be as safe as the duplicate would have been. If its body has to be

@@ -103,6 +103,14 @@ impl<D: Disk> OrderedBackend<'_, D> {
         }
     }
 
+    /// Adds a change that somebody waits for.
+    fn add_urgent(&mut self, change: Change) {
+        if self.order.last_key_record > self.store.store.synced() {
+            self.store.store.request_sync();
+        }
+        self.add(change);
+    }
+
     fn carry_out(&mut self, change: Change, outbox: &mut Outbox) {
         match change {
             Change::Remove(seqs) => self.store.remove_range(seqs),
@@ -163,11 +171,11 @@ impl<D: Disk> Backend for OrderedBackend<'_, D> {
         };
         let store = self.store.store;
         store.append(&record.stored, record.meta, &[target]);
-        self.order.last_key_record = store.request_sync();
+        self.order.last_key_record = store.last_lsn();
     }
 
     fn sync_departures(&mut self, departures: Departures) {
-        self.add(Change::SyncDepartures(departures));
+        self.add_urgent(Change::SyncDepartures(departures));
     }
 
     fn notify(&mut self, to: ClientAddress, event: Event, outbox: &mut Outbox) {
@@ -175,7 +183,7 @@ impl<D: Disk> Backend for OrderedBackend<'_, D> {
     }
 
     fn notify_when_durable(&mut self, to: ClientAddress, event: Event, _: &mut Outbox) {
-        self.add(Change::NotifyWhenDurable(to, event));
+        self.add_urgent(Change::NotifyWhenDurable(to, event));
     }
 
     fn request_deletion(&mut self, dead_letter_count: u64, context: &mut QueueContext) {

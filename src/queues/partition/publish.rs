@@ -318,6 +318,7 @@ impl<D: Disk> Partition<D> {
             return Offered::Deferred;
         }
 
+        let keys = classic.queue().keys_of_run(messages.iter());
         let mut start = 0;
         loop {
             let rest = messages.slice(start..messages.count());
@@ -325,21 +326,21 @@ impl<D: Disk> Partition<D> {
                 // Its TTL differs from that in the other targets, so it cannot share their record.
                 let (meta, message) = rest.first().expect("a run is never empty");
                 let meta = with_delay_as_ttl(def, meta.with_enqueued_at(now.wall), message);
-                let enqueued = if classic.is_keyed() {
-                    classic.enqueue_keyed(def, meta, message, &self.store, now)
-                } else {
-                    classic.enqueue_one(def, meta, now)
+                let enqueued = match keys.get(start) {
+                    Some(&keys) => classic.enqueue_keyed(def, meta, keys, &self.store, now),
+                    None => classic.enqueue_one(def, meta, now),
                 };
                 if let Some(target) = enqueued.first_target {
                     self.store.append(message, meta, &[target]);
                 }
                 enqueued
             } else {
-                let enqueued = if classic.is_keyed() {
-                    let (meta, message) = rest.first().expect("a run is never empty");
-                    classic.enqueue_keyed(def, meta, message, &self.store, now)
-                } else {
-                    classic.enqueue(def, rest, now, outbox)
+                let enqueued = match keys.get(start) {
+                    Some(&keys) => {
+                        let (meta, _) = rest.first().expect("a run is never empty");
+                        classic.enqueue_keyed(def, meta, keys, &self.store, now)
+                    }
+                    None => classic.enqueue(def, rest, now, outbox),
                 };
                 self.admission.add_stored(start, enqueued);
                 enqueued

@@ -58,6 +58,8 @@ pub(super) struct CachedCommit {
     pub(super) segment: SegmentId,
     pub(super) offset: usize,
     pub(super) entries: Range<u32>,
+    /// They outlive its messages, and are not read while their queue runs.
+    pub(super) key_record_count: usize,
 }
 
 impl CachedCommit {
@@ -65,11 +67,11 @@ impl CachedCommit {
         ExtentKey::new(self.segment.number, self.offset)
     }
 
-    fn has_live_entries(&self, segments: &Segments) -> bool {
+    fn has_live_messages(&self, segments: &Segments) -> bool {
         let segment = segments.find(self.segment.slot, self.segment.number);
         segment.is_some_and(|segment| {
-            let mut live = segment.tombstones.live_ranges(self.entries.clone());
-            live.next().is_some()
+            let live = segment.tombstones.live_ranges(self.entries.clone());
+            live.flatten().nth(self.key_record_count).is_some()
         })
     }
 }
@@ -217,7 +219,7 @@ impl Cache {
     pub(super) fn drop_consumed_commits(&mut self, segments: &Segments) {
         let mut watched = std::mem::take(&mut self.watched_commits);
         watched.retain(|commit| {
-            if commit.has_live_entries(segments) {
+            if commit.has_live_messages(segments) {
                 return true;
             }
             let key = commit.key();

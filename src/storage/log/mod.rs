@@ -370,6 +370,11 @@ impl<D: Disk> Store<D> {
         self.0.state.borrow_mut().request_sync()
     }
 
+    /// As [`request_sync`](Self::request_sync), but the commit may wait for its few milliseconds.
+    pub(crate) fn last_lsn(&self) -> Lsn {
+        self.0.state.borrow().segments.last_lsn()
+    }
+
     /// Every change up to and including this LSN will survive a power cut.
     pub fn synced(&self) -> Lsn {
         self.0.state.borrow().synced

@@ -20,6 +20,9 @@ use crate::message::{DeduplicationKey, DeduplicationSettings, KeyDigest};
 /// wake-up for each key.
 const EXPIRY_SLACK: Duration = Duration::from_millis(250);
 
+/// Keys are remembered and forgotten in batches of this many, whose look-ups are prefetched together.
+const BATCH_LEN: usize = 64;
+
 #[derive(Debug)]
 pub(crate) struct Deduplication {
     pub(crate) settings: DeduplicationSettings,
@@ -31,6 +34,8 @@ pub(crate) struct Deduplication {
     /// came from a queue, or before deduplication was turned on.
     superseded: BTreeMap<Seq, KeyEntry>,
     superseded_by_key: BTreeSet<(KeyDigest, Seq)>,
+    /// The keys of the messages that have just left. They are remembered before any key is looked up.
+    released: Vec<KeyEntry>,
     /// Numbered in the order in which their messages left.
     remembered: KeySet,
     next_number: Seq,
@@ -60,6 +65,7 @@ impl Deduplication {
             in_queue: KeySet::default(),
             superseded: BTreeMap::new(),
             superseded_by_key: BTreeSet::new(),
+            released: Vec::new(),
             remembered: KeySet::default(),
             next_number: Seq(0),
             unrecorded: VecDeque::new(),
@@ -81,7 +87,14 @@ impl Deduplication {
         self.now = now;
     }
 
-    pub(super) fn find(&self, digest: KeyDigest, now: Timestamp) -> Option<Found> {
+    /// Makes the next calls of [`find`](Self::find) for these digests quicker.
+    pub(super) fn prefetch(&self, digests: impl Iterator<Item = KeyDigest> + Clone) {
+        self.in_queue.prefetch(digests.clone());
+        self.remembered.prefetch(digests);
+    }
+
+    pub(super) fn find(&mut self, digest: KeyDigest, now: Timestamp) -> Option<Found> {
+        self.remember_released();
         if let Some((seq, _)) = self.in_queue.find(digest) {
             return Some(Found::InQueue(seq));
         }
@@ -118,35 +131,39 @@ impl Deduplication {
         let Some(entry) = entry.or_else(|| self.remove_superseded(seq)) else {
             return;
         };
-        if !self.remember(entry) {
-            return;
-        }
-        if self.is_durable {
-            self.unrecorded.push_back(entry);
-        }
-        // Each new key pays for an old one, so the cache keeps to its size whatever the budget.
-        self.forget_one();
-    }
-
-    /// Forgets the oldest key if its window has ended or the cache is over its size. Returns whether
-    /// it did.
-    pub(super) fn forget_one(&mut self) -> bool {
-        let Some((number, oldest)) = self.remembered.first() else {
-            return false;
-        };
-        if self.is_within_window(oldest, self.now) {
-            if self.remembered.len() as u64 <= self.settings.cache_size {
-                return false;
+        if self.is_within_window(entry, self.now) {
+            self.released.push(entry);
+            if self.released.len() == BATCH_LEN {
+                self.remember_released();
             }
-            // Without an end to the window, the size is the only limit, and reaching it is no fault.
-            let has_end = oldest.window_end(self.settings.window).is_some();
-            self.evicted_count += u64::from(has_end);
         }
-        self.remembered.remove(number);
-        true
     }
 
-    /// When [`forget_one`](Self::forget_one) should next be called.
+    /// Forgets a batch of the oldest keys, as far as their windows have ended or the cache is over its
+    /// size. Returns how many.
+    pub(super) fn forget_batch(&mut self) -> u32 {
+        let excess_count = (self.remembered.len() as u64).saturating_sub(self.settings.cache_size);
+        let mut due = Vec::new();
+        for (number, entry) in self.remembered.iter().take(BATCH_LEN) {
+            if self.is_within_window(entry, self.now) {
+                if due.len() as u64 >= excess_count {
+                    break;
+                }
+                // Without an end to the window, the size is the only limit, and reaching it is no fault.
+                let has_end = entry.window_end(self.settings.window).is_some();
+                self.evicted_count += u64::from(has_end);
+            }
+            due.push((number, entry.digest));
+        }
+        self.remembered
+            .prefetch(due.iter().map(|&(_, digest)| digest));
+        for &(number, _) in &due {
+            self.remembered.remove(number);
+        }
+        due.len() as u32
+    }
+
+    /// When [`forget_batch`](Self::forget_batch) should next be called.
     pub(super) fn next_timeout(&self) -> Option<Timestamp> {
         let (_, oldest) = self.remembered.first()?;
         let end = oldest.window_end(self.settings.window)?;
@@ -154,6 +171,7 @@ impl Deduplication {
     }
 
     pub(super) fn take_new_record(&mut self) -> Option<NewKeyRecord> {
+        self.remember_released();
         if self.unrecorded.is_empty() {
             return None;
         }
@@ -182,11 +200,17 @@ impl Deduplication {
         }
         // A record also has keys that were evicted, and counted, before it was read.
         let evicted_count = self.evicted_count;
-        for mut entry in body.keys {
-            entry.enqueued_at = entry.enqueued_at.min(self.now);
-            if self.remember(entry) {
-                self.forget_one();
+        for batch in body.keys.chunks(BATCH_LEN) {
+            self.remembered
+                .prefetch(batch.iter().map(|entry| entry.digest));
+            for &entry in batch {
+                let enqueued_at = entry.enqueued_at.min(self.now);
+                self.remember(KeyEntry {
+                    enqueued_at,
+                    ..entry
+                });
             }
+            self.forget_batch();
         }
         self.evicted_count = evicted_count;
         self.add_record(seq, Coverage(self.next_number));
@@ -204,6 +228,24 @@ impl Deduplication {
     #[cfg(test)]
     pub(crate) fn heap_bytes(&self) -> usize {
         self.in_queue.heap_bytes() + self.remembered.heap_bytes()
+    }
+
+    #[inline]
+    fn remember_released(&mut self) {
+        if self.released.is_empty() {
+            return;
+        }
+        let mut released = mem::take(&mut self.released);
+        self.remembered
+            .prefetch(released.iter().map(|entry| entry.digest));
+        for entry in released.drain(..) {
+            if self.remember(entry) && self.is_durable {
+                self.unrecorded.push_back(entry);
+            }
+        }
+        self.released = released;
+        // New keys pay for old ones, so the cache keeps to its size whatever the budget.
+        self.forget_batch();
     }
 
     /// Returns false if the key's window has ended, or it is remembered for longer already.

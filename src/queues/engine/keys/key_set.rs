@@ -16,11 +16,12 @@ pub(super) struct KeyEntry {
     pub(super) own_window_ms: Option<u64>,
 }
 
-/// It takes 16 bytes for each digest, and 10 to 21 for its place in the table.
+/// It takes 16 bytes for each digest, and 17 to 25 for its place in the table.
 #[derive(Debug, Default)]
 pub(super) struct KeySet {
     entries: SeqMap<KeyEntry>,
-    numbers: KeyTable<Seq>,
+    /// As bytes, so that a slot needs no padding.
+    numbers: KeyTable<[u8; 8]>,
 }
 
 impl KeyEntry {
@@ -66,29 +67,38 @@ impl KeySet {
         self.entries.contains(number)
     }
 
+    /// In the order of their numbers.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Seq, KeyEntry)> {
+        self.entries.iter()
+    }
+
     /// The entry with the lowest number.
     pub(super) fn first(&self) -> Option<(Seq, KeyEntry)> {
         self.entries.first()
     }
 
     pub(super) fn find(&self, digest: KeyDigest) -> Option<(Seq, KeyEntry)> {
-        let matches = |&number: &Seq| entry(&self.entries, number).digest == digest;
-        let &number = self.numbers.find(digest, matches)?;
-        Some((number, entry(&self.entries, number)))
+        let entry_of = |number| self.entries.get(Seq(u64::from_ne_bytes(number)));
+        let matches = |number| entry_of(number).is_some_and(|it| it.digest == digest);
+        let number = self.numbers.find(digest, matches)?;
+        Some((Seq(u64::from_ne_bytes(number)), entry_of(number)?))
+    }
+
+    /// Makes the next calls for these digests quicker.
+    pub(super) fn prefetch(&self, digests: impl Iterator<Item = KeyDigest>) {
+        self.numbers.prefetch(digests);
     }
 
     /// Neither the number nor the digest may be in the set.
     pub(super) fn insert(&mut self, number: Seq, new: KeyEntry) {
         self.entries.insert(number, new);
-        let digest_of = |&number: &Seq| entry(&self.entries, number).digest;
-        self.numbers.insert(new.digest, number, digest_of);
+        self.numbers.insert(new.digest, number.0.to_ne_bytes());
     }
 
     pub(super) fn remove(&mut self, number: Seq) -> Option<KeyEntry> {
         let removed = self.entries.remove(number)?;
-        let digest_of = |&number: &Seq| entry(&self.entries, number).digest;
         self.numbers
-            .remove(removed.digest, |&it| it == number, digest_of);
+            .remove(removed.digest, |it| it == number.0.to_ne_bytes());
         Some(removed)
     }
 
@@ -96,10 +106,4 @@ impl KeySet {
     pub(super) fn heap_bytes(&self) -> usize {
         self.entries.heap_bytes() + self.numbers.heap_bytes()
     }
-}
-
-fn entry(entries: &SeqMap<KeyEntry>, number: Seq) -> KeyEntry {
-    entries
-        .get(number)
-        .expect("each number in the table has an entry")
 }

@@ -49,10 +49,33 @@ impl Queue {
         settings.map_or_else(MessageKeys::default, |it| it.keys_of(stored))
     }
 
-    pub(crate) fn find_duplicate(&self, keys: MessageKeys, now: Now) -> Option<Duplicate> {
+    /// As [`keys_of`](Self::keys_of) for each message of a run that is about to be enqueued. It is empty
+    /// if the queue has no keys.
+    #[inline]
+    pub(crate) fn keys_of_run<'a>(
+        &self,
+        run: impl Iterator<Item = (Meta, &'a [u8])>,
+    ) -> Vec<MessageKeys> {
+        if !self.has_keys() {
+            return Vec::new();
+        }
+        let all = Vec::from_iter(run.map(|(_, stored)| self.keys_of(stored)));
+        if let Some(deduplication) = &self.states.deduplication {
+            deduplication.prefetch(
+                all.iter()
+                    .filter_map(|keys| Some(keys.deduplication?.digest)),
+            );
+        }
+        if let Some(order) = self.states.index.order() {
+            order.prefetch(all.iter().filter_map(|keys| keys.order));
+        }
+        all
+    }
+
+    pub(crate) fn find_duplicate(&mut self, keys: MessageKeys, now: Now) -> Option<Duplicate> {
         debug_assert!(!self.is_reading_keys());
         let key = keys.deduplication?;
-        let deduplication = self.states.deduplication.as_ref()?;
+        let deduplication = self.states.deduplication.as_mut()?;
         let original = match deduplication.find(key.digest, now.wall)? {
             Found::InQueue(seq) => Some(seq),
             Found::Remembered => None,
@@ -127,7 +150,11 @@ impl Queue {
     pub(super) fn advance_keys(&mut self, now: Now, slice: &mut WorkBudget, effects: &mut Effects) {
         if let Some(deduplication) = &mut self.states.deduplication {
             deduplication.set_time(now.wall);
-            slice.repeat(|| deduplication.forget_one());
+            while slice.has_steps()
+                && let count @ 1.. = deduplication.forget_batch()
+            {
+                slice.spend(count);
+            }
         }
         slice.repeat(|| self.discard_obsolete_key_record(effects));
         slice.repeat(|| self.states.index.finish_durable_departure());

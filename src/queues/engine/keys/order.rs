@@ -38,7 +38,7 @@ pub(crate) struct KeyOrder {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Departures(u64);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct BusyKey {
     key: OrderKey,
     held_back_count: u32,
@@ -78,6 +78,11 @@ impl KeyOrder {
         !self.departed.is_empty() && !self.held_back.is_empty()
     }
 
+    /// Makes the next calls of [`add`](Self::add) for these keys quicker.
+    pub(super) fn prefetch(&self, keys: impl Iterator<Item = OrderKey>) {
+        self.busy.prefetch(keys);
+    }
+
     /// Sequence numbers must rise.
     pub(crate) fn add(&mut self, seq: Seq, key: OrderKey) {
         self.keys.insert(seq, key);
@@ -88,7 +93,7 @@ impl KeyOrder {
                 key,
                 held_back_count: 0,
             };
-            self.busy.insert(key, new, |it| it.key);
+            self.busy.insert(key, new);
         }
     }
 
@@ -128,7 +133,7 @@ impl KeyOrder {
             self.departed.shrink_to(KEPT_CAPACITY);
         }
         let Some(head) = self.oldest_held_back(key) else {
-            self.busy.remove(key, |it| it.key == key, |it| it.key);
+            self.busy.remove(key, |it| it.key == key);
             return None;
         };
         self.held_back.remove(&(key, head));

@@ -20,6 +20,7 @@ use super::log_command::{KeptMessages, PublishDecision};
 use super::{Applied, LogCommand, Replica, ReplicaContext, ReplicaState};
 use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq};
 use crate::catalog::QueueDef;
+use crate::message::MessageKeys;
 use crate::message::{Meta, Overflow, QueueKind, QueueRequest};
 use crate::queues::confirms::PublishOutcome;
 use crate::queues::dead_letter::Notice;
@@ -190,9 +191,10 @@ impl QuorumLeader {
             );
         }
         // The run is cut wherever the decision changes, which it seldom does.
+        let keys = self.queue().keys_of_run(run.messages.iter());
         let mut last_verdict = Verdict::Accepted;
         for (index, (meta, message)) in run.messages.iter().enumerate().skip(start) {
-            let verdict = self.admit(def, meta, message, now);
+            let verdict = self.admit(def, meta, message, keys.get(index).copied(), now);
             if verdict != last_verdict && start < index {
                 self.add_publishes(def, &run, start..index, last_verdict, now);
                 start = index;
@@ -204,9 +206,15 @@ impl QuorumLeader {
 
     /// Decides on a message. One that is accepted counts against the length limits from now on.
     #[inline]
-    fn admit(&mut self, def: &QueueDef, meta: Meta, message: &[u8], now: Now) -> Verdict {
+    fn admit(
+        &mut self,
+        def: &QueueDef,
+        meta: Meta,
+        message: &[u8],
+        keys: Option<MessageKeys>,
+        now: Now,
+    ) -> Verdict {
         let QueueDriver { queue, effects, .. } = &mut self.driver;
-        let keys = queue.has_keys().then(|| queue.keys_of(message));
         if let Some(keys) = keys
             && (self.proposed_keys.has_original_of(keys)
                 || queue.find_duplicate(keys, now).is_some())

@@ -107,6 +107,7 @@ pub(super) struct CommitBuilder {
     selected_records_bytes: usize,
     /// How many targets have been looked at, live or not.
     item_count: usize,
+    key_record_count: usize,
     commit: BuiltCommit,
 }
 
@@ -129,6 +130,7 @@ impl CommitBuilder {
             selection: Selection::default(),
             selected_records_bytes: 0,
             item_count: 0,
+            key_record_count: 0,
             commit: BuiltCommit::default(),
         }
     }
@@ -162,6 +164,7 @@ impl CommitBuilder {
                 segment: state.segments.id(self.slot),
                 offset: self.offset,
                 entries: first_entry..state.segments.head().entries.count(),
+                key_record_count: self.key_record_count,
             };
             state.reads.cache.pin(&cached, frame.clone());
             self.commit.cached = Some(cached);

@@ -136,6 +136,7 @@ impl CommitBuilder {
             body_sizes.clear();
             for message in messages {
                 metas.push(message.meta);
+                self.key_record_count += usize::from(message.meta.is_key_record());
                 body_sizes.push(self.push_body(&selection, message, state));
             }
             let run = Run {
