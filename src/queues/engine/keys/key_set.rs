@@ -16,7 +16,7 @@ pub(super) struct KeyEntry {
     pub(super) own_window_ms: Option<u64>,
 }
 
-/// It takes 16 bytes for each digest, and 17 to 25 for its place in the table.
+/// It takes 16 bytes for each digest, and 16 to 22 for its place in the table.
 #[derive(Debug, Default)]
 pub(super) struct KeySet {
     entries: SeqMap<KeyEntry>,

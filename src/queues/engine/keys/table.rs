@@ -17,8 +17,8 @@ const MAX_UNSPLIT_LEN: usize = 4096;
 const PART_BITS: u32 = 8;
 const MIN_SLOT_COUNT: usize = 8;
 /// A part is resized to this load, in percent, when it would leave the range below.
-const RESIZED_LOAD: usize = 48;
-const MAX_LOAD: usize = 70;
+const RESIZED_LOAD: usize = 55;
+const MAX_LOAD: usize = 76;
 const MIN_LOAD: usize = 25;
 
 #[derive(Debug)]
