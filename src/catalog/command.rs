@@ -12,18 +12,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Destination;
 use super::administration::Administration;
-use super::exchange::DELAYED;
+use super::exchange::{DEDUPLICATION, DELAYED};
 use super::topology::Topology;
-use super::{Answer, Edit, RecentHistory};
 use super::{
-    Binding, Catalog, DeclareRules, HiddenReplica, MembershipCommand, Password, PolicyChange,
-    PolicyKind, PolicySpec, QueueDef, Record,
+    Answer, Binding, BridgeChange, Catalog, DeclareRules, Destination, Edit, HiddenReplica,
+    MembershipCommand, ParameterKey, Password, PolicyChange, PolicyKind, PolicySpec, QueueDef,
+    RecentHistory, Record,
 };
-use super::{BridgeChange, ParameterKey};
-use crate::base::NodeId;
-use crate::base::{ConnectionId, Error, Name, QueueId, Timestamp};
+use crate::base::{ConnectionId, Error, Name, NodeId, QueueId, Timestamp};
 use crate::message::{QueueKind, Table};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -289,20 +286,20 @@ impl Command {
 
     /// The form in which a member of a cluster proposes this command.
     pub(crate) fn for_cluster(self) -> Self {
-        if self.declares_delayed_exchange() {
+        if self.declares_holding_queue() {
             Self::ReplicatingDelays(Box::new(self))
         } else {
             self
         }
     }
 
-    fn declares_delayed_exchange(&self) -> bool {
+    fn declares_holding_queue(&self) -> bool {
         match self {
-            Self::DeclareExchange { kind, .. } => kind == DELAYED,
-            Self::DeclareUnder { declare, .. } => declare.declares_delayed_exchange(),
+            Self::DeclareExchange { kind, .. } => kind == DELAYED || kind == DEDUPLICATION,
+            Self::DeclareUnder { declare, .. } => declare.declares_holding_queue(),
             Self::Import(entries) => entries
                 .iter()
-                .any(|entry| entry.command.declares_delayed_exchange()),
+                .any(|entry| entry.command.declares_holding_queue()),
             _ => false,
         }
     }

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use super::record::ExchangeRecord;
 use super::topology::Topology;
-use super::{BindingDef, Outcome, QueueDef, Record};
-use super::{CatalogEffects, Destination};
+use super::{BindingDef, CatalogEffects, Destination, Outcome, QueueDef, Record};
 use crate::base::{Error, Name};
 
 /// What the sender of a command is told.

@@ -5,20 +5,14 @@ use std::time::Duration;
 
 use imbl::OrdSet;
 
-use super::RecentHistory;
 use super::declare_error::{DeclareSubject, Shown};
-use super::key_settings;
 use super::policies::PolicyMemo;
-use super::{BindingDef, MAX_NAME_BYTES, Placement, QueueDef, precondition_failed};
-use crate::base::LocalCounters;
-use crate::base::{Error, Name, QueueRef, SharedCounters};
-use crate::message::KeySettings;
+use super::{BindingDef, MAX_NAME_BYTES, Placement, QueueDef, RecentHistory, precondition_failed};
+use crate::base::{Error, LocalCounters, Name, QueueRef, SharedCounters};
 use crate::message::{
-    DeadLetter, Properties, QueueKind, QueueSettings, Table, UnroutableKeys, Value,
+    DeadLetter, KeySettings, Properties, QueueKind, QueueSettings, Table, UnroutableKeys, Value,
 };
-use crate::routing::Draws;
-use crate::routing::HopLimit;
-use crate::routing::{HashOn, Matching, Router};
+use crate::routing::{Draws, HashOn, HopLimit, Matching, Router};
 
 pub(super) const DELAYED: &str = "x-delayed-message";
 pub(super) const DEDUPLICATION: &str = "x-message-deduplication";
@@ -30,7 +24,6 @@ pub(super) const RECENT_HISTORY: &str = "x-recent-history";
 pub(crate) const FEDERATION_UPSTREAM: &str = "x-federation-upstream";
 const HISTORY_LENGTH: &str = "x-recent-history-length";
 const DEFAULT_HISTORY_LENGTH: usize = 20;
-const PERSISTENCE: &str = "x-cache-persistence";
 const ALTERNATE: &str = "alternate-exchange";
 const ROUTING_TYPES: &str =
     "direct, fanout, topic, headers, x-consistent-hash, x-modulus-hash or x-random";
@@ -198,7 +191,9 @@ impl ExchangeDeclare<'_> {
             arguments: Arc::new(self.arguments.clone()),
             declared_alternate: alternate_in(self.arguments),
             policy_memo: PolicyMemo::default(),
-            keys: self.keys()?,
+            keys: (self.kind == DEDUPLICATION)
+                .then(|| self.key_settings())
+                .transpose()?,
             holding_queue: None,
             history: self.history()?,
             metrics: Arc::default(),
@@ -249,26 +244,8 @@ impl ExchangeDeclare<'_> {
         Ok(Some(Arc::new(RecentHistory::new(length))))
     }
 
-    fn keys(&self) -> Result<Option<Arc<KeySettings>>, Error> {
-        if self.kind != DEDUPLICATION {
-            return Ok(None);
-        }
-        // Whichever it says, the keys of a durable exchange are stored.
-        if !matches!(
-            self.string_argument(PERSISTENCE)?,
-            None | Some("memory" | "disk")
-        ) {
-            return Err(self
-                .subject()
-                .invalid(PERSISTENCE, "expected memory or disk"));
-        }
-        let window_ms = self.positive_argument("x-cache-ttl")?;
-        let cache_size = self.positive_argument("x-cache-size")?;
-        Ok(Some(key_settings::of_exchange(window_ms, cache_size)))
-    }
-
     /// The value of an argument that must be a positive integer, or the text of one, if it is given.
-    fn positive_argument(&self, argument: &str) -> Result<Option<u64>, Error> {
+    pub(super) fn positive_argument(&self, argument: &str) -> Result<Option<u64>, Error> {
         let Some(value) = self.arguments.get(argument) else {
             return Ok(None);
         };
@@ -298,7 +275,7 @@ impl ExchangeDeclare<'_> {
     }
 
     /// The value of an argument that must be a short string if it is given.
-    fn string_argument(&self, argument: &str) -> Result<Option<&str>, Error> {
+    pub(super) fn string_argument(&self, argument: &str) -> Result<Option<&str>, Error> {
         let Some(value) = self.arguments.get(argument) else {
             return Ok(None);
         };
@@ -314,7 +291,7 @@ impl ExchangeDeclare<'_> {
         Err(self.subject().invalid(argument, why))
     }
 
-    fn subject(&self) -> DeclareSubject<'_> {
+    pub(super) fn subject(&self) -> DeclareSubject<'_> {
         DeclareSubject {
             kind: "exchange",
             name: self.name,

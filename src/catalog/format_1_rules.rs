@@ -4,13 +4,12 @@
 //! each start. If one succeeded then, it would take the id of the next queue, and with it that
 //! queue's messages. So an entry from that release is held to its rules.
 
-use super::Destination;
-use super::FEDERATION_UPSTREAM;
 use super::exchange::{DEDUPLICATION, DELAYED, EVENT_EXCHANGE, LOCAL_RANDOM, RECENT_HISTORY};
-use super::key_settings;
 use super::pattern::compile_untranslated;
 use super::setting::Setting;
-use super::{Command, MAX_NAME_BYTES, PolicyKind, PolicySpec};
+use super::{
+    Command, Destination, FEDERATION_UPSTREAM, MAX_NAME_BYTES, PolicyKind, PolicySpec, key_settings,
+};
 use crate::message::{Table, Value};
 
 const REFUSED_ARGUMENTS: &[&str] = &[

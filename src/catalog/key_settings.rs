@@ -3,7 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::QueueDef;
+use super::exchange::ExchangeDeclare;
 use super::setting::SettingValues;
+use crate::base::Error;
 use crate::message::{
     DEDUPLICATION_HEADER, DeduplicationSettings, KeySettings, KeySource, Table, Value,
 };
@@ -17,6 +20,9 @@ pub(super) const ARGUMENTS: [&str; 7] = [
     "x-order-by-header",
     "x-order-by-routing-key",
 ];
+
+const PROPERTY: &str = "x-deduplication-property";
+const PERSISTENCE: &str = "x-cache-persistence";
 
 /// The settings that each name a place for the same key.
 const RIVALS: [[&str; 2]; 2] = [
@@ -43,12 +49,12 @@ pub(super) fn check_one_source(table: &Table, prefix: &str) -> Result<(), Confli
 }
 
 impl SettingValues<'_> {
-    /// If a policy and the queue's `arguments` name different places for a key, the arguments win.
-    pub(super) fn key_settings(&self, arguments: &Table) -> Option<Arc<KeySettings>> {
+    /// If a policy and the queue's arguments name different places for a key, the arguments win.
+    pub(super) fn key_settings(&self, queue: &QueueDef) -> Option<Arc<KeySettings>> {
         let is_on = |name| self.get(name) == Some(&Value::Bool(true));
         let header = |name| self.text(name).map(|it| KeySource::Header(it.into()));
         let choose = |header: Option<KeySource>, other: Option<KeySource>, other_argument| {
-            if arguments.get(other_argument).is_some() {
+            if queue.arguments.get(other_argument).is_some() {
                 other.or(header)
             } else {
                 header.or(other)
@@ -56,17 +62,13 @@ impl SettingValues<'_> {
         };
 
         let deduplication = is_on("message-deduplication").then(|| {
-            let property = self.text("deduplication-property").map(|name| match name {
-                "message_id" => KeySource::MessageId,
-                _ => KeySource::CorrelationId,
-            });
-            let source = choose(
-                header("deduplication-header"),
-                property,
-                "x-deduplication-property",
-            );
+            let property = self
+                .text("deduplication-property")
+                .and_then(property_source);
+            let source = choose(header("deduplication-header"), property, PROPERTY);
             DeduplicationSettings {
                 source: source.unwrap_or_else(default_source),
+                queue: queue.name.clone(),
                 window: Some(self.duration("cache-ttl").unwrap_or(Duration::ZERO)),
                 allows_own_window: false,
                 cache_size: self
@@ -89,18 +91,54 @@ impl SettingValues<'_> {
     }
 }
 
-/// The keys of a deduplication exchange. As in RabbitMQ's plugin, without a window they stay until
-/// the cache is full.
-pub(super) fn of_exchange(window_ms: Option<u64>, cache_size: Option<u64>) -> Arc<KeySettings> {
-    Arc::new(KeySettings {
-        deduplication: Some(DeduplicationSettings {
-            source: default_source(),
-            window: window_ms.map(Duration::from_millis),
+impl ExchangeDeclare<'_> {
+    /// The keys of a deduplication exchange. As in RabbitMQ's plugin, without a window they stay until
+    /// the cache is full.
+    pub(super) fn key_settings(&self) -> Result<Arc<KeySettings>, Error> {
+        let subject = self.subject();
+        // Whichever it says, the keys of a durable exchange are stored.
+        if !matches!(
+            self.string_argument(PERSISTENCE)?,
+            None | Some("memory" | "disk")
+        ) {
+            return Err(subject.invalid(PERSISTENCE, "expected memory or disk"));
+        }
+        check_one_source(self.arguments, "x-")
+            .map_err(|conflict| subject.invalid(&conflict.name, conflict.why))?;
+        let source = match (
+            self.string_argument(DEDUPLICATION_HEADER)?,
+            self.string_argument(PROPERTY)?,
+        ) {
+            (Some(header), _) => KeySource::Header(header.into()),
+            (None, Some(name)) => property_source(name).ok_or_else(|| {
+                subject.invalid(PROPERTY, "expected message_id or correlation_id")
+            })?,
+            (None, None) => default_source(),
+        };
+        let cache_size = self.positive_argument("x-cache-size")?;
+        let deduplication = DeduplicationSettings {
+            source,
+            // No message dies in an exchange.
+            queue: "".into(),
+            window: self
+                .positive_argument("x-cache-ttl")?
+                .map(Duration::from_millis),
             allows_own_window: true,
             cache_size: cache_size.unwrap_or(DeduplicationSettings::DEFAULT_CACHE_SIZE),
-        }),
-        order_by: None,
-    })
+        };
+        Ok(Arc::new(KeySettings {
+            deduplication: Some(deduplication),
+            order_by: None,
+        }))
+    }
+}
+
+fn property_source(name: &str) -> Option<KeySource> {
+    match name {
+        "message_id" => Some(KeySource::MessageId),
+        "correlation_id" => Some(KeySource::CorrelationId),
+        _ => None,
+    }
 }
 
 fn default_source() -> KeySource {

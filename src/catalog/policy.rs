@@ -8,15 +8,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::exchange::alternate_in;
-use super::key_settings;
 use super::policy_index::RequiredText;
 use super::setting::{
     Setting, SettingValues, check_retry_delays, named_fields, unsuitable_policy_keys,
 };
-use super::{Pattern, check_name, precondition_failed};
+use super::{Pattern, check_name, key_settings, precondition_failed};
 use crate::base::{Error, Name};
-use crate::message::Value;
-use crate::message::{QueueKind, Table};
+use crate::message::{QueueKind, Table, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PolicyKind {

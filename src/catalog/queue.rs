@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use super::conversion::Conversions;
 use super::declare_error::{DeclareSubject, Shown};
-use super::key_settings;
 use super::policies::PolicyMemo;
 use super::setting::{
     ALWAYS_COMPARED, MAX_MILLIS, STREAM_ARGUMENTS, Setting, SettingValues, compared_arguments,
     is_unchecked_argument, named_fields,
 };
-use super::{Placement, precondition_failed};
+use super::{Placement, key_settings, precondition_failed};
 use crate::base::{ConnectionId, Error, Name, QueueRef};
 use crate::message::{
     DeadLetter, DelayedRetry, Overflow, QueueKind, QueueMetrics, QueueSettings, RetryOn, Table,
@@ -340,13 +339,14 @@ impl QueueDef {
             };
             values.set(setting.name, value);
         }
-        values.to_settings(&self.settings, &self.arguments)
+        values.to_settings(self)
     }
 }
 
 impl SettingValues<'_> {
-    /// What no argument or policy can set, such as the kind, is copied from `declared`.
-    fn to_settings(&self, declared: &QueueSettings, arguments: &Table) -> QueueSettings {
+    /// What no argument or policy can set, such as the kind, is copied from `queue`.
+    fn to_settings(&self, queue: &QueueDef) -> QueueSettings {
+        let declared = &queue.settings;
         let is_quorum = declared.kind == QueueKind::Quorum;
         let delivery_limit = self
             .integer("delivery-limit")
@@ -379,7 +379,7 @@ impl SettingValues<'_> {
             delivery_limit: delivery_limit.and_then(|limit| limit.try_into().ok()),
             delayed_retry: self.delayed_retry(),
             consumer_timeout: self.duration("consumer-timeout"),
-            keys: self.key_settings(arguments),
+            keys: self.key_settings(queue),
             ..*declared
         }
     }

@@ -9,10 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::exchange::ExchangeDeclare;
 use super::queue::QueueDeclare;
 use super::{
-    BindingDef, Destination, Exchange, Permissions, Placement, PolicyKind, PolicySpec, QueueDef,
-    TopicPermissions, User, Vhost, queue_type_name,
+    BindingDef, BridgeParameter, Destination, Exchange, ParameterKey, Permissions, Placement,
+    PolicyKind, PolicySpec, QueueDef, TopicPermissions, User, Vhost, queue_type_name,
 };
-use super::{BridgeParameter, ParameterKey};
 use crate::base::{Error, LogId, Name, QueueId, QueueRef};
 use crate::message::{QueueKind, Table};
 use crate::routing::BindingArguments;

@@ -12,8 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::members::ClusterState;
 use super::owner::Owner;
 use super::queue::QueueDeclare;
-use super::record::QueueStateRecord;
-use super::record::{BindingRecord, ExchangeRecord};
+use super::record::{BindingRecord, ExchangeRecord, QueueStateRecord};
 use super::{
     Catalog, CatalogChange, CatalogEffects, Defaults, Members, Placement, QueueAllocator, QueueDef,
     Record, Vhost,

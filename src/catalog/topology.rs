@@ -6,11 +6,10 @@ use super::exchange::ExchangeDeclare;
 use super::queue::QueueDeclare;
 use super::record::BindingRecord;
 use super::{
-    Binding, BindingDef, Catalog, CatalogChange, CatalogEffects, Command, Destination,
-    MAX_NAME_BYTES, Outcome, QueueDef, Record, Vhost, access_refused, check_name,
-    precondition_failed,
+    Binding, BindingChange, BindingDef, Catalog, CatalogChange, CatalogEffects, Command,
+    Destination, Edit, ExchangeRecord, MAX_NAME_BYTES, Outcome, QueueDef, Record, Vhost,
+    access_refused, check_name, precondition_failed,
 };
-use super::{BindingChange, Edit, ExchangeRecord};
 use crate::base::{ConnectionId, Error, Name, QueueId};
 use crate::message::{QueueKind, Table};
 

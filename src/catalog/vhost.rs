@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 
-use super::exchange::{DEFAULT_EVENT_VHOST, EVENT_EXCHANGE};
-use super::exchange::{ExchangeDeclare, PREDECLARED};
+use super::exchange::{DEFAULT_EVENT_VHOST, EVENT_EXCHANGE, ExchangeDeclare, PREDECLARED};
 use super::policies::Policies;
-use super::{BindingDef, Destination, Exchange, QueueDef, precondition_failed};
-use super::{BridgeParameter, Component};
-use crate::base::LocalCounters;
-use crate::base::NodeId;
-use crate::base::{ConnectionId, Error, ErrorKind, Name, QueueId, Quota, SharedCounters};
+use super::{
+    BindingDef, BridgeParameter, Component, Destination, Exchange, QueueDef, precondition_failed,
+};
+use crate::base::{
+    ConnectionId, Error, ErrorKind, LocalCounters, Name, NodeId, QueueId, Quota, SharedCounters,
+};
 use crate::message::{QueueKind, Table};
 use crate::routing::{HashMap, SmallMap, Target};
 

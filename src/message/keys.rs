@@ -24,6 +24,8 @@ pub struct KeySettings {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct DeduplicationSettings {
     pub(crate) source: KeySource,
+    /// The name by which a message's `x-death` header shows that it has been in the queue.
+    pub(crate) queue: Name,
     /// How long a key is remembered after its message was enqueued. `None` is for ever.
     pub(crate) window: Option<Duration>,
     /// Whether a message may set its own window with a header, as in a deduplication exchange.
@@ -96,8 +98,20 @@ impl DeduplicationSettings {
         Some(DeduplicationKey {
             digest: KeyDigest::of(key),
             own_window: headers.and_then(|headers| as_millis(headers.get(WINDOW_HEADER)?)),
-            may_be_returning: message.is_dead_lettered || message.is_moved,
+            may_be_returning: message.is_dead_lettered
+                || message.is_moved
+                || self.has_died_here(properties),
         })
+    }
+
+    /// A shovel, or an application, sends dead letters back as a publisher does.
+    fn has_died_here(&self, properties: &Properties) -> bool {
+        let history = properties
+            .headers
+            .and_then(|it| it.get("x-death")?.as_array());
+        let is_of_queue =
+            |death: ValueView<'_>| Some(death.as_table()?.get("queue")?.as_str()? == &*self.queue);
+        history.is_some_and(|mut deaths| deaths.any(|death| is_of_queue(death) == Some(true)))
     }
 }
 

@@ -6,9 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::DeduplicationSettings;
-use super::KeySettings;
-use super::KeySource;
+use super::{DeduplicationSettings, KeySettings, KeySource};
 use crate::base::{Name, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -11,17 +11,14 @@ use std::time::Duration;
 use super::QueueContext;
 use super::body_source::BodySource;
 use super::dead_letter::{DeadLetterContext, DeadLetterPublisher, DeadLetterSource, Notice};
-use super::engine::Departures;
-use super::engine::NewKeyRecord;
-use super::engine::{Dispatch, Effect, Effects, Queue, WorkBudget};
+use super::engine::{Departures, Dispatch, Effect, Effects, NewKeyRecord, Queue, WorkBudget};
 use crate::audit::Fact;
 use crate::base::{ClientAddress, Counter, Now, QueueRef, Seq};
 use crate::catalog::{QueueDef, delay_of};
 use crate::message::{
-    DELIVERY_COUNT, Delivery, DeliveryState, Event, Message, Meta, Outbox, QueueRequest, Reply,
-    Value,
+    DELIVERY_COUNT, Delivery, DeliveryState, Event, Message, MessageStatus, Meta, Outbox,
+    QueueRequest, Reply, ScannedMessage, Value,
 };
-use crate::message::{MessageStatus, ScannedMessage};
 
 /// What differs between the types of queue: where bodies are read, how a change is recorded, and
 /// when it counts as durable.

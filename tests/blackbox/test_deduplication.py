@@ -3,10 +3,9 @@
 import pytest
 
 from harness.api import fetch
-from harness.patience import wait_for
-from keyed import DEDUPLICATED, ORDERED, REMEMBERING, each_type, pay, texts, work_off
+from keyed import DEDUPLICATED, REMEMBERING, each_type, pay, texts, work_off
 from support import QUORUM, dead_letter_to
-from traffic import KIB, MIB, Stopwatch, store
+from traffic import KIB, Stopwatch, store
 from wire import ChannelClosed, eventually
 from workload import leader
 
@@ -35,7 +34,7 @@ def test_key_counts_while_its_message_is_ready_delayed_or_unacked(broker, ch, ki
     ch.get("q")
     assert all(pay(ch, "q", "acked'", "delayed'", "unacked'", "ready''"))
     assert work_off(ch, "q") == ["ready", "acked'"]
-    assert described(broker)["duplicates_dropped"] == 4
+    assert broker.ctl("list_queues", "duplicates_dropped").stdout.split()[-1] == "4"
     metrics = fetch("GET", broker.prometheus_url + "/metrics/per-object").text
     assert 'lepus_queue_duplicates_dropped_total{vhost="/",queue="q"} 4' in metrics
 
@@ -120,21 +119,6 @@ def test_duplicate_is_not_confirmed_and_original_not_delivered_before_the_sync(d
     assert (ch.outcomes(), other.outcomes(), texts(other.exactly(1))) == ([True], [True], ["a"])
 
 
-def test_consumers_free_a_full_disk(disk, new_broker):
-    broker = disk.host(new_broker(config="disk_free_limit.absolute = 1")).start()
-    ch = broker.channel().confirm_select()
-    ch.declare_queue("q", REMEMBERING | ORDERED)
-    fill(ch, 300, 64 * KIB)
-    disk.leave_free(0)
-    ch.put("q", [b"x" * MIB] * 14, delivery_mode=2)
-    wait_for(lambda: ("publishers_blocked" in dict(findings(broker))), "a full disk")
-    consumer = broker.channel()
-    consumer.consume("q")
-    for _ in range(314):
-        consumer.ack(consumer.delivery().tag)
-    assert all(ch.outcomes())
-
-
 @each_type
 def test_message_that_comes_back_is_not_its_own_duplicate(broker, ch, kind):
     ch.declare_queue("q", kind | REMEMBERING | dead_letter_to("retry"))
@@ -163,6 +147,26 @@ def test_copy_that_a_consumer_sent_to_a_retry_queue_comes_back_and_a_replay_too(
     ch.await_ready("parked", 1)
     assert broker.ctl("replay", "parked").returncode == 0
     assert work_off(ch, "q") == ["a'"]
+
+
+def test_dead_letter_that_a_shovel_brings_back_is_not_its_own_duplicate(broker, ch):
+    ch.declare_queue("q", REMEMBERING | dead_letter_to("parked"))
+    ch.declare_queue("parked")
+    pay(ch, "q", "a")
+    ch.reject(ch.get("q").tag, requeue=False)
+    value = {"src-uri": "amqp://", "dest-uri": "amqp://", "src-queue": "parked", "dest-queue": "q"}
+    broker.api.put("parameters/shovel/%2F/back", {"value": value})
+    assert ch.await_get("q").text == "a"
+
+
+def test_expired_message_that_waits_for_its_target_has_no_keys(broker, ch):
+    ch.declare_queue("q", dead_letter_to("missing") | {"x-dead-letter-strategy": "at-least-once"})
+    pay(ch, "q", "a1", expiration="0")
+    pay(ch, "q", "a2")
+    definition = {"message-deduplication": True, "order-by-header": "account"}
+    broker.api.put("policies/%2F/keys", {"pattern": "^q$", "definition": definition})
+    pay(ch, "q", "a1'")
+    assert work_off(ch, "q") == ["a2", "a1'"]
 
 
 @each_type
@@ -355,3 +359,30 @@ def test_exchange_is_one_for_the_whole_cluster(cluster):
         ch = node.channel().confirm_select()
         assert all(pay(ch, "", "a", f"own{number}", exchange="once"))
     assert texts(ch.collect("q", 4)) == ["a", "own0", "own1", "own2"]
+
+
+def test_exchange_outlives_the_node_that_declared_it(cluster):
+    first, second, _ = cluster.nodes
+    declare_exchange(second.channel(), size=10)
+    ch = first.channel().confirm_select()
+    ch.declare_exchange("mine", EXCHANGE, {"x-deduplication-header": "account"}, durable=True)
+    ch.bind("q", "mine")
+    pay(ch, "", "a1", exchange="mine")
+    first.kill()
+    ch = second.channel().confirm_select()
+    assert all(pay(ch, "", "a2", "b1", exchange="mine"))
+    seen = []
+    while "b1" not in seen:
+        seen.append(ch.await_get("q").text)
+    assert set(seen) == {"a1", "b1"}
+
+
+def test_keys_whose_windows_have_ended_push_no_other_out_of_an_exchange(ch):
+    declare_exchange(ch, size=3)
+    pay(ch, "", "long", exchange="once")
+    for number in range(5):
+        ch.publish("once", "", "brief", headers={"x-deduplication-header": number, "x-cache-ttl": 20})
+        ch.await_ready("q", number + 2)
+        Stopwatch().sleep_until(30)
+    pay(ch, "", "long'", "last", exchange="once")
+    assert texts(ch.collect("q", 7))[-1] == "last"

@@ -7,6 +7,7 @@ import pytest
 
 from harness.broker import lepus
 from harness.patience import wait_for
+from keyed import ORDERED, REMEMBERING
 from support import letters
 from traffic import (
     KIB,
@@ -30,15 +31,16 @@ BODY_BYTES = 100 * KIB
 SEGMENT_BYTES = 8 * MIB
 
 
-def fill_the_disk(broker, disk):
+def fill_the_disk(broker, disk, arguments=None):
     """Publishes to `q` until the disk is really full, and returns the blocked channel."""
     ch = broker.channel().confirm_select()
-    ch.declare_queue("q")
+    ch.declare_queue("q", arguments)
     disk.leave_free(60 * MIB)
     notices = ch.connection.control.inbox
     while not notices:
         assert ch.published * BODY_BYTES < 200 * MIB, "the broker confirmed more than the disk holds"
-        ch.publish("", "q", numbered(ch.published, BODY_BYTES), delivery_mode=PERSISTENT)
+        keys = {"x-deduplication-header": ch.published, "account": "a"}
+        ch.publish("", "q", numbered(ch.published, BODY_BYTES), delivery_mode=PERSISTENT, headers=keys)
         ch.wait(lambda: notices or ch.published - len(ch.confirms) < 4, "a confirm, or connection.blocked")
     assert await_blocked(ch.connection) == "low on disk"
     assert len(ch.confirms) * BODY_BYTES > 20 * MIB and all(ch.confirms.values())
@@ -63,9 +65,10 @@ def has_disk_alarm(broker):
     return broker.api.get("nodes")[0]["disk_free_alarm"]
 
 
-def test_full_disk_blocks_publishers_until_consumers_have_drained_it(disk, new_broker):
+@pytest.mark.parametrize("arguments", [{}, REMEMBERING | ORDERED], ids=["plain", "with_keys"])
+def test_full_disk_blocks_publishers_until_consumers_have_drained_it(disk, new_broker, arguments):
     broker = disk.host(new_broker(NO_FREE_SPACE_LIMIT, shards=1)).start()
-    ch = fill_the_disk(broker, disk)
+    ch = fill_the_disk(broker, disk, arguments)
     assert has_disk_alarm(broker)
     broker.channel().declare_queue("declared-on-a-full-disk")
 

@@ -141,10 +141,11 @@ def test_order_holds_through_a_failover(cluster):
 
 
 def test_operator_can_remove_and_move_messages_that_are_held_back(broker, ch):
-    ch.declare_queue("q", ORDERED)
+    ch.declare_queue("q", ORDERED | {"x-max-priority": 9})
     ch.declare_queue("aside")
-    pay(ch, "q", "a1", "a2", "a3", "a4")
+    pay(ch, "q", "a1", "a2", "a3")
     poison = broker.api.get("queues/%2F/q/peek")[0]["id"]
+    pay(ch, "q", "a4", priority=9)
     broker.api.post("queues/%2F/q/remove", {"ids": [poison]})
     assert ch.get("q").text == "a2"
     assert broker.api.post("queues/%2F/q/move", {"to": "aside", "count": 9}) == {"moved": 2}

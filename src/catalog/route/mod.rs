@@ -7,8 +7,7 @@ pub(crate) use self::explain::Hop;
 pub(super) use self::sliced::SlicedWalk;
 use std::sync::Arc;
 
-use super::RecentHistory;
-use super::{Exchange, Vhost, delay_of};
+use super::{Exchange, RecentHistory, Vhost, delay_of};
 use crate::base::{Name, QueueRef, append, is_same};
 use crate::message::Properties;
 use crate::routing::{Allowance, FREE_STEPS, PausedSearch, Progress, Seen, Steps, Subject, Target};

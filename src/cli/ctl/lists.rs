@@ -130,6 +130,7 @@ const QUEUES: Listing = Listing {
     plain: "name type state durable auto_delete exclusive policy operator_policy messages messages_ready \
             messages_unacknowledged messages_persistent messages_ram messages_ready_ram messages_unacknowledged_ram \
             message_bytes message_bytes_ready message_bytes_unacknowledged message_bytes_persistent message_bytes_ram \
+            duplicates_dropped keys_remembered keys_evicted messages_held_back \
             head_message_timestamp consumers consumer_capacity consumer_utilisation exclusive_consumer_tag \
             single_active_consumer_tag memory leader node",
 };

@@ -5,8 +5,7 @@ use super::sliced::finish_route;
 use super::{ExchangeCache, Publisher, REPLY_TO};
 use crate::audit::{Actor, Output, QueueNames, Sighting, SightingKind};
 use crate::auth::{Access, Verdicts};
-use crate::base::{Address, Now};
-use crate::base::{ClientAddress, Error, ErrorKind, LocalCounters, Name, is_same};
+use crate::base::{Address, ClientAddress, Error, ErrorKind, LocalCounters, Name, Now, is_same};
 use crate::catalog::{
     Catalog, Exchange, IfUnroutable, MessageRouter, Routes, Routing, Vhost, count_publish,
 };

@@ -7,9 +7,8 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use crate::base::NodeId;
-use crate::catalog::Answer;
 use crate::catalog::{
-    Catalog, CatalogChange, CatalogEffects, CatalogSnapshot, Command, Members, Origin,
+    Answer, Catalog, CatalogChange, CatalogEffects, CatalogSnapshot, Command, Members, Origin,
 };
 use crate::cluster::links::Incarnation;
 use crate::message::{GroupMembers, LogPosition};

@@ -4,16 +4,13 @@ use serde_json::{Value, json};
 
 use super::request::ApiRequest;
 use super::response::{self, Reply};
-use crate::management::access::rule::Migrator;
-use crate::management::access::rule::{Leased, Management};
+use crate::management::access::rule::{Leased, Management, Migrator};
 use crate::management::direct_client::Fetched;
 use crate::management::documents::message::{Outgoing, PayloadFormat};
 use crate::management::http::body;
-use crate::management::operations::append;
-use crate::management::operations::key_backlogs;
 use crate::management::operations::messages::{self, GetOptions, PeekRange};
 use crate::management::operations::search::{self, Query};
-use crate::management::operations::transfers;
+use crate::management::operations::{append, key_backlogs, transfers};
 
 pub(super) async fn publish(request: ApiRequest<Leased<Management>>) -> Reply {
     let vhost = request.vhost_param()?;

@@ -21,14 +21,9 @@ use crate::audit::Actor;
 use crate::auth::{Access, Verdicts};
 use crate::base::{Address, ConnectionId, Error, ErrorKind};
 use crate::catalog::{self, Command, QueueDef};
-use crate::client::Appended;
-use crate::client::ConnectionReport;
-use crate::client::Removal;
-use crate::client::Room;
 use crate::client::transfer::{Progress, Selection, Target};
-use crate::message::Meta;
-use crate::message::Refusal;
-use crate::message::{Message, QueueRequest, Reply, Settlement};
+use crate::client::{Appended, ConnectionReport, Removal, Room};
+use crate::message::{Message, Meta, QueueRequest, Refusal, Reply, Settlement};
 use crate::shard::{NodeState, ShardMessage};
 
 /// A get stops after the message that takes it past this.

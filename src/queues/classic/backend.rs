@@ -5,16 +5,12 @@ use std::time::Duration;
 
 use crate::base::{ClientAddress, Seq, SteadyTime};
 use crate::catalog::QueueDef;
-use crate::message::MessageStatus;
-use crate::message::{DeliveryState, Event, Outbox};
+use crate::message::{DeliveryState, Event, MessageStatus, Outbox};
 use crate::queues::QueueContext;
 use crate::queues::body_source::BodySource;
 use crate::queues::confirms::ConfirmsAndCredit;
-use crate::queues::driver::Backend;
-use crate::queues::driver::MustWait;
-use crate::queues::engine::Departures;
-use crate::queues::engine::NewKeyRecord;
-use crate::queues::engine::Queue;
+use crate::queues::driver::{Backend, MustWait};
+use crate::queues::engine::{Departures, NewKeyRecord, Queue};
 use crate::runtime::disk::Disk;
 use crate::storage::{Lsn, Store};
 

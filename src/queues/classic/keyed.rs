@@ -4,11 +4,10 @@ use super::sync_order::SyncOrder;
 use super::{ClassicQueue, Enqueued, target};
 use crate::base::{Now, Seq};
 use crate::catalog::QueueDef;
-use crate::message::MessageKeys;
-use crate::message::{Meta, OwnedMessages};
+use crate::message::{MessageKeys, Meta, OwnedMessages};
+use crate::queues::deferred_input::{DeferredInput, Input};
 use crate::queues::driver::QueueDriver;
 use crate::queues::engine::Queue;
-use crate::queues::held_input::{HeldInput, Input};
 use crate::queues::proxy::PendingId;
 use crate::runtime::disk::Disk;
 use crate::storage::Store;
@@ -16,12 +15,12 @@ use crate::storage::Store;
 /// A queue has this while it has keys, and afterwards until nothing waits in it.
 #[derive(Default)]
 pub(super) struct Keyed {
-    pub(super) held: HeldInput<HeldPublish>,
+    pub(super) deferred_input: DeferredInput<DeferredPublish>,
     pub(super) sync_order: SyncOrder,
 }
 
 /// A run that waits until the queue has read its keys.
-pub(crate) struct HeldPublish {
+pub(crate) struct DeferredPublish {
     pub(crate) pending_id: PendingId,
     pub(crate) messages: OwnedMessages,
     pub(crate) nack_counts_as_ack: bool,
@@ -33,34 +32,39 @@ impl Keyed {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.held.is_empty() && !self.sync_order.awaits_disk()
+        self.deferred_input.is_empty() && !self.sync_order.awaits_disk()
     }
 }
 
 impl ClassicQueue {
     #[inline]
-    pub(crate) fn must_hold_publishes(&self) -> bool {
+    pub(crate) fn must_defer_publishes(&self) -> bool {
         let keyed = self.keyed.as_ref();
-        keyed.is_some_and(|it| it.held.must_hold_publishes(self.queue()))
+        keyed.is_some_and(|it| it.deferred_input.must_defer_publishes(self.queue()))
     }
 
-    pub(crate) fn hold(&mut self, publish: HeldPublish) {
+    pub(crate) fn defer(&mut self, publish: DeferredPublish) {
         let keyed = self.keyed.get_or_insert_default();
-        keyed.held.push(Input::Publish(publish));
+        keyed.deferred_input.push(Input::Publish(publish));
     }
 
-    /// Whether it has held input that it can take by now.
+    /// Whether it has deferred input that it can take by now.
     #[inline]
     pub(crate) fn has_due_input(&self) -> bool {
         let keyed = self.keyed.as_ref();
-        keyed.is_some_and(|it| it.held.is_due(self.queue()))
+        keyed.is_some_and(|it| it.deferred_input.is_due(self.queue()))
     }
 
     /// The caller must give it all to the queue again, before any other input.
-    pub(crate) fn take_due_input(&mut self) -> impl Iterator<Item = Input<HeldPublish>> + use<> {
+    pub(crate) fn take_due_input(
+        &mut self,
+    ) -> impl Iterator<Item = Input<DeferredPublish>> + use<> {
         let is_due = self.has_due_input();
         let keyed = self.keyed.as_mut().filter(|_| is_due);
-        keyed.map(|it| it.held.take_all()).into_iter().flatten()
+        keyed
+            .map(|it| it.deferred_input.take_all())
+            .into_iter()
+            .flatten()
     }
 
     /// As [`enqueue_one`](Self::enqueue_one) for a queue that has keys, unless the message is a duplicate.
@@ -73,7 +77,7 @@ impl ClassicQueue {
         now: Now,
     ) -> Enqueued {
         let QueueDriver { queue, effects, .. } = &mut self.driver;
-        if let Some(duplicate) = queue.find_duplicate(keys, now) {
+        if let Some(duplicate) = queue.check_for_duplicate(keys, now, effects) {
             let is_durable = target(def, Seq(0), meta).durable;
             // The original must be as safe as the duplicate would have been. If its body has to be
             // loaded for that, the duplicate is nacked, and succeeds when it is sent again.
@@ -93,7 +97,7 @@ impl ClassicQueue {
         let first_target = admission.seq.map(|seq| target(def, seq, meta));
         if let Some(stored) = first_target.filter(|it| it.durable && keys.deduplication.is_some()) {
             let keyed = self.keyed.get_or_insert_default();
-            keyed.sync_order.withhold(stored.seq);
+            keyed.sync_order.delay_until_synced(stored.seq);
         }
         Enqueued {
             count: 1,

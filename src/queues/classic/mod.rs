@@ -12,16 +12,16 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use self::backend::{StoreBackend, UnsyncedDeletion};
-pub(crate) use self::keyed::HeldPublish;
+pub(crate) use self::keyed::DeferredPublish;
 use self::keyed::Keyed;
 use self::sync_order::OrderedBackend;
 use super::QueueContext;
 use super::cluster_resources::ClusterResources;
 use super::confirms::{ConfirmsAndCredit, has_backlog};
 use super::dead_letter::Notice;
+use super::deferred_input::Input;
 use super::driver::{EffectContext, QueueDriver};
 use super::engine::{Effect, Queue, Stored};
-use super::held_input::Input;
 use super::packed_run::PackedRun;
 use super::peer_outbox::PeerOutbox;
 use super::proxy::{ClientInput, ConfirmGate, ProxySessions, SessionId};
@@ -34,8 +34,7 @@ use crate::message::{EventGroup, Message, Messages, Meta, Outbox, QueueRequest};
 use crate::queues::conversion::FinishRequest;
 use crate::queues::wire::ProxyRequest;
 use crate::runtime::disk::Disk;
-use crate::storage::Recovered;
-use crate::storage::{Store, Target, TransientRoom};
+use crate::storage::{Recovered, Store, Target, TransientRoom};
 
 /// Its end has two steps. [`close`](Self::close) ends the service to clients, after which the
 /// queue only sends its dead letters. [`remove`](Self::remove) follows once the catalog has
@@ -185,8 +184,8 @@ impl ClassicQueue {
     #[inline]
     pub(super) fn handle_request(&mut self, from: ClientAddress, request: QueueRequest, now: Now) {
         match &mut self.keyed {
-            Some(keyed) if keyed.held.must_hold(request) => {
-                keyed.held.push(Input::Request(from, request));
+            Some(keyed) if keyed.deferred_input.must_defer(request) => {
+                keyed.deferred_input.push(Input::Request(from, request));
             }
             _ => self.driver.handle_request(from, request, now),
         }

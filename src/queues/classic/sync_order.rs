@@ -31,12 +31,12 @@ pub(super) struct SyncOrder {
     unsynced_messages: VecDeque<(Lsn, Seq)>,
     last_key_record: Lsn,
     /// Each with the LSN of the key record that it waits for.
-    changes: VecDeque<(Lsn, Change)>,
+    changes: VecDeque<(Lsn, PendingChange)>,
     departures: VecDeque<(Lsn, Departures)>,
 }
 
 #[derive(Debug)]
-enum Change {
+enum PendingChange {
     Remove(Range<Seq>),
     SaveDeliveryState(Seq, DeliveryState),
     NotifyWhenDurable(ClientAddress, Event),
@@ -51,7 +51,7 @@ pub(super) struct OrderedBackend<'a, D: Disk> {
 
 impl SyncOrder {
     /// Keeps a message from clients until it is synced. It must be in the store by the next flush.
-    pub(super) fn withhold(&mut self, seq: Seq) {
+    pub(super) fn delay_until_synced(&mut self, seq: Seq) {
         self.first_new_message.get_or_insert(seq);
     }
 
@@ -91,10 +91,10 @@ impl<D: Disk> OrderedBackend<'_, D> {
         }
     }
 
-    fn add(&mut self, change: Change) {
+    fn add(&mut self, change: PendingChange) {
         let lsn = self.order.last_key_record;
         match (self.order.changes.back_mut(), change) {
-            (Some((last_lsn, Change::Remove(last))), Change::Remove(next))
+            (Some((last_lsn, PendingChange::Remove(last))), PendingChange::Remove(next))
                 if *last_lsn == lsn && last.end == next.start =>
             {
                 last.end = next.end;
@@ -104,21 +104,23 @@ impl<D: Disk> OrderedBackend<'_, D> {
     }
 
     /// Adds a change that somebody waits for.
-    fn add_urgent(&mut self, change: Change) {
+    fn add_urgent(&mut self, change: PendingChange) {
         if self.order.last_key_record > self.store.store.synced() {
             self.store.store.request_sync();
         }
         self.add(change);
     }
 
-    fn carry_out(&mut self, change: Change, outbox: &mut Outbox) {
+    fn carry_out(&mut self, change: PendingChange, outbox: &mut Outbox) {
         match change {
-            Change::Remove(seqs) => self.store.remove_range(seqs),
-            Change::SaveDeliveryState(seq, state) => self.store.save_delivery_state(seq, state),
-            Change::NotifyWhenDurable(to, event) => {
+            PendingChange::Remove(seqs) => self.store.remove_range(seqs),
+            PendingChange::SaveDeliveryState(seq, state) => {
+                self.store.save_delivery_state(seq, state)
+            }
+            PendingChange::NotifyWhenDurable(to, event) => {
                 self.store.notify_when_durable(to, event, outbox)
             }
-            Change::SyncDepartures(departures) => {
+            PendingChange::SyncDepartures(departures) => {
                 let lsn = if self.store.def.settings.survives_restart {
                     self.store.store.request_sync()
                 } else {
@@ -143,15 +145,15 @@ impl<D: Disk> BodySource for OrderedBackend<'_, D> {
 
 impl<D: Disk> Backend for OrderedBackend<'_, D> {
     fn remove(&mut self, seq: Seq) {
-        self.add(Change::Remove(seq..seq.next()));
+        self.add(PendingChange::Remove(seq..seq.next()));
     }
 
     fn remove_range(&mut self, seqs: Range<Seq>) {
-        self.add(Change::Remove(seqs));
+        self.add(PendingChange::Remove(seqs));
     }
 
     fn save_delivery_state(&mut self, seq: Seq, state: DeliveryState) {
-        self.add(Change::SaveDeliveryState(seq, state));
+        self.add(PendingChange::SaveDeliveryState(seq, state));
     }
 
     fn make_durable(&mut self, seq: Seq, status: MessageStatus) -> Result<(), MustWait> {
@@ -175,7 +177,7 @@ impl<D: Disk> Backend for OrderedBackend<'_, D> {
     }
 
     fn sync_departures(&mut self, departures: Departures) {
-        self.add_urgent(Change::SyncDepartures(departures));
+        self.add_urgent(PendingChange::SyncDepartures(departures));
     }
 
     fn notify(&mut self, to: ClientAddress, event: Event, outbox: &mut Outbox) {
@@ -183,7 +185,7 @@ impl<D: Disk> Backend for OrderedBackend<'_, D> {
     }
 
     fn notify_when_durable(&mut self, to: ClientAddress, event: Event, _: &mut Outbox) {
-        self.add_urgent(Change::NotifyWhenDurable(to, event));
+        self.add_urgent(PendingChange::NotifyWhenDurable(to, event));
     }
 
     fn request_deletion(&mut self, dead_letter_count: u64, context: &mut QueueContext) {

@@ -134,6 +134,13 @@ impl Consumers {
             .sum()
     }
 
+    /// It takes time in proportion to the number of clients.
+    pub(super) fn is_unacked(&self, seq: Seq) -> bool {
+        self.clients
+            .values()
+            .any(|state| state.unacked.contains(seq))
+    }
+
     pub(super) fn has_ready_consumer(&self) -> bool {
         !self.ready.is_empty()
     }

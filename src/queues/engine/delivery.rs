@@ -48,7 +48,7 @@ impl Queue {
     pub(super) fn can_deliver(&self) -> bool {
         let is_stopped = self.states.settings.is_paused | self.is_held | self.is_reading_keys();
         self.consumers.has_ready_consumer()
-            && !self.has_bulk_work()
+            && !self.can_do_bulk_work()
             && !self.is_ending()
             && !is_stopped
     }

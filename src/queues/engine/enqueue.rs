@@ -5,8 +5,7 @@ use std::iter;
 use super::states::Incoming;
 use super::{DirectDelivery, Effect, Effects, Queue, Reason, WorkBudget};
 use crate::base::{Counter, Now, Seq};
-use crate::message::MessageKeys;
-use crate::message::{Meta, Overflow};
+use crate::message::{MessageKeys, Meta, Overflow};
 
 /// What became of a published message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

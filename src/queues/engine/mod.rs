@@ -409,7 +409,7 @@ impl Queue {
         budget.has_steps()
     }
 
-    /// Whether there is bulk work that does not wait for the disk.
+    /// Whether there is bulk work, other than a request that waits for keys.
     #[inline]
     fn can_do_bulk_work(&self) -> bool {
         let next_request = self.deferred.front();

@@ -8,9 +8,7 @@ use super::bulk::{BulkOp, Peek};
 use super::deletion::Lifecycle;
 use super::{Effect, Effects, Queue, WorkBudget};
 use crate::base::{ClientAddress, Now, Seq};
-use crate::message::ConsumerOptions;
-use crate::message::Refusal;
-use crate::message::{Event, QueueRequest, Reply, Settlement};
+use crate::message::{ConsumerOptions, Event, QueueRequest, Refusal, Reply, Settlement};
 
 /// A settlement of up to this many messages is done as it arrives. Its connection has just done as
 /// much work to make it, and acks must not stop deliveries as a bulk operation does.
@@ -31,6 +29,9 @@ impl Queue {
                 effects.push_back(Effect::Notify(from, event));
             }
             return;
+        }
+        if let (QueueRequest::Get { .. }, Some(order)) = (request, self.states.index.order_mut()) {
+            order.await_departures();
         }
         let must_wait = if depends_on_ready_messages(request) {
             self.has_bulk_work()

@@ -152,8 +152,7 @@ impl MessageStates {
         }
     }
 
-    /// Whether a message is known to have died. One that has expired is not.
-    pub(super) fn is_dead(&self, seq: Seq) -> bool {
+    pub(super) fn has_stored_death(&self, seq: Seq) -> bool {
         let state = self.delivery_states.get(seq);
         state.is_some_and(|state| state.death.is_some()) && !self.settings.is_salvaged
     }

@@ -4,7 +4,7 @@
 //! for a whole batch, by the flush, so a busy queue pays for it once for many messages.
 
 mod conversion;
-mod held_publishes;
+mod deferred_publishes;
 mod lifecycle;
 mod publish;
 mod table;
@@ -53,11 +53,11 @@ pub(crate) struct Partition<D: Disk> {
     wide_work: WideWork,
     /// The classic queues that the last flush found ready to become replicas.
     handed_over: Vec<QueueId>,
-    /// The classic queues that the last flush found ready for the input that they have held.
+    /// The classic queues that the last flush found ready for the input that they have deferred.
     with_due_input: Vec<QueueId>,
-    /// On a lone node, the runs that classic queues hold. In a cluster they are among those that wait
+    /// On a lone node, the runs that classic queues have deferred. In a cluster they are among those that wait
     /// for proxies.
-    held_runs: PublishesAwaitingProxies,
+    deferred_runs: PublishesAwaitingProxies,
 }
 
 /// What is needed to open one log.
@@ -105,7 +105,7 @@ impl<D: Disk> Partition<D> {
             wide_work: WideWork::default(),
             handed_over: Vec::new(),
             with_due_input: Vec::new(),
-            held_runs: PublishesAwaitingProxies::default(),
+            deferred_runs: PublishesAwaitingProxies::default(),
         };
         for def in defs.into_values() {
             let take_recovered = |id| recovered.remove(&id).unwrap_or_default();
@@ -280,7 +280,7 @@ impl<D: Disk> Partition<D> {
             self.fit_slot_to_placement(id, context.now, context.outbox);
         }
         while let Some(id) = self.with_due_input.pop() {
-            self.release_held_input(id, context.now, context.outbox);
+            self.release_deferred_input(id, context.now, context.outbox);
         }
         let disk_state = DiskState {
             synced: self.store.synced(),

@@ -12,15 +12,15 @@ use std::ops::Range;
 use super::Partition;
 use crate::base::{Address, ClientAddress, Now, QueueId};
 use crate::message::{Event, Messages, Outbox, Overflow, PublishRun, QueueKind};
-use crate::queues::classic::Enqueued;
-use crate::queues::classic::HeldPublish;
+use crate::queues::classic::{DeferredPublish, Enqueued};
 use crate::queues::cluster_resources::ClusterResources;
 use crate::queues::confirms::{PublishOutcome, depth_bytes, is_held_back};
 use crate::queues::conversion::is_proxied_client;
 use crate::queues::driver::{record_dead_letter_received, with_delay_as_ttl};
 use crate::queues::packed_run::PackedRun;
-use crate::queues::proxy::PublishesAwaitingProxies;
-use crate::queues::proxy::{OwedConfirm, PendingId, ProxiedPublish, RunOutcomes};
+use crate::queues::proxy::{
+    OwedConfirm, PendingId, ProxiedPublish, PublishesAwaitingProxies, RunOutcomes,
+};
 use crate::queues::slot::{QueueSlot, expect_cluster};
 use crate::runtime::disk::Disk;
 use crate::storage::Target;
@@ -233,7 +233,7 @@ impl<D: Disk> Partition<D> {
 
     /// Confirms each run whose last proxy has had its confirms, and returns its credit.
     pub(super) fn confirm_proxied_publishes(&mut self, outbox: &mut Outbox) {
-        let awaiting = awaiting_targets(&mut self.cluster, &mut self.held_runs);
+        let awaiting = awaiting_targets(&mut self.cluster, &mut self.deferred_runs);
         for publish in awaiting.take_finished() {
             let to = publish.publisher;
             if let Some(first) = publish.first_confirm_number.map(NonZeroU64::get) {
@@ -313,7 +313,7 @@ impl<D: Disk> Partition<D> {
                 return Offered::Deferred;
             }
         };
-        if classic.must_hold_publishes() {
+        if classic.must_defer_publishes() {
             self.admission.deferred_targets.push(id);
             return Offered::Deferred;
         }
@@ -460,7 +460,7 @@ impl<D: Disk> Partition<D> {
                     .slot
                     .classic()
                     .expect("a queue without a proxy runs here");
-                classic.hold(HeldPublish {
+                classic.defer(DeferredPublish {
                     pending_id,
                     messages: messages.into(),
                     nack_counts_as_ack,
@@ -471,18 +471,18 @@ impl<D: Disk> Partition<D> {
 
     #[inline]
     pub(super) fn awaiting_targets(&mut self) -> &mut PublishesAwaitingProxies {
-        awaiting_targets(&mut self.cluster, &mut self.held_runs)
+        awaiting_targets(&mut self.cluster, &mut self.deferred_runs)
     }
 }
 
 #[inline]
 fn awaiting_targets<'a, D: Disk>(
     cluster: &'a mut Option<ClusterResources<D>>,
-    held_runs: &'a mut PublishesAwaitingProxies,
+    deferred_runs: &'a mut PublishesAwaitingProxies,
 ) -> &'a mut PublishesAwaitingProxies {
     cluster
         .as_mut()
-        .map_or(held_runs, |it| &mut it.awaiting_proxies)
+        .map_or(deferred_runs, |it| &mut it.awaiting_proxies)
 }
 
 impl RunAdmission {

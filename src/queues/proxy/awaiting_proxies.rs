@@ -1,5 +1,5 @@
 //! The runs of publishes that wait for proxies. A partition confirms a run once, after the proxies
-//! of all its target queues have answered. A classic queue that holds a run while it reads its keys
+//! of all its target queues have answered. A classic queue that defers a run while it reads its keys
 //! counts as a proxy here.
 
 use std::num::NonZeroU64;
@@ -99,7 +99,7 @@ impl PublishesAwaitingProxies {
         self.confirm(id, publish.outcomes);
     }
 
-    /// Takes the answer of a classic queue of this log, which has held the run.
+    /// Takes the answer of a classic queue of this log, which has deferred the run.
     pub(crate) fn confirm_for_classic_queue(
         &mut self,
         id: PendingId,

@@ -7,8 +7,7 @@ use std::mem;
 use foldhash::HashMap;
 
 use super::ProxyTarget;
-use crate::base::ClientAddress;
-use crate::base::Seq;
+use crate::base::{ClientAddress, Seq};
 use crate::message::{ConsumerOptions, Event, Outbox, QueueRequest, Refusal, Reply};
 
 /// The only deletion that needs no answer from the queue itself.

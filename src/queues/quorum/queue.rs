@@ -12,8 +12,7 @@ use bytes::Bytes;
 use super::leader::{ProxiedRun, QuorumLeader};
 use super::{Loader, Replica, ReplicaContext, Survey, raft_log_queue_id};
 use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq, SteadyTime};
-use crate::catalog::Placement;
-use crate::catalog::QueueDef;
+use crate::catalog::{Placement, QueueDef};
 use crate::cluster::links::ByteChain;
 use crate::message::{EventGroup, Outbox, QueueRequest};
 use crate::queues::QueueContext;
@@ -31,8 +30,7 @@ use crate::queues::proxy::{
 use crate::queues::slot::Wakeup;
 use crate::queues::wire::{self, PeerMessage, ProxyRequest, ReplicaMessage};
 use crate::runtime::disk::Disk;
-use crate::storage::Recovered;
-use crate::storage::{Lsn, Store};
+use crate::storage::{Lsn, Recovered, Store};
 
 /// After any input, and at its [`wakeup`](Self::wakeup), advance its proxy, and then call
 /// [`advance`](Self::advance) and [`flush_sessions`](Self::flush_sessions).

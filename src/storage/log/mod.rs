@@ -60,8 +60,7 @@ use self::state::State;
 use self::writer::HeadSegment;
 use super::format::index_records::{MAX_BODY_OFFSET, MAX_TARGETS};
 use super::{Error, LogEnd, Target};
-use crate::base::SeqSet;
-use crate::base::{QueueId, Seq, SeqMap};
+use crate::base::{QueueId, Seq, SeqMap, SeqSet};
 use crate::message::{DeliveryState, Meta};
 use crate::runtime::disk::Disk;
 

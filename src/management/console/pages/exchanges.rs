@@ -6,7 +6,6 @@ use serde_json::Value;
 use super::{activity, bindings, messages};
 use crate::audit::ObjectKind;
 use crate::catalog::Exchange;
-use crate::management::Result;
 use crate::management::console::action::reword_not_found;
 use crate::management::console::actions::topology::{BIND, DECLARE_EXCHANGE, DELETE_EXCHANGE};
 use crate::management::console::link::{Link, exchange_label};
@@ -15,12 +14,12 @@ use crate::management::console::view::field::Field;
 use crate::management::console::view::layout::Page;
 use crate::management::console::view::table::{Column, Table};
 use crate::management::console::view::widgets::{
-    badges, card, count, facts, integer, items, literal, live, pairs, plain, rate, tabs, text,
-    tiles,
+    badges, card, count, count_if_any, facts, integer, items, literal, live, pairs, plain, rate,
+    tabs, text, tiles,
 };
 use crate::management::documents::projection::Document;
-use crate::management::operations;
 use crate::management::operations::exchanges::{self, DEFAULT_EXCHANGE_ALIAS, resolve_alias};
+use crate::management::{Result, operations};
 
 const COLUMNS: [Column; 6] = [
     Column::text("Name", "name", |_, row| {
@@ -87,8 +86,14 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
         ("Arguments", pairs(&exchange["arguments"])),
         ("Policy", plain(&exchange["policy"])),
         ("Delayed messages", plain(&exchange["messages_delayed"])),
-        ("Duplicates dropped", plain(&exchange["duplicates_dropped"])),
-        ("Keys remembered", plain(&exchange["keys_remembered"])),
+        (
+            "Duplicates dropped",
+            count_if_any(&exchange["duplicates_dropped"]),
+        ),
+        (
+            "Keys remembered",
+            count_if_any(&exchange["keys_remembered"]),
+        ),
     ]);
     let activity = activity::card(
         request,

@@ -20,17 +20,14 @@ use crate::management::console::view::chart::{RATES, charts};
 use crate::management::console::view::field::Field;
 use crate::management::console::view::layout::Page;
 use crate::management::console::view::table::{Column, Table, rows};
-use crate::management::console::view::widgets::error_alert;
-use crate::management::console::view::widgets::literal;
 use crate::management::console::view::widgets::{
-    badges, card, count, date_time, facts, integer, items, live, pairs, plain, rate, state, tabs,
-    text, tiles,
+    badges, card, count, count_if_any, date_time, error_alert, facts, integer, items, literal,
+    live, pairs, plain, rate, state, tabs, text, tiles,
 };
 use crate::management::diagnostics::FindingScope;
 use crate::management::documents::projection::Document;
 use crate::management::format::size;
-use crate::management::operations::key_backlogs;
-use crate::management::operations::{self, queues};
+use crate::management::operations::{self, key_backlogs, queues};
 use crate::message::QueueKind;
 
 pub(super) const COLUMNS: [Column; 11] = [
@@ -77,14 +74,18 @@ pub(super) const COLUMNS: [Column; 11] = [
 ];
 
 const KEY_BACKLOGS: [Column; 2] = [
-    Column::text("Key", "key", |_, row| match &row["key"] {
-        Value::String(key) => literal(key),
-        other => literal(&other.to_string()),
+    Column::text("Key", "key", |_, row| {
+        let key = row["key"]
+            .as_str()
+            .map_or_else(|| row["key"].to_string(), String::from);
+        let shown = &key[..key.floor_char_boundary(SHOWN_KEY_BYTES)];
+        html! { (literal(shown)) @if shown.len() < key.len() { "…" } }
     }),
     Column::number("Held back", "messages_held_back", |_, row| {
         count(&row["messages_held_back"])
     }),
 ];
+const SHOWN_KEY_BYTES: usize = 255;
 const KEY_BACKLOG_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
@@ -313,9 +314,15 @@ fn settings(request: &PageRequest, queue: &Value) -> Markup {
             pairs(&queue["effective_policy_definition"]),
         ),
         ("Delivery limit", plain(&queue["delivery_limit"])),
-        ("Duplicates dropped", plain(&queue["duplicates_dropped"])),
-        ("Keys remembered", plain(&queue["keys_remembered"])),
-        ("Held back by keys", plain(&queue["messages_held_back"])),
+        (
+            "Duplicates dropped",
+            count_if_any(&queue["duplicates_dropped"]),
+        ),
+        ("Keys remembered", count_if_any(&queue["keys_remembered"])),
+        (
+            "Held back by keys",
+            count_if_any(&queue["messages_held_back"]),
+        ),
         ("Oldest message", oldest.unwrap_or_default()),
     ])
 }

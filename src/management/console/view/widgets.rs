@@ -30,6 +30,11 @@ pub(crate) fn count(value: &Value) -> Markup {
     html! { span.zero[integer(value) == 0] { (amount(integer(value))) } }
 }
 
+/// Empty for a field that the document lacks.
+pub(crate) fn count_if_any(value: &Value) -> Markup {
+    html! { @if !value.is_null() { (count(value)) } }
+}
+
 /// The rate in a field such as `publish_details`.
 pub(crate) fn rate(details: &Value) -> Markup {
     let rate = details["rate"].as_f64().unwrap_or_default();

@@ -8,7 +8,7 @@ mod ordering;
 use std::mem;
 use std::ops::Range;
 
-use self::ordering::Ordering;
+use self::ordering::OrderedMessages;
 use super::arrivals::Arrivals;
 use super::deadlines::{Deadlines, Search};
 use super::delayed::{Delay, Delayed};
@@ -34,7 +34,7 @@ pub(super) struct MessageIndex {
     ready_count: u64,
     ready_bytes: u64,
     /// `None` unless the queue keeps order per key.
-    ordering: Option<Box<Ordering>>,
+    ordering: Option<Box<OrderedMessages>>,
     latecomers: Latecomers,
     transient: Transient,
     /// The extremes of the priority levels that messages have ever come in at.
@@ -330,12 +330,13 @@ impl MessageIndex {
         true
     }
 
-    /// Checks out the first ready message, even if its key holds it back.
+    /// Checks out the first ready message, for an operator. With order per key that is the oldest, even
+    /// if it is held back, so that a move keeps the order of each key whatever the priorities.
     pub(super) fn take_head(&mut self) -> Option<(Seq, Meta)> {
         if self.ordering.is_none() {
             return self.take_deliverable();
         }
-        let seq = self.ready_from(Position::HEAD).next()?.seq;
+        let seq = self.ready.oldest()?;
         Some((seq, self.take(seq)))
     }
 

@@ -11,7 +11,7 @@ use crate::queues::engine::keys::KeyOrder;
 use crate::queues::engine::levels::{Position, PriorityLevels};
 
 #[derive(Debug, Default)]
-pub(super) struct Ordering {
+pub(super) struct OrderedMessages {
     pub(super) order: KeyOrder,
     pub(super) deliverable: PriorityLevels,
 }
@@ -28,7 +28,7 @@ impl MessageIndex {
 
     /// Forgets every key. If it `is_ordered`, each ready message must then be
     /// [refreshed](Self::refresh_deliverable).
-    pub(crate) fn set_ordered(&mut self, is_ordered: bool) {
+    pub(crate) fn reset_order(&mut self, is_ordered: bool) {
         self.ordering = is_ordered.then(Box::default);
     }
 

@@ -68,8 +68,8 @@ impl KeySet {
     }
 
     /// In the order of their numbers.
-    pub(super) fn iter(&self) -> impl Iterator<Item = (Seq, KeyEntry)> {
-        self.entries.iter()
+    pub(super) fn iter_from(&self, number: Seq) -> impl Iterator<Item = (Seq, KeyEntry)> {
+        self.entries.iter_from(number)
     }
 
     /// The entry with the lowest number.

@@ -3,25 +3,26 @@
 //!
 //! A message's keys are stored only in the message. So after a start, a failover or a change of
 //! policy, the queue first *reads keys*: its driver shows it each stored message once. Meanwhile it
-//! delivers nothing, and its caller must hold back publishes.
+//! delivers nothing, and its caller must defer publishes.
 
+mod cache;
 mod deduplication;
 mod key_set;
 mod order;
 mod reading;
 mod record;
+mod stored_records;
 mod table;
 
 use std::iter;
 
 pub(super) use self::deduplication::Deduplication;
-use self::deduplication::Found;
 pub use self::order::Departures;
 pub(super) use self::order::KeyOrder;
 pub(crate) use self::record::{Coverage, NewKeyRecord};
 use super::bulk::MAX_PEEK_BYTES;
 use super::consumers::SelectedConsumer;
-use super::{Dispatch, Effect, Effects, Queue, WorkBudget};
+use super::{Dispatch, Effect, Effects, Queue, Reason, WorkBudget};
 use crate::base::{ClientAddress, Counter, Deadline, Now, Seq};
 use crate::message::{MessageKeys, Meta, Reply};
 
@@ -37,7 +38,7 @@ pub(crate) struct Duplicate {
 
 impl Queue {
     /// Whether it deduplicates or keeps order per key. If so, a publish must be checked with
-    /// [`find_duplicate`](Self::find_duplicate), and be given to it with its keys.
+    /// [`check_for_duplicate`](Self::check_for_duplicate), and be given to it with its keys.
     #[inline]
     pub(crate) fn has_keys(&self) -> bool {
         self.states.has_keys()
@@ -72,20 +73,33 @@ impl Queue {
         all
     }
 
-    pub(crate) fn find_duplicate(&mut self, keys: MessageKeys, now: Now) -> Option<Duplicate> {
+    /// An expired message is no original. If expiry is behind, this dead-letters such a message first.
+    pub(crate) fn check_for_duplicate(
+        &mut self,
+        keys: MessageKeys,
+        now: Now,
+        effects: &mut Effects,
+    ) -> Option<Duplicate> {
         debug_assert!(!self.is_reading_keys());
         let key = keys.deduplication?;
-        let deduplication = self.states.deduplication.as_mut()?;
-        let original = match deduplication.find(key.digest, now.wall)? {
-            Found::InQueue(seq) => Some(seq),
-            Found::Remembered => None,
-        };
-        // A remembered key may be a returning message's own, and so may that of an unacked message,
-        // which is acked once its copy is confirmed. Only a ready message is certain to be another.
-        let index = &self.states.index;
-        let is_ready = |seq| index.is_ready(seq, index.meta(seq));
-        let is_duplicate = !key.may_be_returning || original.is_some_and(is_ready);
-        is_duplicate.then_some(Duplicate { original })
+        let states = &mut self.states;
+        while let Some(seq) = states.deduplication.as_ref()?.message_with(key.digest) {
+            let meta = states.index.meta(seq);
+            let is_ready = states.index.is_ready(seq, meta);
+            if !is_ready || !states.index.has_expired(seq, meta, now) {
+                // An unacked message may be a returning one's own, which is acked once its copy is
+                // confirmed. Only a ready one is certain to be another.
+                let original = Some(seq);
+                return (is_ready || !key.may_be_returning).then_some(Duplicate { original });
+            }
+            states.index.take(seq);
+            states.dead_letter(seq, meta, Reason::Expired, effects);
+        }
+        let deduplication = states.deduplication.as_mut()?;
+        deduplication.remember_released();
+        let is_duplicate =
+            !key.may_be_returning && deduplication.is_remembered(key.digest, now.wall);
+        is_duplicate.then_some(Duplicate { original: None })
     }
 
     pub(crate) fn count_duplicate(&mut self) {
@@ -149,14 +163,10 @@ impl Queue {
     /// Forgets the keys that are due, and lets the next message of a key follow the one that has left.
     pub(super) fn advance_keys(&mut self, now: Now, slice: &mut WorkBudget, effects: &mut Effects) {
         if let Some(deduplication) = &mut self.states.deduplication {
-            deduplication.set_time(now.wall);
-            while slice.has_steps()
-                && let count @ 1.. = deduplication.forget_batch()
-            {
-                slice.spend(count);
+            for seq in deduplication.advance(now.wall, slice) {
+                self.states.discard_key_record(seq, effects);
             }
         }
-        slice.repeat(|| self.discard_obsolete_key_record(effects));
         slice.repeat(|| self.states.index.finish_durable_departure());
     }
 
@@ -204,14 +214,5 @@ impl Queue {
         if let (Some(order), Some(key)) = (self.states.index.order_mut(), keys.order) {
             order.add(seq, key);
         }
-    }
-
-    fn discard_obsolete_key_record(&mut self, effects: &mut Effects) -> bool {
-        let deduplication = self.states.deduplication.as_deref_mut();
-        let Some(seq) = deduplication.and_then(Deduplication::pop_obsolete_record) else {
-            return false;
-        };
-        self.states.discard_key_record(seq, effects);
-        true
     }
 }

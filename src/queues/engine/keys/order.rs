@@ -30,6 +30,7 @@ pub(crate) struct KeyOrder {
     departed: VecDeque<OrderKey>,
     /// The departures that have been taken off `departed`.
     finished: Departures,
+    awaited: Departures,
     announced: Departures,
     durable: Departures,
 }
@@ -46,7 +47,7 @@ struct BusyKey {
 
 /// A key with the messages that it holds back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Backlog {
+pub(crate) struct KeyBacklog {
     pub(crate) oldest: Seq,
     pub(crate) count: u32,
 }
@@ -73,9 +74,16 @@ impl KeyOrder {
         !self.held_back.is_empty() && self.keys.get(seq).is_some_and(is_behind)
     }
 
-    /// Whether a message may be about to become a head.
+    /// Has [`awaits_departures`](Self::awaits_departures) cover all that there have been so far.
+    pub(crate) fn await_departures(&mut self) {
+        if !self.held_back.is_empty() {
+            self.awaited = self.all_departures();
+        }
+    }
+
+    /// Whether a message may be about to become a head that a get should see.
     pub(crate) fn awaits_departures(&self) -> bool {
-        !self.departed.is_empty() && !self.held_back.is_empty()
+        self.finished < self.awaited
     }
 
     /// Makes the next calls of [`add`](Self::add) for these keys quicker.
@@ -83,9 +91,11 @@ impl KeyOrder {
         self.busy.prefetch(keys);
     }
 
-    /// Sequence numbers must rise.
+    /// Sequence numbers must rise. It does nothing for a message that it has already.
     pub(crate) fn add(&mut self, seq: Seq, key: OrderKey) {
-        self.keys.insert(seq, key);
+        if self.keys.insert(seq, key).is_some() {
+            return;
+        }
         if self.change_count(key, 1) {
             self.held_back.insert((key, seq));
         } else {
@@ -111,7 +121,7 @@ impl KeyOrder {
 
     /// All departures so far, if there has been one since the last call.
     pub(super) fn announce_departures(&mut self) -> Option<Departures> {
-        let all = Departures(self.finished.0 + self.departed.len() as u64);
+        let all = self.all_departures();
         (std::mem::replace(&mut self.announced, all) < all).then_some(all)
     }
 
@@ -143,12 +153,12 @@ impl KeyOrder {
 
     /// The `limit` longest, with the longest first. If very many are within a factor of two of each
     /// other, it returns some of those.
-    pub(super) fn longest_backlogs(&self, limit: usize) -> Vec<Backlog> {
+    pub(super) fn longest_backlogs(&self, limit: usize) -> Vec<KeyBacklog> {
         let ranked = self.ranking.iter().rev().map(|&(_, key)| key);
         let mut candidates = BTreeSet::from_iter(ranked.take(MAX_CANDIDATE_COUNT));
         candidates.extend(self.keys_with_backlog().take(limit));
         let backlog_of = |key| {
-            Some(Backlog {
+            Some(KeyBacklog {
                 oldest: self.oldest_held_back(key)?,
                 count: self.busy.find(key, |it| it.key == key)?.held_back_count,
             })
@@ -168,6 +178,10 @@ impl KeyOrder {
     pub(crate) fn heap_bytes(&self) -> usize {
         let held_back_bytes = 2 * self.held_back.len() * size_of::<(OrderKey, Seq)>();
         self.keys.heap_bytes() + self.busy.heap_bytes() + held_back_bytes
+    }
+
+    fn all_departures(&self) -> Departures {
+        Departures(self.finished.0 + self.departed.len() as u64)
     }
 
     /// The keys that hold back any message.

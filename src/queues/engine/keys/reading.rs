@@ -2,7 +2,7 @@
 
 use super::Deduplication;
 use crate::base::{Now, Seq};
-use crate::message::{Event, KeySettings};
+use crate::message::{Event, KeySettings, Meta};
 use crate::queues::engine::{Effect, Effects, Queue, WorkBudget};
 
 /// Reading a key is the work of a step, and a key record has one in about this many bytes.
@@ -48,7 +48,7 @@ impl Queue {
                 read(seq, &mut |stored| {
                     self.load_key_record(seq, stored, effects)
                 })
-            } else if self.has_keys() && !self.states.is_dead(seq) {
+            } else if self.has_keys() && !self.has_died(seq, meta, now) {
                 read(seq, &mut |stored| {
                     self.add_keys(seq, meta, self.keys_of(stored), now);
                     self.states.index.refresh_deliverable(seq, meta);
@@ -78,7 +78,7 @@ impl Queue {
         if self.is_reading_keys() || self.states.index.order().is_some() {
             self.read_keys_from = None;
             self.is_held = true;
-            self.states.index.set_ordered(false);
+            self.states.index.reset_order(false);
         }
     }
 
@@ -95,20 +95,20 @@ impl Queue {
         }
         let is_durable = self.settings().survives_restart;
         let wanted = new.and_then(|it| it.deduplication.clone());
-        let mut has_new_source = true;
+        let old_source = old.and_then(|it| Some(&it.deduplication.as_ref()?.source));
+        let has_new_source = wanted.as_ref().map(|it| &it.source) != old_source;
         match (&mut self.states.deduplication, wanted) {
-            (Some(current), Some(wanted)) if current.settings.source == wanted.source => {
-                current.settings = wanted;
-                has_new_source = false;
-            }
-            (None, None) => has_new_source = false,
+            (Some(current), Some(wanted)) if !has_new_source => *current.settings_mut() = wanted,
             (current, wanted) => {
                 *current = wanted.map(|it| Box::new(Deduplication::new(it, is_durable)));
             }
         }
         let order_by = new.and_then(|it| it.order_by.as_ref());
-        if has_new_source || order_by != old.and_then(|it| it.order_by.as_ref()) {
-            self.states.index.set_ordered(order_by.is_some());
+        let has_new_order = order_by != old.and_then(|it| it.order_by.as_ref());
+        if has_new_order {
+            self.states.index.reset_order(order_by.is_some());
+        }
+        if has_new_source || has_new_order {
             self.read_keys_from = Some(Seq(0));
         }
         if order_by.is_some() {
@@ -133,6 +133,17 @@ impl Queue {
             self.read_keys_from = Some(seq.next());
             self.pause(now);
         }
+    }
+
+    /// Expiry is not stored, so an expired dead letter is known by being neither ready nor unacked.
+    fn has_died(&self, seq: Seq, meta: Meta, now: Now) -> bool {
+        let index = &self.states.index;
+        let is_expired = || {
+            index.has_expired(seq, meta, now)
+                && !index.is_ready(seq, meta)
+                && !self.consumers.is_unacked(seq)
+        };
+        self.states.has_stored_death(seq) || (self.dead_letter_count() > 0 && is_expired())
     }
 
     fn load_key_record(&mut self, seq: Seq, stored: &[u8], effects: &mut Effects) {

@@ -4,13 +4,14 @@
 //! from clients. So it is replicated, repaired, converted and backed up as a message is. Its body is
 //! a [`Body`] in postcard's encoding, which is part of the data format.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use super::key_set::KeyEntry;
 use crate::base::{Seq, Timestamp};
 use crate::message::{KeySource, Message, Meta};
 
-pub(super) const MAX_KEYS_PER_RECORD: usize = 1024;
 const NO_PROPERTIES: &[u8] = &[0, 0];
 
 /// A record that has yet to be stored.
@@ -22,9 +23,9 @@ pub(crate) struct NewKeyRecord {
     pub(crate) coverage: Coverage,
 }
 
-/// A record is needed for as long as a key with a number below this is remembered.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Coverage(pub(super) Seq);
+/// The numbers that a record's keys have in the cache. It is needed while any of them is remembered.
+#[derive(Clone, Debug)]
+pub(crate) struct Coverage(pub(super) Range<Seq>);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Body {
@@ -72,7 +73,7 @@ mod tests {
             source: KeySource::Header("id".into()),
             keys: vec![key],
         };
-        let record = body.into_record(Coverage(Seq(1)), Timestamp(10));
+        let record = body.into_record(Coverage(Seq(0)..Seq(1)), Timestamp(10));
         let expected = [&b"\0\x02id\x01"[..], &[7; 16], &[9, 1, 5]].concat();
         assert_eq!(Message::read(&record.stored).body, expected);
         assert!(record.meta.is_key_record());

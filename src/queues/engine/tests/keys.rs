@@ -12,6 +12,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 pub(super) fn deduplication(window: Duration, cache_size: u64) -> DeduplicationSettings {
     DeduplicationSettings {
         source: KeySource::MessageId,
+        queue: "q".into(),
         window: Some(window),
         allows_own_window: false,
         cache_size,
@@ -105,7 +106,10 @@ fn key_records_go_when_their_window_ends_or_the_queue_no_longer_deduplicates() {
     harness.wait(HOUR.as_millis() as u64 / 2);
     harness.pass_through(10..15);
     harness.wait(HOUR.as_millis() as u64 / 2 + 1000);
-    assert_eq!(harness.bodies.len(), 5);
+    assert!((1..=5).contains(&harness.bodies.len()));
+    harness.wait(HOUR.as_millis() as u64 / 2);
+    assert_eq!(harness.bodies.len(), 0);
+    harness.pass_through(15..20);
     let harness = harness.restart(Some(QueueSettings::default()));
     assert_eq!(harness.bodies.len(), 0);
 }
@@ -130,6 +134,7 @@ fn full_cache_forgets_its_oldest_keys_and_never_one_that_is_in_the_queue() {
     harness.get_many(2, 1);
     harness.pass_through(0..5);
     assert_eq!(harness.counted(Counter::KeysEvicted), 2);
+    harness.advance();
     assert_eq!(harness.bodies.len(), 1 + 3);
     let enqueued = [100, 0, 1, 2, 3, 4].map(|id| harness.publish_id(id));
     assert_eq!(enqueued, [false, true, true, false, false, false]);
@@ -206,4 +211,67 @@ fn get_waits_for_the_sync_that_frees_the_next_message_of_a_key() {
     assert!(!harness.queue.next_timeout().is_due(harness.now));
     harness.sync();
     assert_eq!(harness.take_output().delivered[0].seq, Seq(1));
+}
+
+#[test]
+fn small_records_are_merged_and_keep_their_keys() {
+    let mut harness = harness(Some(deduplication(HOUR, 10_000)), false);
+    harness.pass_through(0..5000);
+    assert!(
+        harness.bodies.len() < 5000 / 128 + 20,
+        "{}",
+        harness.bodies.len()
+    );
+    let mut harness = harness.restart(None);
+    assert!((0..5000).all(|id| !harness.publish_id(id)));
+}
+
+#[test]
+fn old_key_keeps_no_later_record_alive() {
+    let mut harness = harness(Some(deduplication(HOUR, 10_000)), false);
+    harness.pass_through(0..1);
+    // A message that comes back is remembered anew each time.
+    for _ in 0..100 {
+        for id in 1..200 {
+            harness.publish_stored(small(), message(Some(id), None, true));
+        }
+        harness.request(1, QueueRequest::Purge);
+        harness.wait(1);
+    }
+    assert!(harness.bodies.len() < 20, "{}", harness.bodies.len());
+    let mut harness = harness.restart(None);
+    assert!((0..200).all(|id| !harness.publish_id(id)));
+}
+
+#[test]
+fn message_that_has_expired_unnoticed_is_no_original() {
+    let mut harness = harness(Some(deduplication(Duration::ZERO, 10)), false);
+    let brief = small().with_ttl(Some(Duration::from_millis(10)));
+    harness.publish_stored(brief, message(Some(1), None, false));
+    harness.now = harness.now + HOUR;
+    assert!(harness.publish_id(1));
+}
+
+#[test]
+fn waiting_get_stops_no_consumer_and_waits_for_no_later_sync() {
+    let mut harness = harness(None, true);
+    assert!([1, 1, 2, 3].into_iter().all(|id| harness.publish_id(id)));
+    let options = ConsumerOptions {
+        prefetch_count: 1,
+        ..ConsumerOptions::default()
+    };
+    let ack = |seq| QueueRequest::Settle {
+        first: Seq(seq),
+        count: 1,
+        settlement: Settlement::Acked,
+    };
+    harness.request(1, QueueRequest::Consume(options));
+    harness.request(1, ack(0));
+    let first_sync = harness.unsynced_departures;
+    harness.get_many(2, 1);
+    harness.request(1, ack(2));
+    assert_eq!(harness.recipients(), [1, 1, 1]);
+    harness.unsynced_departures = first_sync;
+    harness.sync();
+    assert_eq!(harness.recipients(), [2]);
 }

@@ -94,7 +94,11 @@ impl Harness {
     /// A duplicate is accepted, and gets no number.
     fn publish_stored(&mut self, meta: Meta, stored: Vec<u8>) -> Admission {
         let keys = self.queue.has_keys().then(|| self.queue.keys_of(&stored));
-        if keys.is_some_and(|keys| self.queue.find_duplicate(keys, self.now).is_some()) {
+        let check = |keys| {
+            self.queue
+                .check_for_duplicate(keys, self.now, &mut self.effects)
+        };
+        if keys.and_then(check).is_some() {
             return Admission {
                 accepted: true,
                 seq: None,

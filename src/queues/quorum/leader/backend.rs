@@ -7,16 +7,13 @@ use std::time::Duration;
 
 use super::proposals::{EntryNumber, ProposalBuffer};
 use super::proposed_keys::ProposedKeys;
-use crate::base::Now;
-use crate::base::{ClientAddress, QueueId, Seq, SteadyTime};
+use crate::base::{ClientAddress, Now, QueueId, Seq, SteadyTime};
 use crate::catalog::QueueDef;
 use crate::message::{DeliveryState, Event, Outbox, Reply};
 use crate::queues::QueueContext;
 use crate::queues::body_source::BodySource;
 use crate::queues::driver::Backend;
-use crate::queues::engine::Departures;
-use crate::queues::engine::NewKeyRecord;
-use crate::queues::engine::Queue;
+use crate::queues::engine::{Departures, NewKeyRecord, Queue};
 use crate::queues::packed_run::PackedRun;
 use crate::queues::quorum::{LogCommand, ReplicaState};
 use crate::runtime::disk::Disk;

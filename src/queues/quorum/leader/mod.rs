@@ -20,16 +20,14 @@ use super::log_command::{KeptMessages, PublishDecision};
 use super::{Applied, LogCommand, Replica, ReplicaContext, ReplicaState};
 use crate::base::{ClientAddress, Deadline, NodeId, Now, Seq};
 use crate::catalog::QueueDef;
-use crate::message::MessageKeys;
-use crate::message::{Meta, Overflow, QueueKind, QueueRequest};
+use crate::message::{MessageKeys, Meta, Overflow, QueueKind, QueueRequest};
 use crate::queues::confirms::PublishOutcome;
 use crate::queues::dead_letter::Notice;
+use crate::queues::deferred_input::{DeferredInput, Input};
 use crate::queues::driver::{
     EffectContext, QueueDriver, record_dead_letter_received, with_delay_as_ttl,
 };
 use crate::queues::engine::{Incoming, Queue, Stored};
-use crate::queues::held_input::HeldInput;
-use crate::queues::held_input::Input;
 use crate::queues::packed_run::PackedRun;
 use crate::queues::proxy::ProxySessions;
 use crate::queues::wire::PublishHeader;
@@ -53,7 +51,7 @@ pub(super) struct QuorumLeader {
     /// The accepted publishes that are not yet applied. They count against the length limits.
     accepted_unapplied: Incoming,
     proposed_keys: ProposedKeys,
-    held: HeldInput<ProxiedRun>,
+    deferred_input: DeferredInput<ProxiedRun>,
     last_applied_entry: EntryNumber,
     /// The entry with the latest publish.
     last_publish_entry: EntryNumber,
@@ -80,7 +78,7 @@ pub(super) struct ProxiedRun {
 
 /// What the leader has decided on one publish.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Verdict {
+enum Admitted {
     Accepted,
     /// It is acked, and not kept.
     Duplicate,
@@ -103,7 +101,7 @@ impl QuorumLeader {
             next_publish_numbers: BTreeMap::new(),
             accepted_unapplied: Incoming::NONE,
             proposed_keys: ProposedKeys::default(),
-            held: HeldInput::default(),
+            deferred_input: DeferredInput::default(),
             last_applied_entry: EntryNumber::default(),
             last_publish_entry: EntryNumber::default(),
             deferred: VecDeque::new(),
@@ -135,7 +133,7 @@ impl QuorumLeader {
         self.is_ready()
             && self.last_applied_entry == self.proposals.last_entry()
             && self.deferred.is_empty()
-            && self.held.is_empty()
+            && self.deferred_input.is_empty()
             && self.driver.effects.is_empty()
             && !self.queue().has_bulk_work()
     }
@@ -171,8 +169,8 @@ impl QuorumLeader {
     /// of one that is under way is dropped: the confirm of the first serves for both.
     #[inline]
     pub(super) fn publish(&mut self, def: &QueueDef, mut run: ProxiedRun, now: Now) {
-        if self.held.must_hold_publishes(self.queue()) {
-            return self.held.push(Input::Publish(run));
+        if self.deferred_input.must_defer_publishes(self.queue()) {
+            return self.deferred_input.push(Input::Publish(run));
         }
         let count = run.messages.count();
         let first_number = run.header.first_number;
@@ -192,16 +190,16 @@ impl QuorumLeader {
         }
         // The run is cut wherever the decision changes, which it seldom does.
         let keys = self.queue().keys_of_run(run.messages.iter());
-        let mut last_verdict = Verdict::Accepted;
+        let mut last_admitted = Admitted::Accepted;
         for (index, (meta, message)) in run.messages.iter().enumerate().skip(start) {
-            let verdict = self.admit(def, meta, message, keys.get(index).copied(), now);
-            if verdict != last_verdict && start < index {
-                self.add_publishes(def, &run, start..index, last_verdict, now);
+            let admitted = self.admit(def, meta, message, keys.get(index).copied(), now);
+            if admitted != last_admitted && start < index {
+                self.add_publishes(def, &run, start..index, last_admitted, now);
                 start = index;
             }
-            last_verdict = verdict;
+            last_admitted = admitted;
         }
-        self.add_publishes(def, &run, start..count, last_verdict, now);
+        self.add_publishes(def, &run, start..count, last_admitted, now);
     }
 
     /// Decides on a message. One that is accepted counts against the length limits from now on.
@@ -213,17 +211,17 @@ impl QuorumLeader {
         message: &[u8],
         keys: Option<MessageKeys>,
         now: Now,
-    ) -> Verdict {
+    ) -> Admitted {
         let QueueDriver { queue, effects, .. } = &mut self.driver;
         if let Some(keys) = keys
             && (self.proposed_keys.has_original_of(keys)
-                || queue.find_duplicate(keys, now).is_some())
+                || queue.check_for_duplicate(keys, now, effects).is_some())
         {
             queue.count_duplicate();
-            return Verdict::Duplicate;
+            return Admitted::Duplicate;
         }
         if !queue.deliver_ready_then_check_limits(meta, self.accepted_unapplied, now, effects) {
-            return Verdict::Refused;
+            return Admitted::Refused;
         }
         self.accepted_unapplied.count += 1;
         self.accepted_unapplied.body_bytes += meta.body_bytes();
@@ -231,7 +229,7 @@ impl QuorumLeader {
             self.proposed_keys.push(keys);
         }
         record_dead_letter_received(def, message);
-        Verdict::Accepted
+        Admitted::Accepted
     }
 
     /// Puts the decision on the run's messages at `indexes` into an entry.
@@ -240,7 +238,7 @@ impl QuorumLeader {
         def: &QueueDef,
         run: &ProxiedRun,
         indexes: Range<usize>,
-        verdict: Verdict,
+        admitted: Admitted,
         now: Now,
     ) {
         let decision = PublishDecision {
@@ -248,7 +246,7 @@ impl QuorumLeader {
             first_number: run.header.first_number + indexes.start as u64,
             count: indexes.len() as u32,
             unconfirmed_span: run.header.unconfirmed_span + indexes.start as u32,
-            accepted: verdict != Verdict::Refused,
+            accepted: admitted != Admitted::Refused,
         };
         let command = LogCommand::Publish {
             decision,
@@ -257,10 +255,10 @@ impl QuorumLeader {
         // A nack is replicated too, so that a repeat gets the same confirm from the next leader. A
         // refused message is put in the entry only if it is to be dead-lettered. An empty payload
         // tells replicas to keep nothing.
-        let is_kept = match verdict {
-            Verdict::Accepted => true,
-            Verdict::Duplicate => false,
-            Verdict::Refused => def.settings.overflow == Overflow::RejectPublishDlx,
+        let is_kept = match admitted {
+            Admitted::Accepted => true,
+            Admitted::Duplicate => false,
+            Admitted::Refused => def.settings.overflow == Overflow::RejectPublishDlx,
         };
         if is_kept {
             let kept = run.messages.slice(indexes);
@@ -277,8 +275,8 @@ impl QuorumLeader {
         if self.queue().is_closed() {
             return;
         }
-        if self.held.must_hold(request) {
-            return self.held.push(Input::Request(from, request));
+        if self.deferred_input.must_defer(request) {
+            return self.deferred_input.push(Input::Request(from, request));
         }
         let awaits_publishes =
             !request.is_about_deliveries() && self.last_applied_entry < self.last_publish_entry;
@@ -371,8 +369,8 @@ impl QuorumLeader {
         let advanced = self.driver.advance(def, &mut backend, context);
         // A departure that needed no entry is durable at once.
         self.report_departures(now);
-        if self.held.is_due(self.queue()) {
-            self.release_held_input(def, now);
+        if self.deferred_input.is_due(self.queue()) {
+            self.release_deferred_input(def, now);
         }
 
         let queue = &mut self.driver.queue;
@@ -395,8 +393,8 @@ impl QuorumLeader {
             .report_departures(self.last_applied_entry, queue, now);
     }
 
-    fn release_held_input(&mut self, def: &QueueDef, now: Now) {
-        for input in self.held.take_all() {
+    fn release_deferred_input(&mut self, def: &QueueDef, now: Now) {
+        for input in self.deferred_input.take_all() {
             match input {
                 Input::Publish(run) => self.publish(def, run, now),
                 Input::Request(from, request) => self.handle_request(from, request, now),

@@ -10,31 +10,31 @@ use crate::base::ClientAddress;
 use crate::message::QueueRequest;
 
 /// `P` is a run of publishes, in the form that the queue's type needs.
-pub(super) struct HeldInput<P>(VecDeque<Input<P>>);
+pub(super) struct DeferredInput<P>(VecDeque<Input<P>>);
 
 pub(crate) enum Input<P> {
     Publish(P),
     Request(ClientAddress, QueueRequest),
 }
 
-impl<P> Default for HeldInput<P> {
+impl<P> Default for DeferredInput<P> {
     fn default() -> Self {
         Self(VecDeque::new())
     }
 }
 
-impl<P> HeldInput<P> {
+impl<P> DeferredInput<P> {
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     #[inline]
-    pub(super) fn must_hold_publishes(&self, queue: &Queue) -> bool {
+    pub(super) fn must_defer_publishes(&self, queue: &Queue) -> bool {
         queue.is_reading_keys() || !self.is_empty()
     }
 
     #[inline]
-    pub(super) fn must_hold(&self, request: QueueRequest) -> bool {
+    pub(super) fn must_defer(&self, request: QueueRequest) -> bool {
         !self.is_empty() && !request.is_about_deliveries()
     }
 

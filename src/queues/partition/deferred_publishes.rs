@@ -1,33 +1,39 @@
-//! Gives a classic queue the input that it held while it was reading its keys.
+//! Gives a classic queue the input that it deferred while it was reading its keys.
 
 use super::Partition;
 use crate::base::{Now, QueueId};
 use crate::message::Outbox;
-use crate::queues::classic::HeldPublish;
-use crate::queues::held_input::Input;
+use crate::queues::classic::DeferredPublish;
+use crate::queues::deferred_input::Input;
 use crate::queues::proxy::RunOutcomes;
 use crate::runtime::disk::Disk;
 
 impl<D: Disk> Partition<D> {
-    pub(super) fn release_held_input(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) {
+    pub(super) fn release_deferred_input(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) {
         let entry = self.queues.mark_dirty(id);
         let Some(classic) = entry.and_then(|entry| entry.slot.classic()) else {
             return;
         };
         for input in classic.take_due_input() {
             match input {
-                Input::Publish(publish) => self.publish_held(id, &publish, now, outbox),
+                Input::Publish(publish) => self.publish_deferred(id, &publish, now, outbox),
                 Input::Request(from, request) => {
                     let entry = self.queues.mark_dirty(id);
                     let classic = entry.and_then(|entry| entry.slot.classic());
-                    let classic = classic.expect("a queue outlives its held input");
+                    let classic = classic.expect("a queue outlives its deferred input");
                     classic.handle_request(from, request, now);
                 }
             }
         }
     }
 
-    fn publish_held(&mut self, id: QueueId, publish: &HeldPublish, now: Now, outbox: &mut Outbox) {
+    fn publish_deferred(
+        &mut self,
+        id: QueueId,
+        publish: &DeferredPublish,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
         // If the queue has a proxy, the run has been through it.
         self.admission.is_from_proxy = true;
         self.enqueue_run(&[id], publish.messages.as_messages(), now, outbox);
