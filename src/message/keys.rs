@@ -85,7 +85,7 @@ impl KeySettings {
 }
 
 impl DeduplicationSettings {
-    /// It takes about 400 MB when it is full.
+    /// It takes about 450 MB when it is full.
     pub(crate) const DEFAULT_CACHE_SIZE: u64 = 10_000_000;
 
     fn key_of(&self, message: &Message, properties: &Properties) -> Option<DeduplicationKey> {

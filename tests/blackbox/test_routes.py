@@ -281,11 +281,12 @@ def test_no_listing_shows_another_vhost(shop):
 
 
 def test_no_tag_stands_in_for_permissions_on_a_resource(shop):
+    reads_messages = re.compile("peek|search|body|keys").search
     guarded = [
         (method, path)
         for method, path in routes("management")
         if (method != "GET" and not path.endswith(("explain", "follows/shop/1")))
-        or re.search("peek|search|body|keys", path)
+        or reads_messages(path)
     ]
     # As in RabbitMQ, a refused publish is a 400.
     assert set(statuses(shop, shop.users["powerless"], guarded).values()) <= {400, 401}

@@ -18,7 +18,7 @@ use crate::management::rates::{QUEUE_STATS, Reading};
 use crate::message::{Meta, QueueKind, QueueMetrics};
 
 /// About what a remembered key takes.
-const BYTES_PER_KEY: u64 = 40;
+const BYTES_PER_KEY: u64 = 45;
 
 /// Only a queue that deduplicates or keeps order per key has these.
 const KEY_FIELDS: [&str; 4] = [
