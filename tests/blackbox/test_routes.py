@@ -285,8 +285,7 @@ def test_no_tag_stands_in_for_permissions_on_a_resource(shop):
     guarded = [
         (method, path)
         for method, path in routes("management")
-        if (method != "GET" and not path.endswith(("explain", "follows/shop/1")))
-        or reads_messages(path)
+        if (method != "GET" and not path.endswith(("explain", "follows/shop/1"))) or reads_messages(path)
     ]
     # As in RabbitMQ, a refused publish is a 400.
     assert set(statuses(shop, shop.users["powerless"], guarded).values()) <= {400, 401}
