@@ -63,7 +63,7 @@ impl<T: Copy> PagedMap<T> {
     }
 
     #[inline(always)]
-    pub(super) fn get(&self, seq: Seq) -> Option<T> {
+    pub(crate) fn get(&self, seq: Seq) -> Option<T> {
         let (number, bit) = locate(seq);
         self.pages.get(number)?.get(bit)
     }

@@ -160,7 +160,7 @@ pub enum Command {
         vhost: Name,
         id: QueueId,
     },
-    /// Carries out a command, and replicates the queue of each delayed exchange that it declares.
+    /// Carries out a command, and replicates the holding queue of each exchange that it declares.
     /// Without this wrapper that queue is on one node, which is how older logs must still replay.
     ReplicatingDelays(Box<Command>),
     SetHiddenReplica(HiddenReplica),

@@ -254,7 +254,7 @@ impl MembershipEditor<'_> {
     fn evict(&mut self, node: NodeId) -> Result<Outcome, Error> {
         let mut outcome = Outcome::Absent;
         for def in self.queues_on(node) {
-            // The queue of a delayed exchange stays for as long as the exchange does.
+            // A holding queue stays for as long as its exchange does.
             if !def.settings.survives_restart && !is_delay(&def) {
                 outcome = self.delete(&def)?;
             }

@@ -149,7 +149,7 @@ pub struct ExchangeRecord {
     pub(crate) auto_delete: bool,
     pub(crate) internal: bool,
     pub(crate) arguments: Table,
-    /// The log and id of the queue that holds its delayed messages.
+    /// The log and id of its holding queue.
     pub(crate) holding_queue: Option<(u16, u64)>,
 }
 

@@ -31,7 +31,7 @@ pub(crate) struct CatalogSnapshot {
     /// Parameters, vhosts, policies, users, permissions, draining queues and the states of queues.
     records: Vec<Record>,
     exchanges: Vec<ExchangeSnapshot>,
-    /// Without draining queues and those of delayed exchanges, which are above.
+    /// Without draining queues and holding queues, which are above.
     queues: Vec<QueueSnapshot>,
     bindings: Vec<BindingRecord>,
 }

@@ -146,13 +146,13 @@ impl Vhost {
         self.draining_queues.values()
     }
 
-    /// The queues of its delayed exchanges, in no particular order.
+    /// The queues of its delayed and deduplication exchanges, in no particular order.
     pub(crate) fn holding_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
         self.exchanges()
             .filter_map(|exchange| exchange.holding_queue.as_ref())
     }
 
-    /// Finds a queue that may be hidden. The queue of a delayed exchange has that exchange's name.
+    /// Finds a queue that may be hidden. A holding queue has its exchange's name.
     pub(crate) fn queue_with_id(&self, name: &str, id: QueueId) -> Option<&Arc<QueueDef>> {
         let holding_queue = self
             .exchange(name)

@@ -192,7 +192,7 @@ impl QueueDriver {
     ) {
         // The clients of this node have left by now, but those of other nodes have not.
         self.queue.release_all();
-        self.queue.stop_waiting_for_keys();
+        debug_assert!(!self.queue.is_reading_keys());
         loop {
             self.effects.retain(|effect| needed_body(effect).is_none());
             self.carry_out_effects(def, backend, context);

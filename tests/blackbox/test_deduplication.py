@@ -197,6 +197,16 @@ def test_publishes_wait_in_order_while_a_deep_queue_reads_its_keys(broker, ch):
     assert work_off(ch, "plain") == ["k39999", "new", "k0", "new"]
 
 
+def test_clean_stop_keeps_waiting_publishes_that_nobody_will_send_again(broker, ch):
+    ch.declare_queue("q", DEDUPLICATED)
+    fill(ch, 40_000)
+    without_confirms = broker.crash().channel()
+    without_confirms.put("q", ["new"], delivery_mode=2, headers={"x-deduplication-header": "new"})
+    broker.channel().confirm_select().put("q", ["k"], delivery_mode=2, headers={"x-deduplication-header": "k39999"})
+    without_confirms.sync()
+    assert broker.restart().channel().ready("q") == 40_001
+
+
 def test_queue_that_is_deleted_while_it_reads_keys_answers_its_publishers(broker, ch):
     ch.declare_queue("q", DEDUPLICATED)
     fill(ch, 40_000)

@@ -67,6 +67,14 @@ impl ClassicQueue {
             .flatten()
     }
 
+    /// Gives up the reading of keys, because the shard is stopping, and returns the deferred input.
+    pub(crate) fn take_input_at_stop(
+        &mut self,
+    ) -> impl Iterator<Item = Input<DeferredPublish>> + use<> {
+        self.driver.queue.stop_waiting_for_keys();
+        self.take_due_input()
+    }
+
     /// As [`enqueue_one`](Self::enqueue_one) for a queue that has keys, unless the message is a duplicate.
     pub(crate) fn enqueue_keyed<D: Disk>(
         &mut self,

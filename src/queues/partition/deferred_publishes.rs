@@ -27,6 +27,27 @@ impl<D: Disk> Partition<D> {
         }
     }
 
+    /// For a stop. A publish that wants no confirm would never be sent again, so it is enqueued, although
+    /// it cannot be checked against all keys. The others are left to their publishers.
+    pub(super) fn keep_deferred_publishes(&mut self, now: Now, outbox: &mut Outbox) {
+        let mut deferred = Vec::new();
+        for entry in self.queues.mark_all_dirty() {
+            let id = entry.def.queue.id;
+            if let Some(classic) = entry.slot.classic() {
+                deferred.extend(classic.take_input_at_stop().map(|input| (id, input)));
+            }
+        }
+        for (id, input) in deferred {
+            if let Input::Publish(publish) = input
+                && !self
+                    .awaiting_targets()
+                    .is_confirm_wanted(publish.pending_id)
+            {
+                self.publish_deferred(id, &publish, now, outbox);
+            }
+        }
+    }
+
     fn publish_deferred(
         &mut self,
         id: QueueId,

@@ -314,6 +314,7 @@ impl<D: Disk> Partition<D> {
     /// Records all that has been settled, and tells the store to flush and end its task.
     pub(super) fn close(&mut self, context: &mut QueueContext) {
         self.finish_wide_work(context.now, context.outbox);
+        self.keep_deferred_publishes(context.now, context.outbox);
         // A quorum queue needs nothing: its next leader takes every message as maybe delivered.
         for entry in self.queues.mark_all_dirty() {
             if let Some(classic) = entry.slot.classic() {

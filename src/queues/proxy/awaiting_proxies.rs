@@ -110,6 +110,12 @@ impl PublishesAwaitingProxies {
         self.confirm(id, outcomes);
     }
 
+    /// Whether the run's publisher waits for a confirm, and so will send it again if none comes.
+    pub(crate) fn is_confirm_wanted(&self, id: PendingId) -> bool {
+        let waiting = self.waiting.get(id.0);
+        waiting.is_some_and(|it| it.owed.first_confirm_number.is_some())
+    }
+
     fn update(&mut self, id: PendingId, change: impl FnOnce(&mut Waiting)) {
         let mut waiting = self
             .waiting

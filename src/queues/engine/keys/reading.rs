@@ -72,8 +72,8 @@ impl Queue {
         messages.map(|(seq, _)| seq)
     }
 
-    /// Lets nothing wait for keys any longer, because the queue is closed or its shard is stopping. It
-    /// must take no more publishes. The keys that it has are still remembered as their messages leave.
+    /// Lets nothing wait for keys any longer, because the queue is closed or its shard is stopping. The
+    /// keys that it has read still count, and are remembered as their messages leave.
     pub(crate) fn stop_waiting_for_keys(&mut self) {
         if self.is_reading_keys() || self.states.index.order().is_some() {
             self.read_keys_from = None;

@@ -78,7 +78,7 @@ pub(super) struct ProxiedRun {
 
 /// What the leader has decided on one publish.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Admitted {
+enum Decision {
     Accepted,
     /// It is acked, and not kept.
     Duplicate,
@@ -190,16 +190,16 @@ impl QuorumLeader {
         }
         // The run is cut wherever the decision changes, which it seldom does.
         let keys = self.queue().keys_of_run(run.messages.iter());
-        let mut last_admitted = Admitted::Accepted;
+        let mut last_decision = Decision::Accepted;
         for (index, (meta, message)) in run.messages.iter().enumerate().skip(start) {
-            let admitted = self.admit(def, meta, message, keys.get(index).copied(), now);
-            if admitted != last_admitted && start < index {
-                self.add_publishes(def, &run, start..index, last_admitted, now);
+            let decided = self.admit(def, meta, message, keys.get(index).copied(), now);
+            if decided != last_decision && start < index {
+                self.add_publishes(def, &run, start..index, last_decision, now);
                 start = index;
             }
-            last_admitted = admitted;
+            last_decision = decided;
         }
-        self.add_publishes(def, &run, start..count, last_admitted, now);
+        self.add_publishes(def, &run, start..count, last_decision, now);
     }
 
     /// Decides on a message. One that is accepted counts against the length limits from now on.
@@ -211,17 +211,17 @@ impl QuorumLeader {
         message: &[u8],
         keys: Option<MessageKeys>,
         now: Now,
-    ) -> Admitted {
+    ) -> Decision {
         let QueueDriver { queue, effects, .. } = &mut self.driver;
         if let Some(keys) = keys
             && (self.proposed_keys.has_original_of(keys)
                 || queue.check_for_duplicate(keys, now, effects).is_some())
         {
             queue.count_duplicate();
-            return Admitted::Duplicate;
+            return Decision::Duplicate;
         }
         if !queue.deliver_ready_then_check_limits(meta, self.accepted_unapplied, now, effects) {
-            return Admitted::Refused;
+            return Decision::Refused;
         }
         self.accepted_unapplied.count += 1;
         self.accepted_unapplied.body_bytes += meta.body_bytes();
@@ -229,7 +229,7 @@ impl QuorumLeader {
             self.proposed_keys.push(keys);
         }
         record_dead_letter_received(def, message);
-        Admitted::Accepted
+        Decision::Accepted
     }
 
     /// Puts the decision on the run's messages at `indexes` into an entry.
@@ -238,7 +238,7 @@ impl QuorumLeader {
         def: &QueueDef,
         run: &ProxiedRun,
         indexes: Range<usize>,
-        admitted: Admitted,
+        decided: Decision,
         now: Now,
     ) {
         let decision = PublishDecision {
@@ -246,7 +246,7 @@ impl QuorumLeader {
             first_number: run.header.first_number + indexes.start as u64,
             count: indexes.len() as u32,
             unconfirmed_span: run.header.unconfirmed_span + indexes.start as u32,
-            accepted: admitted != Admitted::Refused,
+            accepted: decided != Decision::Refused,
         };
         let command = LogCommand::Publish {
             decision,
@@ -255,10 +255,10 @@ impl QuorumLeader {
         // A nack is replicated too, so that a repeat gets the same confirm from the next leader. A
         // refused message is put in the entry only if it is to be dead-lettered. An empty payload
         // tells replicas to keep nothing.
-        let is_kept = match admitted {
-            Admitted::Accepted => true,
-            Admitted::Duplicate => false,
-            Admitted::Refused => def.settings.overflow == Overflow::RejectPublishDlx,
+        let is_kept = match decided {
+            Decision::Accepted => true,
+            Decision::Duplicate => false,
+            Decision::Refused => def.settings.overflow == Overflow::RejectPublishDlx,
         };
         if is_kept {
             let kept = run.messages.slice(indexes);
