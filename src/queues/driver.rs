@@ -54,7 +54,7 @@ pub(crate) trait Backend: BodySource {
     /// it may be durable before it is.
     fn save_key_record(&mut self, record: NewKeyRecord, queue: &mut Queue);
 
-    /// Has the queue told of `departures` once all that has been recorded so far is durable.
+    /// Reports `departures` back to the queue once all that has been recorded so far is durable.
     fn sync_departures(&mut self, departures: Departures);
 
     /// Sends an event that promises nothing about durability.

@@ -5,7 +5,7 @@ use crate::base::{Now, Seq};
 use crate::message::{Event, KeySettings, Meta};
 use crate::queues::engine::{Effect, Effects, Queue, WorkBudget};
 
-/// Reading a key is the work of a step, and a key record has one in about this many bytes.
+/// About the size of one key in a key record. Each key costs a step of the budget.
 const RECORD_BYTES_PER_STEP: usize = 24;
 
 impl Queue {
@@ -33,15 +33,17 @@ impl Queue {
             && let Some(start) = self.read_keys_from
         {
             let next = self.states.index.metas().iter_from(start).next();
-            let Some((seq, meta)) = next.filter(|_| slice.has_steps()) else {
-                if next.is_none() && is_complete {
+            let Some((seq, meta)) = next else {
+                if is_complete {
                     self.read_keys_from = None;
-                }
-                if next.is_some() || is_complete {
                     self.pause(now);
                 }
                 break;
             };
+            if !slice.has_steps() {
+                self.pause(now);
+                break;
+            }
             slice.spend(1);
             let is_read = if meta.is_key_record() {
                 slice.spend((meta.body_bytes() as usize / RECORD_BYTES_PER_STEP) as u32);
